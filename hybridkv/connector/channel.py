@@ -4,6 +4,7 @@ import contextlib
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -14,7 +15,6 @@ from hybridkv.errors import UsageError
 
 R = TypeVar("R", bound=Message)
 _MAX_SERVED_CONNECTIONS = 4096
-_MAX_IDLE_CONNECTIONS = 256
 # The server drops a connection that is silent for this long. The client then opens another.
 _IDLE_SECONDS = 300.0
 # After a time-out, calls to that peer fail at once for this long. A queue behind a frozen peer
@@ -85,13 +85,28 @@ def _name(address: Address) -> str:
     return f"P at {address[0]} port {address[1]}"
 
 
+class _Idle:
+    """One thread's connections between its calls. They close when the thread ends."""
+
+    def __init__(self) -> None:
+        self.connections: dict[Address, socket.socket] = {}
+
+    def close(self) -> None:
+        with contextlib.suppress(KeyError):
+            while True:
+                self.connections.popitem()[1].close()
+
+    __del__ = close
+
+
 class Client:
-    """Thread-safe. Keeps connections open between calls."""
+    """Thread-safe. A connection lasts as long as its thread, so a burst leaves none behind."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._lock = threading.Lock()
-        self._idle: list[tuple[Address, socket.socket]] = []
+        self._thread = threading.local()
+        self._idle: weakref.WeakSet[_Idle] = weakref.WeakSet()
         self._shunned: dict[Address, float] = {}
 
     def call(self, address: Address, request: Message, expected: type[R]) -> R:
@@ -128,7 +143,7 @@ class Client:
         return reply
 
     def _exchange(self, address: Address, request: Message) -> Message:
-        if connection := self._take(address):
+        if connection := self._own().pop(address, None):
             # It may have been closed since, by a restart or for idleness.
             with contextlib.suppress(ConnectionError):
                 return self._use(address, connection, request)
@@ -136,12 +151,12 @@ class Client:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return self._use(address, connection, request)
 
-    def _take(self, address: Address) -> socket.socket | None:
-        with self._lock:
-            for index in reversed(range(len(self._idle))):
-                if self._idle[index][0] == address:
-                    return self._idle.pop(index)[1]
-        return None
+    def _own(self) -> dict[Address, socket.socket]:
+        if not hasattr(self._thread, "idle"):
+            self._thread.idle = _Idle()
+            with self._lock:
+                self._idle.add(self._thread.idle)
+        return self._thread.idle.connections
 
     def _use(self, address: Address, connection: socket.socket, request: Message) -> Message:
         try:
@@ -150,13 +165,10 @@ class Client:
         except BaseException:
             connection.close()
             raise
-        with self._lock:
-            self._idle.append((address, connection))
-            if len(self._idle) > _MAX_IDLE_CONNECTIONS:
-                self._idle.pop(0)[1].close()
+        self._own()[address] = connection
         return reply
 
     def close(self) -> None:
         with self._lock:
-            while self._idle:
-                self._idle.pop()[1].close()
+            for idle in self._idle:
+                idle.close()

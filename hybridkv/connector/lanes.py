@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 # Under vLLM's logger, to share its handlers and level.
 logger = logging.getLogger("vllm.hybridkv")
-_IDLE_SECONDS = 60.0
+# A lane's last thread waits this long for more work, and the others of a burst only a moment.
+_IDLE_SECONDS, _SPARE_SECONDS = 60.0, 0.5
 
 
 @dataclass
@@ -56,9 +57,13 @@ class Lanes:
                 logger.exception("A job of %s failed", self._name)
 
     def _next(self, key: Hashable, lane: _Lane) -> Callable[[], None] | None:
+        def is_wanted() -> bool:
+            return bool(lane.jobs) or self._closed
+
         with self._lock:
             lane.idle += 1
-            lane.wake.wait_for(lambda: lane.jobs or self._closed, _IDLE_SECONDS)
+            if not lane.wake.wait_for(is_wanted, _SPARE_SECONDS) and lane.threads == 1:
+                lane.wake.wait_for(is_wanted, _IDLE_SECONDS)
             lane.idle -= 1
             if lane.jobs:
                 return lane.jobs.popleft()

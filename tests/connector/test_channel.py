@@ -3,6 +3,7 @@ import struct
 import threading
 import time
 
+import psutil
 import pytest
 
 from hybridkv.connector import wire
@@ -143,3 +144,31 @@ def test_a_lane_keeps_its_order_and_outlives_a_failed_job():
     gate.set()
     assert lanes.close(10)
     assert done == [1, 2]
+
+
+def test_a_burst_leaves_one_thread_and_one_connection(start):
+    lessor, client, lanes = start(), Client(2), Lanes("burst", 8)
+    together = threading.Barrier(9)
+
+    def ask():
+        client.call(lessor.address, wire.Hello(lessor.engine_id), wire.Engine)
+        together.wait(10)
+        together.wait(10)
+
+    def held():
+        ours = [it for it in psutil.Process().net_connections() if it.raddr]
+        return (
+            sum(thread.name == "burst" for thread in threading.enumerate()),
+            sum(it.raddr == lessor.address for it in ours),
+            sum(it.laddr == lessor.address for it in ours),
+        )
+
+    for _ in range(8):
+        lanes.submit("peer", ask)
+    together.wait(10)
+    assert held() == (8, 8, 8)
+    together.wait(10)
+    until(lambda: held() == (1, 1, 1))
+    client.close()
+    until(lambda: held() == (1, 0, 0))
+    assert lanes.close(10)

@@ -26,6 +26,8 @@ _POLL_SECONDS = 0.05
 _GAUGE_SECONDS = 2.0
 _REST_POLL_SECONDS = 0.3
 _POLLS_PER_NUDGE = 5
+# A pool of threads takes a moment to see that the load is over.
+_QUIET_SECONDS = 1.0
 # A calm round goes in waves of so many requests for each sender, and each begins with a squeeze.
 _WAVE = 12
 _SQUEEZE_SECONDS = 1.5
@@ -253,6 +255,7 @@ class _Soak:
 
     def _rest(self, record: Round) -> None:
         """Waits for the blocks to come back, all but those that an earlier rest found lost."""
+        self._wait(lambda: False, _QUIET_SECONDS)
         for role in ENGINE_ROLES:
             deadline = time.monotonic() + self._patience
             life = role, self._pair.starts[role]
