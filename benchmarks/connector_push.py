@@ -33,6 +33,8 @@ PORTS = {"bundled": 8000, "bundled-push": 8001}
 # The link's rate is set so that the state takes this long, as a share of the prefill.
 SHARES = (0.4, 0.75, 1.5)
 CHUNK = 256
+# The link is software: each frame costs P's core a timer, and the work of both network stacks.
+MTUS = (9000, 1500)
 
 
 class Timing(NamedTuple):
@@ -104,7 +106,8 @@ def start_engines(link: Link, model: str, tokens: int, logs: Path) -> None:
 def measure(link: Link, pull: Contender, push: Contender, tokens: int, rounds: int) -> list[list]:
     chance = random.Random(0)
 
-    def run(contender: Contender, rate: float | None) -> Timing:
+    def run(contender: Contender, rate: float | None, mtu: int = MTUS[0]) -> Timing:
+        link.set_mtu(mtu)
         link.limit(rate)
         result = contender.first_token([chance.randrange(8, 200) for _ in range(tokens)])
         mode = "push" if contender is push else "pull"
@@ -115,11 +118,12 @@ def measure(link: Link, pull: Contender, push: Contender, tokens: int, rounds: i
     for contender in (pull, push):
         run(contender, None)
     seconds, _, size = min(run(pull, None) for _ in range(3))
-    rates = [None, *(round(8e-6 * size / (share * seconds)) for share in SHARES)]
+    rates = [round(8e-6 * size / (share * seconds)) for share in SHARES]
+    links = [(None, MTUS[0]), *((rate, mtu) for mtu in MTUS for rate in rates)]
     before = push.loads(), pull.loads()
-    results = [[(run(pull, rate), run(push, rate)) for rate in rates] for _ in range(rounds)]
+    results = [[(run(pull, *it), run(push, *it)) for it in links] for _ in range(rounds)]
     time.sleep(0.5)  # For the last load to be counted.
-    assert (push.loads(), pull.loads()) == tuple(it + rounds * len(rates) for it in before)
+    assert (push.loads(), pull.loads()) == tuple(it + rounds * len(links) for it in before)
 
     def compared(index: int, field: str) -> list[str]:
         def median(rate: int, side: int) -> float:
@@ -131,12 +135,13 @@ def measure(link: Link, pull: Contender, push: Contender, tokens: int, rounds: i
         return [f"{1000 * pulled:.0f}", f"{1000 * pushed:.0f}", *(hidden or ["", ""])]
 
     rows = []
-    for index, rate in enumerate(rates):
+    for index, (rate, mtu) in enumerate(links):
         sizes = [sum(it[index][side].bytes_sent for it in results) for side in (0, 1)]
         *tails, _, hidden = compared(index, "after_prefill")
         rows.append(
             [
                 f"{rate:g}" if rate else "no limit",
+                str(mtu),
                 *compared(index, "first_token"),
                 *(*tails, hidden, f"{sizes[1] / sizes[0]:.3f}"),
             ]
@@ -154,10 +159,11 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         link = stack.enter_context(two_hosts())
+        link.set_mtu(max(MTUS))
         start_engines(link, options.model, options.tokens, logs)
         pull, push = (Contender(link, connector) for connector in PORTS)
         rows = measure(link, pull, push, options.tokens, options.rounds)
-    columns = ["Link, Mbit/s", "Pull, ms", "Push, ms", "Transfer, ms", "Hidden"]
+    columns = ["Link, Mbit/s", "MTU", "Pull, ms", "Push, ms", "Transfer, ms", "Hidden"]
     columns += ["After P's reply: pull, ms", "Push, ms", "Hidden there"]
     publish(
         options.out,

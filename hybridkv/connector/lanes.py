@@ -26,9 +26,10 @@ class Lanes:
     They are daemons, unlike an executor's, so a dead peer cannot hold up the engine's exit.
     """
 
-    def __init__(self, name: str, width: int = 1) -> None:
+    def __init__(self, name: str, width: int = 1, *, lingers: bool = True) -> None:
         self._name = name
         self._width = width
+        self._idle_seconds = _IDLE_SECONDS if lingers else 0.0
         self._lock = threading.Lock()
         self._lanes: dict[Hashable, _Lane] = {}
         self._threads: set[threading.Thread] = set()
@@ -63,7 +64,7 @@ class Lanes:
         with self._lock:
             lane.idle += 1
             if not lane.wake.wait_for(is_wanted, _SPARE_SECONDS) and lane.threads == 1:
-                lane.wake.wait_for(is_wanted, _IDLE_SECONDS)
+                lane.wake.wait_for(is_wanted, self._idle_seconds)
             lane.idle -= 1
             if lane.jobs:
                 return lane.jobs.popleft()

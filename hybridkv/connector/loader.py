@@ -50,7 +50,7 @@ class Loader:
         self._client = Client(settings.peer_timeout_seconds)
         self._peers = Peers(local, transport, self._client)
         self._lanes = Lanes("hybridkv-load", self._width)
-        self._watchers = Lanes("hybridkv-settle")
+        self._watchers = Lanes("hybridkv-settle", lingers=False)
         self._spare_staging: deque[torch.Tensor] = deque()
         self._closed = self._abandoned = False
         # Filled by the lanes, and drained by the model's thread.

@@ -152,9 +152,12 @@ class Transfers:
         except Exception as error:
             self.error = error
 
-    def settled(self) -> bool:
+    def running(self) -> int:
         self._handles = [handle for handle in self._handles if not self._ended(handle)]
-        return not self._handles
+        return len(self._handles)
+
+    def settled(self) -> bool:
+        return not self.running()
 
     def _ended(self, handle: int) -> bool:
         try:

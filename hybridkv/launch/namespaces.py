@@ -27,6 +27,7 @@ _PACKAGES = {
 # UCX finds its devices in /sys, which shows the interfaces of whoever mounted it.
 _WITH_OWN_SYS = 'mount -t sysfs sysfs /sys && exec "$@"'
 _LINK_UP_SECONDS = 10.0
+_FRAME_OVERHEAD = 100
 
 
 class NoNamespaces(HybridKVError):
@@ -70,6 +71,13 @@ class Link:
         self.prefill, self.decode = prefill, decode
         self._queue = "pfifo limit 10000"
         self._is_cut = False
+        self._mtu = 1500
+
+    def set_mtu(self, mtu: int) -> None:
+        """Call `limit` afterwards. A connection never exceeds the MTU that it was opened at."""
+        for host in (self.prefill, self.decode):
+            host._run("ip", f"link set {host.interface} mtu {mtu}")
+        self._mtu = mtu
 
     def limit(self, megabits_per_second: float | None) -> None:
         """The rate in each direction. None lifts the limit."""
@@ -80,7 +88,8 @@ class Link:
         else:
             bits = round(megabits_per_second * 1e6)
             # A millisecond's worth: a larger bucket would let a short transfer through unslowed.
-            self._queue = f"tbf rate {bits}bit burst {max(bits // 8000, 4096)} latency 200ms"
+            burst = max(bits // 8000, 4096, self._mtu + _FRAME_OVERHEAD)
+            self._queue = f"tbf rate {bits}bit burst {burst} latency 200ms"
         if not self._is_cut:
             self.heal()
 

@@ -21,11 +21,13 @@ class Flow:
 
 
 def advanced(flow: Flow | None, order: PushOrder, rank_map: RankMap, layer: int | None) -> Flow:
-    """`flow` once `order`'s step has passed that layer, or with None, all of them."""
-    if flow is None or flow.order.attempt != order.attempt:
-        final = np.zeros(len(rank_map.layers), dtype=np.int64)
-    else:
-        final = flow.final.copy()
+    """`flow` once `order`'s step has passed that layer, or with None, all of them.
+
+    If nothing more is final it is the same object, so that no writer is woken for nothing.
+    """
+    if flow and flow.order.attempt != order.attempt:
+        flow = None
+    final = flow.final.copy() if flow else np.zeros(len(rank_map.layers), dtype=np.int64)
     for index in range(len(final)) if layer is None else [layer]:
         group = rank_map.groups[rank_map.layers[index].page.group]
         if order.final == order.num_tokens:
@@ -34,7 +36,7 @@ def advanced(flow: Flow | None, order: PushOrder, rank_map: RankMap, layer: int 
             final[index] = order.final - order.final % group.block_size
         elif not group.recurrent:
             final[index] = order.final
-    return Flow(order, final)
+    return flow if flow and np.array_equal(final, flow.final) else Flow(order, final)
 
 
 class _Slice(Extent):

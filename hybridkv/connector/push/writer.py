@@ -1,7 +1,7 @@
 """One rank of P in push mode: write each offer's state as it becomes final.
 
-The model's thread only says how far it has come. An offer has a thread of its own, with one batch
-of writes in flight, so a later attempt's bytes always land after an earlier one's.
+The model's thread only says how far it has come. An offer has a thread of its own. One attempt's
+batches share no byte, so several may be in flight; all land before the next attempt's first.
 """
 
 import functools
@@ -29,6 +29,8 @@ from hybridkv.connector.transport import Transfers, Transport
 R = TypeVar("R", bound=wire.Message)
 _MAX_OFFERS = 4096
 _RETRY_SECONDS = 0.1
+# A stop must wait for these. On a link that falls further behind, batches grow instead.
+_BATCHES_IN_FLIGHT = 8
 # Each poll takes the interpreter's lock from the model's thread, so long writes are polled less.
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.0001, 0.002
 
@@ -36,8 +38,22 @@ _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.0001, 0.002
 @dataclass(eq=False)
 class _Job:
     offer: wire.Offer
+    writes: Transfers
     stop: bool = False
-    landed: bool = True
+
+
+def _wait_for(writes: Transfers, leaving: int = 0) -> None:
+    """There is no time limit here: D has one, and giving up would not stop the bytes."""
+    pause = _FIRST_POLL_SECONDS
+    while writes.running() > leaving:
+        time.sleep(pause)
+        pause = min(1.25 * pause, _LAST_POLL_SECONDS)
+
+
+def _land(writes: Transfers, leaving: int = 0) -> None:
+    _wait_for(writes, leaving)
+    if writes.error is not None:
+        raise LoadFailure(Cause.TRANSPORT, f"a write to D failed: {writes.error}")
 
 
 class Writer:
@@ -77,9 +93,10 @@ class Writer:
         self._memory.wait(fence)
         with self._changed:
             for order in orders:
-                flow = self._flows.get(order.stream)
-                self._flows[order.stream] = advanced(flow, order, self._memory.map, layer)
-            self._changed.notify_all()
+                before = self._flows.get(order.stream)
+                if (flow := advanced(before, order, self._memory.map, layer)) is not before:
+                    self._flows[order.stream] = flow
+                    self._changed.notify_all()
 
     def _forget(self, streams: Sequence[str]) -> None:
         with self._changed:
@@ -104,7 +121,7 @@ class Writer:
                 if isinstance(errand, wire.Stop):
                     self._stop(errand.stream)
                 elif receivers := self._receivers or self._meet_the_other_ranks(errand.engine):
-                    job = _Job(errand)
+                    job = _Job(errand, Transfers(self._transport, write=True))
                     with self._changed:
                         self._jobs.add(job)
                     self._lanes.submit(None, functools.partial(self._run, job, receivers))
@@ -129,7 +146,8 @@ class Writer:
             try:
                 self._serve(job, receiver)
             finally:
-                receivers.release(receiver, broken=not job.landed)
+                _wait_for(job.writes)
+                receivers.release(receiver, broken=job.writes.error is not None)
         except LoadFailure as error:
             failure = wire.refusal(error)
         except Exception as error:
@@ -138,7 +156,7 @@ class Writer:
         with self._changed:
             self._jobs.discard(job)
         sender = self._secret, offer.stream, self._rank, offer.rank
-        self._tell_hub(wire.Stopped(*sender, job.landed, failure), wire.Done)
+        self._tell_hub(wire.Stopped(*sender, job.writes.error is None, failure), wire.Done)
 
     def _serve(self, job: _Job, receiver: Receiver) -> None:
         offer, route = job.offer, receiver.route
@@ -151,12 +169,14 @@ class Writer:
                 )
                 check_table("D", target, route.target.num_blocks)
             resumes = done and done.order.attempt == flow.order.attempt
+            _land(job.writes, leaving=_BATCHES_IN_FLIGHT - 1 if resumes else 0)
             sent = done.final if done and resumes else np.zeros_like(flow.final)
             if (runs := runs_between(route, self._rank, sent, flow, target)) is not None:
                 self.write(job, receiver, runs)
                 num_bytes += int(runs.size.sum())
                 num_descriptors += len(runs.size)
-            if flow.is_complete:
+            if flow.is_complete or job.writes.error is not None:
+                _land(job.writes)
                 sender = self._secret, offer.stream, self._rank, offer.rank
                 report = wire.Wrote(*sender, flow.order.attempt, num_bytes, num_descriptors)
                 self._tell_hub(report, wire.Done)
@@ -172,16 +192,7 @@ class Writer:
         return None
 
     def write(self, job: _Job, receiver: Receiver, runs: Runs) -> None:
-        """There is no time limit here: D has one, and giving up would not stop the bytes."""
-        writes, pause = Transfers(self._transport, write=True), _FIRST_POLL_SECONDS
-        job.landed = False
-        writes.start([(receiver.remote, runs)])
-        while not writes.settled():
-            time.sleep(pause)
-            pause = min(1.25 * pause, _LAST_POLL_SECONDS)
-        if writes.error is not None:
-            raise LoadFailure(Cause.TRANSPORT, f"a write to D failed: {writes.error}")
-        job.landed = True
+        job.writes.start([(receiver.remote, runs)])
 
     def close(self) -> bool:
         """False if a write is still running, and memory must therefore stay registered."""
