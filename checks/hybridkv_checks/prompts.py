@@ -15,7 +15,8 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _KEYS = ("prompt", "messages", "token_ids", "prompt_token_ids")
 _FORMS = 'Each line needs one of "prompt" (text or token ids), "messages" or "token_ids".'
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
-_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*\{|\[[\d\s,]+\]\s*$)')
+# A bracket alone starts indented JSON, as jq writes it.
+_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*\{|(\[[\d\s,]+\]|[{[])\s*$)')
 
 
 @dataclass(frozen=True)

@@ -92,9 +92,9 @@ def test_a_token_that_left_the_top_list_counts_as_far_as_it_must_have_fallen():
     assert distance({}, {"a": -1.0}) == math.inf
 
 
-def over_http(*rows, noise=0.0, accepted=True):
+def over_http(*rows, noise=0.0, own_share=1.0, accepted=True):
     ledger = OutputLedger()
-    ledger.noise = noise
+    ledger.noise, ledger.own_noise = noise, own_share * noise
     for moved, errors, *failure in rows:
         row = Answered(request=1, label="test", prompt_tokens=9, moved=moved)
         row.outputs, row.logprob_error = ledger.judge_errors(errors), min(errors)
@@ -128,6 +128,13 @@ def test_http_alone_passes_only_if_the_user_accepts_it_and_says_what_it_left():
 )
 def test_each_thing_that_http_shows_withholds_the_pass(rows, noise, verdict, code):
     assert outcome(over_http(*rows, noise=noise)) == (verdict, [code, "probe-absent"])
+
+
+def test_what_sets_the_engines_apart_is_not_taken_for_noise():
+    off = ("pass", [1.5])
+    assert over_http(off, noise=0.4, own_share=0.5).verdict == "pass"
+    report = over_http(off, noise=0.4, own_share=0.01)
+    assert outcome(report) == ("inconclusive", ["engines-disagree", "probe-absent"])
 
 
 def test_a_guest_scan_needs_reuse_on_each_engine():

@@ -63,9 +63,13 @@ def test_an_endless_file_is_refused(name):
         READERS[name](Path("/dev/zero"))
 
 
-def test_prompts_may_come_through_a_pipe():
+@pytest.mark.parametrize(
+    "piped",
+    [b"one\ntwo\n", b'{\n  "prompt": "one"\n}\n{\n  "prompt": "two"\n}\n', b'[\n"one",\n"two"\n]'],
+)
+def test_prompts_may_come_through_a_pipe(piped):
     reader, writer = os.pipe()
-    os.write(writer, b"one\ntwo\n")
+    os.write(writer, piped)
     os.close(writer)
     assert [prompt.content for prompt in load_prompts(f"/dev/fd/{reader}")] == ["one", "two"]
     os.close(reader)

@@ -142,6 +142,7 @@ def test_nothing_compared_is_never_a_pass(world, p, d, monkeypatch):
     monkeypatch.setattr(sampler, "MAX_HELD", 2)
     report = world.watch(sending(p, d, range(5)))
     assert (report.evidence["requests"], report.evidence["passed_over"]) == (2, 6)
+    assert outcome(report) == unseen
     world.add("decode-2")
     assert "replica-not-tried" in outcome(world.watch(sending(p, d)))[1]
 

@@ -90,9 +90,10 @@ class Ledger:
             cause.finding(cause.count + self._judged_on(cause.route)) for cause in bypassed
         ]
         gaps = [*self.gaps, *self.coverage.gaps(), *self._blind_spots()]
+        # Not the sum: a request that one engine lost can be counted at the other one too.
+        lost = max(self.statuses["skipped"], self.traffic["untaken"], self.traffic["passed-over"])
         if missed := self._missed():
-            is_most = max(self.statuses["skipped"], self.traffic["untaken"]) > self.judged
-            (gaps if is_most else findings).append(missed)
+            (gaps if lost > self.judged else findings).append(missed)
         if not self.judged and not gaps:
             message = (
                 f"No transfer was sampled, so nothing was proved: P saw "
@@ -110,8 +111,8 @@ class Ledger:
             passed += f"That rules out a fault in 1 request of {one_in:,}, at 95% confidence."
         else:
             passed += "That is too few prompts to rule out a fault that comes and goes."
-        if skipped := self.statuses["skipped"]:
-            passed += f" It says nothing of {skipped:,} more that could not be compared."
+        if lost:
+            passed += f" It says nothing of {lost:,} more that could not be compared."
         evidence = {
             "watch": True,
             "requests": self.judged,

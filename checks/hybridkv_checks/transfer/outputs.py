@@ -64,6 +64,8 @@ class OutputLedger:
     def __init__(self) -> None:
         self.noise = 0.0
         """How far runs with no transfer have lain apart."""
+        self.own_noise = 0.0
+        """The same within one engine, which is rounding and nothing else."""
         self._tallies: dict[str, Counter[str]] = {"moved": Counter(), "outputs": Counter()}
         self._rows: list[Answered] = []
         self._errors: dict[str, Finding] = {}
@@ -72,6 +74,11 @@ class OutputLedger:
     @property
     def limit(self) -> float:
         return max(MARGIN * self.noise, _SMALLEST_LIMIT)
+
+    @property
+    def engines_disagree(self) -> bool:
+        """The limit would then excuse whatever sets the engines apart, and four times as much."""
+        return self.noise > max(MARGIN * self.own_noise, _SMALLEST_LIMIT)
 
     @property
     def failed(self) -> bool:
@@ -135,6 +142,14 @@ class OutputLedger:
             )
             hint = "Compare the engines' weights and flags, or send real text with --prompts."
             gaps.append(warning("outputs-too-noisy", message, hint))
+        elif self.engines_disagree and outputs.status == "pass":
+            outputs.status = "not-checked"
+            message = (
+                f"With no transfer, the engines' logprobs lie {self.noise:.2g} apart, where D's "
+                f"own lie within {self.own_noise:.2g}. That could hide a fault."
+            )
+            hint = "Compare the engines' weights and flags. If they are meant so, use the probe."
+            gaps.append(warning("engines-disagree", message, hint))
         gaps += [remark for remark in remarks if remark.gap]
         if not moved["pass"] and not errors and not gaps:
             gaps.append(warning("nothing-compared", "No state moved, so nothing was proved."))

@@ -34,7 +34,7 @@ class RoutedCourse(Course):
         self._ledgers: dict[Route, Ledger] = {}
         self._longest: dict[Route, int] = {}
         """The longest prompt that moved on each."""
-        self._long_enough = 0
+        self._long_enough = self._longest_drawn = 0
         self._sent = self._unseen = 0
         self._failures: list[Finding] = []
 
@@ -82,7 +82,7 @@ class RoutedCourse(Course):
         return reports or {Route("", "", True): Ledger().report(environment, {}, gaps)}
 
     def _had_long_prompt(self, route: Route) -> bool:
-        """One of more than a block, or as long as any that was sent."""
+        """One of more than a block, or as long as any in the workload."""
         return self._longest.get(route, -1) >= self._long_enough
 
     def _is_covered(self, route: Route) -> bool:
@@ -98,6 +98,7 @@ class RoutedCourse(Course):
         marks = [Case(prompt.label, []) for prompt in prompts]
         for lap, (cases, salt) in enumerate(self.laps(audit.edges, marks, endless=True), 1):
             drawn = [Prompt(case.label, case.tokens) for case in cases if case.tokens]
+            self._longest_drawn = max([self._longest_drawn, *(len(it.content) for it in drawn)])
             for prompt in (*drawn, *prompts):
                 yield next(self.trip.numbers), prompt, salt
             is_done = lap >= _LAPS_FOR_EACH_ROUTE * len(self._due)
@@ -139,7 +140,8 @@ class RoutedCourse(Course):
                 replicas = (self._probes[name].replicas for name in seen.engines)
                 self._ledgers[route].expect_replicas(*replicas)
         ledger, length = self._ledgers[route], evidence.prompt_tokens
-        self._long_enough = max(self._long_enough, min(length, evidence.largest_block + 2))
+        enough = min(max(length, self._longest_drawn), evidence.largest_block + 2)
+        self._long_enough = max(self._long_enough, enough)
         if evidence.moved:
             self._longest[route] = max(self._longest.get(route, 0), length)
         if seen.over_budget and evidence.moved:

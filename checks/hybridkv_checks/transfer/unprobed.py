@@ -42,6 +42,7 @@ class UnprobedCourse(Course):
         self._names = engines.names() if route.via_router else [route.prefill, route.decode]
         self._ledger = OutputLedger()
         self._rng = random.Random(0)
+        self._has_calibrated = False
 
     @property
     def failed(self) -> bool:
@@ -93,6 +94,8 @@ class UnprobedCourse(Course):
         row = Answered(request=next(self.trip.numbers), label=case.label, prompt_tokens=len(tokens))
         # References come first: a prompt that fails there too is no fault of the transfer.
         references = self._references(tokens)
+        if ledger.engines_disagree and not self._has_calibrated:
+            self._calibrate(max(len(tokens), 2))
         failure, errors = None, []
         try:
             for attempt in range(_TRIES):
@@ -155,11 +158,14 @@ class UnprobedCourse(Course):
         if len(tokens) > 1:
             # As after a transfer, the last token then takes the decode kernels.
             runs.append(ask(self._decode, tokens[:-1], 2, allowed_token_ids=tokens[-1:]))
+            own = distance(runs[self._plain.index(self._decode)], runs[-1])
+            self._ledger.own_noise = max(self._ledger.own_noise, own)
         gaps = (distance(one, other) for one, other in itertools.combinations(runs, 2))
         self._ledger.noise = max(self._ledger.noise, *gaps)
         return runs
 
     def _calibrate(self, length: int) -> None:
         """Before the first alarm, so that it does not rest on the noise of a few prompts."""
+        self._has_calibrated = True
         for _ in range(0 if self.failed else _CALIBRATION_PROMPTS):
             self._references(random_tokens(self._rng, length, self._edges.vocab_size))
