@@ -9,10 +9,12 @@ from dataclasses import replace
 
 import pytest
 
+from hybridkv.errors import EngineError
 from hybridkv.faults import FaultSwitch
 from hybridkv.launch import PairConfig, attach, launch_pair, plan_pair
 from hybridkv.launch.client import EngineClient
 from hybridkv.launch.config import role_of
+from hybridkv.probe.tables.client import TableProbe
 from hybridkv_checks import (
     SweepOptions,
     Workload,
@@ -132,6 +134,9 @@ def test_with_no_api_port_state_is_compared_through_the_router(fleet, plant):
     # The router chooses, and a route that it never chose must not count as checked.
     expected = ("pass", set()) if len(tried) == 4 else ("inconclusive", {"route-not-tried"})
     assert (report.verdict, codes - {"references-not-run"}) == expected
+    # --requests ends it before the first long prompt, and the short ones do not stand in for that.
+    report = verify_transfer(engines, Workload(lengths=[*range(2, 26), 500], requests=6))
+    assert {route["verdict"] for route in report.evidence["routes"]} == {"inconclusive"}
     plant("success-wrong-bytes")
     report = verify_transfer(engines, Workload(lengths=[70], requests=2, until_fail=True))
     assert (report.verdict, report.findings[0].code) == ("fail", "transfer-mismatch")
@@ -170,6 +175,17 @@ def test_checks_pass_beside_other_traffic_and_leave_it_alone(fleet):
     ] * 2
     assert outcome(verified) == ("pass", [])
     assert outcome(scanned) == ("pass", ["scanned-as-guest"]), scanned.findings
+
+
+def test_a_guest_scan_is_not_taken_over(fleet):
+    with closing(EngineClient(fleet, "decode")) as decode:
+        first, second = (TableProbe(decode, fleet.probe_token) for _ in range(2))
+        first.start(None, poison=False, guest_mark="first")
+        with pytest.raises(EngineError, match="another scan is under way"):
+            second.start(None, poison=False, guest_mark="second")
+        with pytest.raises(EngineError, match="another has taken its place"):
+            second.stop()
+        assert first.stop()
 
 
 def test_the_command_watches_traffic_through_the_router(fleet, tmp_path, monkeypatch):

@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 # Bounds the memory that a trace takes if its reader has gone.
 _MOST_UNREAD_STEPS = 50_000
+# An engine that serves users stops tracing this long after its reader was last heard from.
+GUEST_LEASE_SECONDS = 60.0
 
 
 class Books:
@@ -36,29 +38,35 @@ class Books:
         self._poisoned: set[int] = set()
         self._earlier_requests = set(scheduler.requests)
         self._held_all_along = {block.block_id for block in pool.blocks if block.ref_cnt}
-        self._guest_mark = start.guest_mark
+        self.guest_mark = start.guest_mark
         self._withheld = _withhold(pool, start.pool_blocks) if start.pool_blocks else []
         self.pool_blocks: int = pool.get_num_free_blocks()
         self._touched = {block.block_id for block in self._in_play()}
         self._next = Schedule(step=1)
         self._unread: list[Schedule] = []
+        self._last_read = time.monotonic()
         self.problem: str | None = None
         self._hooked: list[tuple[Any, str]] = []
         self._install_hooks()
 
     @property
     def is_guest(self) -> bool:
-        return self._guest_mark is not None
+        return self.guest_mark is not None
+
+    @property
+    def has_lapsed(self) -> bool:
+        return self.is_guest and time.monotonic() > self._last_read + GUEST_LEASE_SECONDS
 
     @property
     def busy(self) -> bool:
-        if mark := self._guest_mark:
+        if mark := self.guest_mark:
             return any(mark in request for request in self._scheduler.requests)
         return self._connector_is_busy() or not (
             self._scheduler.requests.keys() <= self._earlier_requests
         )
 
     def take(self) -> list[Schedule]:
+        self._last_read = time.monotonic()
         unread, self._unread = self._unread, []
         return unread
 
@@ -68,7 +76,7 @@ class Books:
         self._note_changes(last)
         queued = {block.block_id for _, blocks in scheduler.deferred_frees for block in blocks}
         held = {block.block_id for block in self._in_play() if block.ref_cnt}
-        others = {name for name in scheduler.requests if (self._guest_mark or "") not in name}
+        others = {name for name in scheduler.requests if (self.guest_mark or "") not in name}
         for _, manager, _ in self._managers:
             for name in others:
                 held.difference_update(b.block_id for b in manager.req_to_blocks.get(name, ()))
@@ -135,6 +143,8 @@ class Books:
         def schedule(original: Any, *args: Any, **kwargs: Any) -> Any:
             began = time.perf_counter()
             output = original(*args, **kwargs)
+            if self.problem is None and self.has_lapsed:
+                self.problem, self._unread = f"nobody read it for {GUEST_LEASE_SECONDS:g} s", []
             if self.problem is None:
                 try:
                     self._note_step(output, began)

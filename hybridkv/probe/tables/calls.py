@@ -16,7 +16,10 @@ class GetLayout(msgspec.Struct, tag=True):
 
 
 class Start(msgspec.Struct, tag=True):
-    """Begins a trace, in place of any other. Answered with the number of blocks left in play."""
+    """Begins a trace, in place of any but a guest's that is still being read.
+
+    Answered with the number of blocks left in play.
+    """
 
     pool_blocks: Size | None
     """All other free blocks are withheld until the trace ends. None is for a guest."""
@@ -32,10 +35,14 @@ class Read(msgspec.Struct, tag=True):
 
     idle_batch: bool = False
     """First run the batch with no requests that an idle data-parallel rank runs."""
+    guest_mark: str | None = None
+    """If given, another's trace is refused."""
 
 
 class Stop(msgspec.Struct, tag=True):
     """Answered with the last `News`. Blocks that were in play are zeroed, but never by a guest."""
+
+    guest_mark: str | None = None
 
 
 TableCall = GetLayout | Start | Read | Stop

@@ -14,6 +14,7 @@ class TableProbe:
     def __init__(self, engine: EngineClient, token: str) -> None:
         self._engine = engine
         self._token = token
+        self._guest_mark: str | None = None
         self.layouts: list[Layout] = self._call(GetLayout(), Layout)
 
     def start(
@@ -25,13 +26,14 @@ class TableProbe:
         guest_mark: str | None = None,
     ) -> list[int]:
         """Returns the number of blocks in play."""
+        self._guest_mark = guest_mark
         return self._call(Start(pool_blocks, poison, abort_mark, guest_mark), int)
 
     def read(self, *, idle_batch: bool = False) -> list[News]:
-        return self._call(Read(idle_batch), News)
+        return self._call(Read(idle_batch, self._guest_mark), News)
 
     def stop(self) -> list[News]:
-        return self._call(Stop(), News)
+        return self._call(Stop(self._guest_mark), News)
 
     def _call(self, call: TableCall, answer_type: Any) -> list[Any]:
         body, headers = msgspec.json.encode(call), {TOKEN_HEADER: self._token}

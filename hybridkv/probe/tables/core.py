@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from hybridkv.probe.protocol import Answer
-from hybridkv.probe.tables.books import Books
+from hybridkv.probe.tables.books import GUEST_LEASE_SECONDS, Books
 from hybridkv.probe.tables.calls import (
     ENGINE_METHOD,
     GetLayout,
@@ -55,12 +55,19 @@ class _Session:
             is_guest = call.guest_mark is not None
             if is_guest and (call.poison or call.pool_blocks or not call.guest_mark):
                 raise Refusal("a guest needs a mark, and may neither poison nor shrink the pool")
+            if self._books and self._books.guest_mark and not self._books.has_lapsed:
+                raise Refusal(
+                    "another scan is under way. One that was killed gives way "
+                    f"{GUEST_LEASE_SECONDS:g} s after its last call"
+                )
             self._close()
             self._ask_workers("start", None, call.poison, is_guest)
             self._books = Books(self._core.scheduler, call, self._abort)
             return self._books.pool_blocks
         if (books := self._books) is None:
             raise Refusal("no trace is under way")
+        if call.guest_mark not in (None, books.guest_mark):
+            raise Refusal("this scan was silent for too long, and another has taken its place")
         try:
             return self._news(books, call)
         finally:
