@@ -190,6 +190,7 @@ def attached_environment(attached: Attached) -> dict[str, Any]:
     transfers = filter(None, (attached.endpoints[name].transfer for name in names))
     versions = {attached.sightings[name].vllm for name in names}
     is_toy = served.startswith(TOY_PREFIX)
+    drafters = {name: found.draft_model for name, found in facts.items() if found.draft_model}
 
     def named(values: Iterable[str | None]) -> str:
         return listed(dict.fromkeys(filter(None, values))) or "unknown"
@@ -205,6 +206,7 @@ def attached_environment(attached: Attached) -> dict[str, Any]:
         "vllm": named(sorted(filter(None, versions))),
         "vllm_tested": all(version and is_tested_vllm(version) for version in versions),
         **_by_role({name: {"tp": f.tp, "flags": f.flags} for name, f in facts.items()}),
+        **({"draft_models": drafters} if drafters else {}),
     }
 
 

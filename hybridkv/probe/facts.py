@@ -31,6 +31,14 @@ class EngineFacts(msgspec.Struct, kw_only=True):
     flags: list[str]
     """The settings that shape the cache and its steps, as vLLM resolved them."""
     transfer: dict[str, Any]
+    draft_model: str | None = None
+    """Where the drafter has a checkpoint of its own."""
+    drafts_from_hidden_states: bool = False
+
+
+def _name(model: str) -> str:
+    """With ./ before it, a relative folder is never taken for a name on the hub."""
+    return os.path.join(".", model) if os.path.exists(model) else model
 
 
 def describe_engine(config: Any) -> EngineFacts:
@@ -51,15 +59,16 @@ def describe_engine(config: Any) -> EngineFacts:
     flags = [str(word) for flag in settings.items() if flag[1] is not None for word in flag]
     flags.append(f"--{'' if cache.enable_prefix_caching else 'no-'}enable-prefix-caching")
     flags.append(f"--{'' if scheduler.async_scheduling else 'no-'}async-scheduling")
+    draft_model = model.model
     if drafts := config.speculative_config:
+        draft_model = getattr(drafts.draft_model_config, "model", draft_model)
         draft = {"method": drafts.method, "num_speculative_tokens": drafts.num_speculative_tokens}
         flags += ["--speculative-config", msgspec.json.encode(draft).decode()]
     transfer = {name: getattr(config.kv_transfer_config, name, None) for name in _TRANSFER_SETTINGS}
     if "MooncakeConnector" in str(transfer):
         transfer["bootstrap_port"] = vllm.envs.VLLM_MOONCAKE_BOOTSTRAP_PORT
     return EngineFacts(
-        # With ./ before it, a relative folder is never taken for a name on the hub.
-        model=os.path.join(".", model.model) if os.path.exists(model.model) else model.model,
+        model=_name(model.model),
         served_model_names=[model.served_model_name],
         vllm=vllm.__version__,
         device=current_platform.device_type,
@@ -67,4 +76,6 @@ def describe_engine(config: Any) -> EngineFacts:
         tp=config.parallel_config.tensor_parallel_size,
         flags=flags,
         transfer={name: value for name, value in transfer.items() if value},
+        draft_model=None if draft_model == model.model else _name(draft_model),
+        drafts_from_hidden_states=bool(drafts and drafts.uses_target_hidden_states),
     )

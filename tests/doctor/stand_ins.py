@@ -53,7 +53,8 @@ def facts(given):
         device="cpu",
         kernels="torch",
         tp=1,
-        flags=["--dtype", given["dtype"]],
+        flags=["--dtype", given["dtype"], "--kv-cache-dtype", given.get("cache", "auto")],
+        drafts_from_hidden_states=given.get("drafts", False),
         transfer=named_connector(given["connector"]) | role if given["connector"] else {},
     )
     answer = Answer(msgspec.Raw(msgspec.msgpack.encode(described)))

@@ -49,6 +49,9 @@ def test_sound_engines_pass_every_check():
         (NIXL, NIXL | {"dtype": "bfloat16"}, "fail", "agreement: settings-differ"),
         (OWN, OWN | {"dtype": "bfloat16"}, "pass", "agreement: settings-differ"),
         ({}, {"path": "/models/m"}, "fail", "agreement: settings-differ"),
+        ({"path": "/m"}, {"path": "/m/"}, "fail", "agreement: settings-differ"),
+        (NIXL, NIXL | {"cache": "float32"}, "fail", "agreement: settings-differ"),
+        (NIXL, NIXL | {"drafts": True}, "fail", "agreement: settings-differ"),
         ({"ticket": None}, {}, "inconclusive", "side-channel: side-channel-unknown"),
         ({"ticket": ["x"]}, {}, "inconclusive", "side-channel: side-channel-unknown"),
         ({"model": None}, {}, "inconclusive", "side-channel: side-channel-unknown"),
@@ -56,6 +59,10 @@ def test_sound_engines_pass_every_check():
 )
 def test_each_flaw_is_named(prefill, decode, verdict, finding):
     assert outcome(examine_pair(prefill, decode)) == (verdict, finding)
+
+
+def test_the_bundled_connector_takes_auto_for_the_type_that_it_stands_for():
+    assert outcome(examine_pair({"path": "./m"}, {"cache": "float32"})) == ("pass",)
 
 
 def test_what_no_probe_shows_is_not_called_checked():

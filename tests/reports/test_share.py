@@ -171,6 +171,39 @@ def test_a_folder_on_another_host_is_not_taken_for_a_hub_name(model, device):
     )
 
 
+ONE = {"tp": 1, "flags": []}
+REAL = {"model": "org/m", "connector": "nixl", "prefill": ONE, "decode": ONE | {"tp": 2}}
+
+
+def bare(name, **environment):
+    return Report(command=name, verdict="pass", summary="", environment=environment, evidence={})
+
+
+def test_a_layout_of_running_engines_is_reproduced_from_what_they_say():
+    running = {"source": "running", "model": "ours/canary"}
+    assert "canary" not in share(bare("layout", **running))
+    found = command(bare("layout", **running, set_up=REAL))
+    assert found == "layout org/m --connector nixl --decode-tp 2"
+
+
+def test_a_sweep_of_running_engines_shows_no_served_name():
+    row = {"model": "ours/canary", "prefill": ONE | {"tp": 0}, "decode": ONE | {"tp": 0}}
+    report = bare("sweep", attached=True, device="cuda", rows={"attached": row}, **REAL)
+    assert command(report) == "sweep --model org/m --connector nixl --device cuda"
+    assert "canary" not in share(report)
+
+
+def test_the_reproducer_keeps_push_mode_and_the_drafter():
+    extra = {"kv_connector_extra_config": {"transfer_mode": "push"}}
+    flags = ["--kv-transfer-config", json.dumps({"kv_connector": "HybridKVConnector"} | extra)]
+    engine = {"tp": 1, "flags": [*flags, "--speculative-config", '{"method": "eagle"}']}
+    drafters = {"prefill": "org/eagle", "decode": "./canary"}
+    report = transfer(STRUCK, prefill=engine, decode=engine, engines={}, draft_models=drafters)
+    assert '"transfer_mode": "push"' in command(report)
+    assert '{"method": "eagle", "model": "org/eagle"}' in command(report)
+    assert "canary" not in share(report)
+
+
 def test_it_fits_an_issue():
     report = transfer(STRUCK)
     layers = [f"model.{n}.{n}.attn" for n in range(900)]

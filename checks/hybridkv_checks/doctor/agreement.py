@@ -1,15 +1,16 @@
 """Whether engines that each answer also fit together."""
 
-import os
 from collections.abc import Mapping
 
 from hybridkv.launch.attach import Attached
 from hybridkv.launch.connector_table import CARRIERS, carrier, connector_name, extra_of
 from hybridkv.launch.flags import Flags
+from hybridkv.probe.facts import EngineFacts
 from hybridkv_checks.doctor.outcome import Outcome
 from hybridkv_checks.wording import listed
 
 _TYPE_FLAGS = ("--dtype", "--kv-cache-dtype", "--mamba-ssm-cache-dtype", "--quantization")
+_DRAFTS = "--speculative-config"
 _HASHED_BY_NIXL = ("--dtype", "--kv-cache-dtype")
 
 
@@ -55,8 +56,9 @@ def check_agreement(engines: Attached) -> Outcome:
             "Name the same one in each --kv-transfer-config.",
             code="connectors-differ",
         )
+    # The connectors compare names as they are spelled. The ./ is the probe's own.
     models = {
-        name: str(extra_of(carriers[name]).get("model_id") or os.path.normpath(found.model))
+        name: str(extra_of(carriers[name]).get("model_id") or found.model.removeprefix("./"))
         for name, found in facts.items()
     }
     if split := _split(models):
@@ -68,20 +70,38 @@ def check_agreement(engines: Attached) -> Outcome:
             code="settings-differ",
             flag="MODEL",
         )
+    given = {name: Flags.of_words(found.flags) for name, found in facts.items()}
     for flag in _TYPE_FLAGS:
-        if split := _split({name: _setting(found.flags, flag) for name, found in facts.items()}):
+        is_hashed = is_refused and flag in _HASHED_BY_NIXL
+        spelled = {name: str(given[name].value(flag)) for name in facts}
+        meant = {name: _setting(given[name], flag) for name in facts}
+        if (split := _split(spelled)) and (is_hashed or _split(meant)):
             outcome.add(
-                "error" if is_bundled or (is_refused and flag in _HASHED_BY_NIXL) else "warning",
+                "error" if is_bundled or is_hashed else "warning",
                 f"The engines differ in {flag}: {split}.",
                 "Give them the same: a connector moves bytes, and converts none.",
                 code="settings-differ",
                 flag=flag,
             )
+    if is_refused and (split := _split({name: _drafter(found) for name, found in facts.items()})):
+        outcome.add(
+            "error",
+            f"The engines differ in a drafter that reads the model's hidden states: {split}.",
+            f"Give them the same method and model in {_DRAFTS}. NixlConnector refuses any other.",
+            code="settings-differ",
+            flag=_DRAFTS,
+        )
     return outcome
 
 
-def _setting(words: list[str], flag: str) -> str:
-    flags = Flags.of_words(words)
+def _drafter(facts: EngineFacts) -> str:
+    if not facts.drafts_from_hidden_states:
+        return "none"
+    method = Flags.of_words(facts.flags).json_object(_DRAFTS).get("method")
+    return f"{method} {(facts.draft_model or '').removeprefix('./')}".strip()
+
+
+def _setting(flags: Flags, flag: str) -> str:
     value = flags.value(flag)
     return str(flags.value("--dtype") if value == "auto" else value)
 

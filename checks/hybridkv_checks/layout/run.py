@@ -28,12 +28,15 @@ from hybridkv_checks.report import (
     Status,
     base_environment,
     conclude,
+    environment_of,
     pair_environment,
 )
 from hybridkv_checks.wording import counted, listed
 from hybridkv_checks.workload import check_length
 
 COMMAND = "layout"
+# What a reproducer needs. It has a key of its own, where --against does not compare it.
+_SET_UP = ("model", "toy", "connector", "prefill", "decode", "engines", "draft_models")
 
 
 def planned_report(
@@ -69,6 +72,7 @@ def running_report(engines: Deployment, lengths: Sequence[int]) -> Report:
         engines.require(COMMAND, probe=True)
     urls = {name: engines.endpoints[name].url for name in engines.names()}
     environment = base_environment() | {"source": "running", "urls": urls}
+    environment["set_up"] = {k: v for k, v in environment_of(engines).items() if k in _SET_UP}
     try:
         plans = read_plans(engines)
     except EngineError as error:

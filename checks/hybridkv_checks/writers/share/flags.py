@@ -71,22 +71,23 @@ _TRANSFER: dict[str, Rule] = {
     "enable_permute_local_kv": rules.truth,
 }
 _EXTRA: dict[str, Rule] = {
-    **keys("digest push", rules.truth),
+    "digest": rules.truth,
     **keys(
         "lease_seconds peer_timeout_seconds read_timeout_seconds kv_lease_duration num_threads "
         "cpu_bytes_to_use block_size num_workers",
         rules.number,
     ),
-    "mode": one_of("pull push"),
+    "transfer_mode": one_of("pull push"),
     "backend": one_of("UCX LIBFABRIC"),
     "backends": each(one_of("UCX LIBFABRIC")),
     "mooncake_protocol": one_of("tcp rdma"),
     "connectors": each(fields(_TRANSFER)),
 }
 _TRANSFER["kv_connector_extra_config"] = fields(_EXTRA)
+_DRAFTS = "--speculative-config"
 _OBJECTS: dict[str, dict[str, Rule]] = {
     "--kv-transfer-config": _TRANSFER,
-    "--speculative-config": {
+    _DRAFTS: {
         "method": _method,
         "model": rules.model,
         **keys(
@@ -118,10 +119,13 @@ class SharedFlags(NamedTuple):
     """The flags that are left out, or part of whose value is. An unlisted name is "others"."""
 
 
-def shared_flags(words: Any) -> SharedFlags:
+def shared_flags(words: Any, draft_model: Any = None) -> SharedFlags:
     try:
         is_words = isinstance(words, list) and all(isinstance(word, str) for word in words)
         given = Flags.of_words(words if is_words else [])
+        if draft_model:
+            drafts = given.json_object(_DRAFTS) | {"model": draft_model}
+            given |= Flags.of_words([_DRAFTS, json.dumps(drafts)])
     except UsageError:
         return SharedFlags(Flags(), ["others"])
     kept, withheld = [], []

@@ -49,7 +49,7 @@ def _command(report: Report, route: tuple[str, ...], setup: Setup, errors: list[
         flags.pop("prefill", None)
     options = ["--one-engine"] if is_alone else _connector(setup, flags)
     for role, engine in engines.items():
-        if (tp := engine.facts.get("tp", 1)) != 1:
+        if (tp := engine.facts.get("tp", 1)) > 1:
             options += [f"--{role}-tp", str(tp)]
     if setup.facts.get("device") in ("cpu", "cuda"):
         options += ["--device", setup.facts["device"]]
@@ -75,7 +75,7 @@ def _flags(engine: Engine) -> Flags:
     # An attached engine's flags do not tell of its replicas.
     if (replicas := engine.facts.get("replicas", 1)) > 1:
         flags = Flags.of_words(["--data-parallel-size", str(replicas)]) | flags
-    return flags.without(TP_FLAG) if engine.facts.get("tp", 1) != 1 else flags
+    return flags.without(TP_FLAG) if engine.facts.get("tp", 1) > 1 else flags
 
 
 def _connector(setup: Setup, flags: dict[str, Flags]) -> Line:

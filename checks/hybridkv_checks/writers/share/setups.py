@@ -29,7 +29,12 @@ def setups(report: Report) -> list[Setup]:
     """One for each row of a sweep, and else one."""
     given = report.environment
     if rows := _mapping(given.get("rows")):
-        return [_setup(given | _mapping(row), n) for n, row in enumerate(rows.values(), 1)]
+        # The row of running engines has their served name, which is the user's own.
+        real = {"model": given.get("model")} if given.get("attached") else {}
+        return [_setup(given | _mapping(row) | real, n) for n, row in enumerate(rows.values(), 1)]
+    if given.get("source") == "running":
+        # A cache plan names its model in a way that does not tell a folder from a hub name.
+        given = given | {"model": None} | _mapping(given.get("set_up"))
     # The labels of a capture say what it was taken from.
     return [_setup(_mapping(given.get("b")) | given)]
 
@@ -42,8 +47,12 @@ def setup_of(report: Report, finding: Finding) -> Setup:
 
 def _setup(given: dict[str, Any], row: int | None = None) -> Setup:
     named = _mapping(given.get("engines")) or {role: given.get(role) for role in ENGINE_ROLES}
+    drafters = _mapping(given.get("draft_models"))
     engines = {
-        name: Engine(rules.picked(engine, facts.ENGINE), *shared_flags(engine.get("flags")))
+        name: Engine(
+            rules.picked(engine, facts.ENGINE),
+            *shared_flags(engine.get("flags"), drafters.get(name)),
+        )
         for name, engine in named.items()
         if rules.engine_name(name) and isinstance(engine, dict)
     }
