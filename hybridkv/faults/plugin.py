@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 PLUGIN_NAME = "hybridkv_faults"
 PLANT_VARIABLE = "HYBRIDKV_PLANT"
+# A `kv_both` engine cannot tell which side it serves, so the launcher says.
+ROLE_VARIABLE = "HYBRIDKV_PLANT_ROLE"
 SWITCH_PREFIX = "@"
 _AREAS = ("transfer", "tables")
 
@@ -85,6 +87,7 @@ def _install(process: str, vllm_config: Any) -> None:
     global _role, _config
     _config = vllm_config
     transfer = vllm_config.kv_transfer_config
-    _role = "prefill" if transfer and transfer.kv_role == "kv_producer" else "decode"
+    is_prefill = transfer and transfer.kv_role == "kv_producer"
+    _role = "prefill" if is_prefill or os.environ.get(ROLE_VARIABLE) == "prefill" else "decode"
     for area in _AREAS:
         importlib.import_module(f"hybridkv.faults.{area}.{process}")

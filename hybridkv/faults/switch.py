@@ -7,9 +7,10 @@ from pathlib import Path
 
 from hybridkv.errors import UsageError
 from hybridkv.faults.catalogue import FAULTS
-from hybridkv.faults.plugin import PLANT_VARIABLE, PLUGIN_NAME, SWITCH_PREFIX
+from hybridkv.faults.plugin import PLANT_VARIABLE, PLUGIN_NAME, ROLE_VARIABLE, SWITCH_PREFIX
 from hybridkv.files import replace_when_done
 from hybridkv.launch import PairConfig
+from hybridkv.launch.config import role_of
 from hybridkv.launch.engine import carrier_name
 
 
@@ -26,6 +27,7 @@ def planting(config: PairConfig, fault: str) -> PairConfig:
     if not engine:
         return everywhere
     env = {**config.engine_env.get(engine, {}), PLANT_VARIABLE: fault}
+    env[ROLE_VARIABLE] = role_of(engine)
     return replace(config, engine_env={**config.engine_env, engine: env})
 
 
@@ -73,6 +75,6 @@ def _with_variable(config: PairConfig, value: str) -> PairConfig:
             raise UsageError(f"VLLM_PLUGINS must name {PLUGIN_NAME}, or no fault is planted.")
     return replace(
         config,
-        prefill_env={**config.prefill_env, PLANT_VARIABLE: value},
+        prefill_env={**config.prefill_env, PLANT_VARIABLE: value, ROLE_VARIABLE: "prefill"},
         decode_env={**config.decode_env, PLANT_VARIABLE: value},
     )
