@@ -93,9 +93,10 @@ def print_dry_run(plan: PairPlan, as_json: bool = False) -> None:
     """Print the plan as a shell script that starts the same processes, or as JSON."""
     added = {c.role: {"env": dict(c.env), "flags": c.argv} for c in plan.additions}
     if as_json:
-        stdout.print(json.dumps({"schema": 1, "commands": commands_of(plan), "additions": added}))
+        planned = {"schema": 1, "commands": commands_of(plan), "additions": added}
+        stdout.print(json.dumps(planned | {"cautions": plan.cautions}))
         return
-    notes = describe_plan(plan).splitlines()
+    notes = [describe_plan(plan), *plan.cautions]
     if plan.config.probe:
         notes.append(f"The probe needs a secret of your choice: export {TOKEN_VARIABLE} first.")
     if secrets := sorted({name for engine in plan._engines.values() for name in engine.secrets}):

@@ -1,5 +1,6 @@
 """The `hybridkv` command: its subcommands, and how each outcome becomes an exit code."""
 
+import errno
 import importlib.metadata
 import os
 import signal
@@ -30,6 +31,8 @@ from hybridkv_cli.options import EngineCommand
 
 __all__ = ["ExitCode", "app", "main", "run"]
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 class _Group(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
@@ -46,9 +49,12 @@ class _Group(TyperGroup):
             code = ExitCode.USAGE if isinstance(error, UsageError) else ExitCode.INCONCLUSIVE
         except BrokenPipeError:
             code = ExitCode.INCONCLUSIVE
-        except Exception:
-            stderr.print(masked(traceback.format_exc()), end="")
-            print_error("hybridkv failed unexpectedly, so nothing was checked.")
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno in _NO_ROOM:
+                print_error(f"Cannot write {error.filename or 'the output'}: {error.strerror}.")
+            else:
+                stderr.print(masked(traceback.format_exc()), end="")
+                print_error("hybridkv failed unexpectedly, so nothing was checked.")
             code = ExitCode.INCONCLUSIVE
         raise typer.Exit(code)
 
@@ -110,7 +116,10 @@ def run() -> None:
     code = main()
     try:
         sys.stdout.flush()
-    except BrokenPipeError:
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError) and code in (ExitCode.PASS, ExitCode.FAIL):
+            print_error(f"Cannot write the output: {error.strerror}.")
+            code = ExitCode.INCONCLUSIVE
         # Python would try again on its way out, and complain.
         with suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -17,7 +17,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
     with open_regular(path, MAX_CONFIG_BYTES) as file:
         content = file.read(MAX_CONFIG_BYTES)
     try:
-        _check_expansion(path, content)
+        check_expansion(f"--config {path}", content)
         text = json.dumps(yaml.safe_load(content) or {}, default=str)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
@@ -38,7 +38,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _check_expansion(path: Path, content: bytes) -> None:
+def check_expansion(title: str, content: bytes) -> None:
     """An alias repeats what its anchor holds, so a few lines of them can stand for gigabytes."""
     import yaml
 
@@ -57,6 +57,6 @@ def _check_expansion(path: Path, content: bytes) -> None:
         elif isinstance(event, yaml.AliasEvent):
             size += sizes.get(event.anchor, 0)
         if len(open_nests) > MAX_DEPTH:
-            raise UsageError(f"--config {path} is nested too deeply.")
+            raise UsageError(f"{title} is nested too deeply.")
         if size > MAX_CONFIG_BYTES:
-            raise too_large(f"--config {path}, with its aliases written out,", MAX_CONFIG_BYTES)
+            raise too_large(f"{title}, with its aliases written out,", MAX_CONFIG_BYTES)

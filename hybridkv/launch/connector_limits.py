@@ -44,6 +44,7 @@ class State:
         return cls(
             recurrent=family in ("mamba2", "falcon_h1", "lfm2", "qwen3_next")
             or "M" in str(config.get("hybrid_override_pattern"))
+            or bool(config.get("linear_attn_config"))
             or bool(layers & _RECURRENT_LAYERS),
             short_conv=family == "lfm2" or "conv" in layers,
             without_attention=family == "mamba2",

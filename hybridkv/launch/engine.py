@@ -20,7 +20,7 @@ from hybridkv.launch.connectors import (
 )
 from hybridkv.launch.flags import Flags
 from hybridkv.launch.ports import Port
-from hybridkv.launch.secrecy import is_secret_name, refuse_secrets
+from hybridkv.launch.secrecy import is_secret_variable, refuse_secrets
 from hybridkv.probe.settings import SCHEDULER_CLASS, probe_flags
 
 TP_FLAG = "--tensor-parallel-size"
@@ -61,7 +61,7 @@ class EnginePlan:
     @property
     def secrets(self) -> dict[str, str]:
         """The variables that no command shows."""
-        given = {name: value for name, value in self.env.items() if is_secret_name(name)}
+        given = {k: value for k, value in self.env.items() if is_secret_variable(k, value)}
         given |= {v: value for flag, v in SECRET_FLAGS.items() if (value := self.flags.value(flag))}
         return {variable: value for variable, value in given.items() if value}
 

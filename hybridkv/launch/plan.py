@@ -79,6 +79,11 @@ class PairPlan:
         engines = zip(self._engines.values(), self.commands, strict=False)
         return tuple(engine.addition(command) for engine, command in engines)
 
+    @property
+    def cautions(self) -> list[str]:
+        """What is known to go wrong with this connector and model."""
+        return [f"{'error' if it.fatal else 'warning'}: {it.message}" for it in self._limits]
+
     def check_connector(self, caution: Callable[[str], None]) -> None:
         """Raise `EngineError` if the connector is known not to carry this model, or cannot load.
 
@@ -88,8 +93,8 @@ class PairPlan:
             raise EngineError(refusal.message, refusal.hint)
         if engine := next((e for e in self._engines.values() if e.uses_mooncake), None):
             connector_limits.check_mooncake_installed({**os.environ, **engine.env})
-        for limit in self._limits:
-            caution(f"warning: {limit.message}")
+        for line in self.cautions:
+            caution(line)
 
     def transfer_of(self, name: str) -> dict[str, Any]:
         """An engine's --kv-transfer-config and, under Mooncake, its `bootstrap_port`."""

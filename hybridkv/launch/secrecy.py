@@ -29,14 +29,15 @@ _IN_TEXT = [
         r"""(\bBearer\s+)[^\s"']{8,}""",
         r"""(://[^\s/:@"']*:)[^\s/"']+(?=@)""",
         r"""(https?://)[^\s/:@"']+(?=@)""",
+        # An engine's URL may leave its scheme out.
+        r"""((?:^|(?<=[\s=]))[\w.-]{1,99}:)[^\s/"']{1,200}(?=@[\w.\[\]:-]+:\d)""",
     )
 ]
 _WATERMARK_KEY = re.compile(r"""(\bkey\\?"?\s*:\s*\\?"?)\d+""")
 
 
-def is_secret_name(name: str) -> bool:
-    """Of a variable, or of a key in JSON."""
-    return bool(_SECRET_NAME.search(name))
+def is_secret_variable(name: str, value: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) or name.endswith("_TOKEN") or masked(value) != value
 
 
 def masked(text: str) -> str:

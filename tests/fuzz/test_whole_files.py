@@ -3,6 +3,8 @@
 import os
 import resource
 import signal
+import subprocess
+import sys
 from contextlib import contextmanager, suppress
 from itertools import count
 
@@ -108,6 +110,16 @@ def test_a_trace_on_a_full_disk_has_an_end_and_is_no_pass(tmp_path):
             report = scan_trace(path)
             assert (report.verdict, report.findings[0].code) == ("inconclusive", "trace-incomplete")
     assert len(contents(tmp_path)) == 3
+
+
+@pytest.mark.parametrize("words", [["selftest", "--list"], ["completion", "bash"]])
+def test_output_to_a_full_disk_is_one_line_of_error(words):
+    program = [sys.executable, "-c", "from hybridkv_cli.main import run; run()"]
+    env = os.environ | {"PYTHONUNBUFFERED": ""}
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*program, *words], stdout=full, stderr=subprocess.PIPE, env=env)
+    said = b"error: Cannot write the output: No space left on device.\n"
+    assert (done.returncode, done.stderr) == (3, said)
 
 
 def test_an_unfinished_trace_has_no_name(tmp_path):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from hybridkv.errors import UsageError
-from hybridkv.launch import PairConfig, logs
+from hybridkv.launch import PairConfig, logs, plan_pair
 from hybridkv.launch.flags import Flags
 from hybridkv.launch.secrecy import masked, masked_words, refuse_secrets
 from hybridkv_checks import SweepOptions, load_matrix
@@ -45,6 +45,7 @@ def words(text):
         "--decode-args=--api-key=@",
         "--prefill https://user:@@host:1",
         "--x {hf_token:@}",
+        "--prefill user:@@10.0.0.1:8000",
     ],
 )
 def test_a_secret_is_masked_under_any_spelling(text):
@@ -137,6 +138,16 @@ def test_the_planner_gets_the_hubs_token_by_variable(tmp_path, monkeypatch):
     commands = planner.plan_engines(set_up(config), tmp_path, print)
     assert [command.env["HF_TOKEN"] for command in commands] == [CANARY] * 2
     assert not any(CANARY in " ".join(command.argv) for command in commands)
+
+
+@pytest.mark.parametrize(
+    "variable", ["NGC_TOKEN=@", "HTTPS_PROXY=http://bob:@@proxy", "'HEADERS=Authorization=@'"]
+)
+def test_no_command_shows_a_variable_that_holds_one(variable):
+    name, _, value = words(variable)[0].partition("=")
+    plan = plan_pair(PairConfig(device="cpu", decode_env={name: value}))
+    assert CANARY not in "".join(command.shell() for command in plan.commands)
+    assert plan._engines["decode"].secrets == {name: value}
 
 
 def test_the_flag_alone_asks_for_the_stored_token():

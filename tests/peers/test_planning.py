@@ -14,6 +14,7 @@ from hybridkv.launch import PairConfig, fork_server, launch_pair, plan_pair
 from hybridkv.launch.connector_limits import State, check_mooncake_installed
 from hybridkv.launch.connector_table import CARRIERS, EXTRA, connector_name, lease_seconds
 from hybridkv.launch.connectors import BOOTSTRAP_PORT_VARIABLE, KV_TRANSFER_FLAG, named_connector
+from hybridkv_cli.main import main
 from tests.launch.support import value_of
 
 BUNDLED = named_connector("bundled")
@@ -141,6 +142,12 @@ def test_other_set_ups_are_let_through(toy, fields):
     assert cautions == []
 
 
+@pytest.mark.parametrize("command", [["serve"], ["serve", "--json"], ["sweep", "--model"]])
+def test_a_dry_run_tells_a_known_limit_too(command, capsys):
+    assert main([*command, "toy:lfm2", "--connector", "nixl", "--device", "cpu", "--dry-run"]) == 0
+    assert "error: NixlConnector cannot carry this model" in capsys.readouterr().out
+
+
 def test_a_fault_is_planted_only_where_its_connector_runs():
     fault = "success-wrong-bytes"
     nested = planting(PairConfig(connector="bundled+offload"), fault)
@@ -161,6 +168,7 @@ def test_a_family_with_no_mamba_layer_in_this_model_is_not_recurrent():
     config = {"model_type": "granitemoehybrid", "mamba_n_heads": 8, "layer_types": ["attention"]}
     assert not State.of(config).recurrent
     assert State.of(config | {"layer_types": ["attention", "mamba"]}).recurrent
+    assert State.of({"model_type": "kimi_linear", "linear_attn_config": {"heads": 4}}).recurrent
 
 
 def test_known_wrong_state_is_a_caution_so_that_a_check_can_show_it():

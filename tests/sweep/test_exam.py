@@ -80,6 +80,22 @@ def test_the_limit_changes_no_shots_and_fixed_shots_are_shared(sums):
     assert len({p.rpartition("Question:")[0] for p in fixed}) == 1
 
 
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("#" * (1 << 20), "256 KiB"),
+        ("a: " + "[" * 100, "nested too deeply"),
+        ("".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9 * bool(n)}x]\n" for n in range(9)), "aliases"),
+        ("task: [", "could not build"),
+    ],
+    ids=["large", "deep", "aliased", "cut"],
+)
+def test_a_bad_task_file_is_refused(tmp_path, text, reason):
+    (tmp_path / "task.yaml").write_text(text)
+    with pytest.raises(UsageError, match=reason):
+        Exam(str(tmp_path / "task.yaml"), SweepOptions())
+
+
 def test_another_generative_task_runs_by_name(sums):
     exam = Exam("gsm8k_cot", SweepOptions(data=sums, limit=2))
     total = exam.questions[1].target

@@ -17,7 +17,7 @@ from hybridkv.launch import Command, PairConfig, logs
 from hybridkv.launch.engine import SECRET_FLAGS, user_flags
 from hybridkv.launch.fork_server import READ_AFTER_IMPORT, import_environment, sharing_imports
 from hybridkv.launch.models import TOY_PREFIX
-from hybridkv.launch.secrecy import is_secret_name
+from hybridkv.launch.secrecy import is_secret_variable
 from hybridkv.probe.cache_plan import CachePlan
 from hybridkv.probe.cache_plan_process import Engine, Job
 from hybridkv.toys import get_toy
@@ -46,7 +46,8 @@ def plan_engines(
 def _with_secrets(command: Command, config: PairConfig) -> Command:
     """No planned command holds them, and a private model's config needs the hub's token."""
     given = config.env_of(command.role)
-    env = {name: given[name] for name in given if is_secret_name(name)} | dict(command.env)
+    env = {name: value for name, value in given.items() if is_secret_variable(name, value)}
+    env |= command.env
     if token := user_flags(config, command.role).value("--hf-token"):
         env[SECRET_FLAGS["--hf-token"]] = token
     return replace(command, env=env)

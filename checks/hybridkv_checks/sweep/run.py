@@ -77,6 +77,9 @@ class Sweep:
         )
         if stand_ins := sweep_environment(plan)["stand_ins"]:
             self._progress(f"there is no GPU, so toys stand in for {listed(stand_ins)}")
+        for row in plan.rows:
+            for caution in row.pair.cautions if row.pair else ():
+                self._progress(f"{row.row.name}, {caution}")
         self._progress(f"answers and logs are in {folder.path}")
         if plan.options.resume and not folder.journals():
             self._progress("it holds nothing to resume, so the sweep starts from the beginning")

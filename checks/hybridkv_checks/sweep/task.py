@@ -12,6 +12,8 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from hybridkv.errors import UsageError
+from hybridkv.inputs import open_regular
+from hybridkv.launch.config_file import MAX_CONFIG_BYTES, check_expansion
 from hybridkv_checks.sweep.data import Fields, FolderSplits, hub_splits
 from hybridkv_checks.sweep.options import SweepOptions
 
@@ -51,6 +53,8 @@ def _task_file(name: str) -> Path:
     if name.lower().endswith((".yaml", ".yml")):
         if not (path := Path(name).expanduser()).is_file():
             raise UsageError(f"The task file {name} does not exist.")
+        with open_regular(path, MAX_CONFIG_BYTES) as file:
+            check_expansion(f"The task file {name}", file.read(MAX_CONFIG_BYTES))
         return path
     # Indexing every task takes long, and most are in a folder of their own name.
     folder = Path(lm_eval.tasks.__file__).parent

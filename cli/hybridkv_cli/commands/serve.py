@@ -12,6 +12,8 @@ from rich.text import Text
 
 from hybridkv.launch import Pair, launch_pair, plan_pair
 from hybridkv.launch.config import ENGINE_ROLES
+from hybridkv.launch.connectors import BOOTSTRAP_PORT_VARIABLE, router_protocol
+from hybridkv.probe.settings import TOKEN_VARIABLE
 from hybridkv_cli import options
 from hybridkv_cli.console import describe_plan, print_dry_run, progress_printer, stdout
 
@@ -100,7 +102,7 @@ def _print_ready(pair: Pair, token_file: Path | None) -> None:
         stdout.print(f"  {name:{width}}  {pair.endpoints[name].url}")
     if token_file:
         stdout.print(f"  the probe's token is in {token_file}")
-    stdout.print(f"\n{_curl(pair) if pair.router_url else _next_steps(pair)}")
+    stdout.print(f"\n{_curl(pair) if pair.router_url else _next_steps(pair, token_file)}")
     stdout.print("\nPress Ctrl-C to stop.")
 
 
@@ -113,18 +115,22 @@ def _curl(pair: Pair) -> str:
     return shlex.join(curl)
 
 
-def _next_steps(pair: Pair) -> str:
+def _next_steps(pair: Pair, token_file: Path | None) -> str:
     urls = shlex.join(
         word
         for role in ENGINE_ROLES
         for url in [pair.endpoints[name].url for name in pair.names(role)] or ["URL"]
         for word in (f"--{role}", url)
     )
-    return (
-        "Once the other side is up, check the pair, or put a router before it:\n"
-        f"  hybridkv verify-transfer {urls}\n"
-        f"  vllm-router --vllm-pd-disaggregation {urls}"
-    )
+    lines = ["Once the other side is up, check the pair, or put a router before it:"]
+    lines += [f"  hybridkv verify-transfer {urls}"]
+    lines += [f"  vllm-router --vllm-pd-disaggregation {urls}"]
+    if router_protocol(pair.endpoints[pair.names()[0]].transfer) == "mooncake":
+        lines[-1] += " --kv-connector mooncake"
+        lines += [f"Give the router each P's {BOOTSTRAP_PORT_VARIABLE} after its URL."]
+    if token_file:
+        lines += [f"Both sides and the check need one token: export this one as {TOKEN_VARIABLE}."]
+    return "\n".join(lines)
 
 
 def _print_json(pair: Pair, token_file: Path | None) -> None:

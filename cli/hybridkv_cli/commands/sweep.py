@@ -228,6 +228,7 @@ def _print_plan(plan: SweepPlan, as_json: bool) -> None:
                     "stands_in_for": row.stands_in_for,
                     "expected": row.row.expected,
                     "cannot_run": reason,
+                    "cautions": row.pair.cautions if row.pair else [],
                     **{
                         arm: commands_of(engines) if engines else []
                         for arm, engines in arms.items()
