@@ -17,7 +17,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
     with open_regular(path, MAX_CONFIG_BYTES) as file:
         content = file.read(MAX_CONFIG_BYTES)
     try:
-        check_expansion(f"--config {path}", content)
+        check_expansion(f"--config {path}", content, MAX_CONFIG_BYTES)
         text = json.dumps(yaml.safe_load(content) or {}, default=str)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
@@ -38,7 +38,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
     return settings
 
 
-def check_expansion(title: str, content: bytes) -> None:
+def check_expansion(title: str, content: bytes, limit: int) -> None:
     """An alias repeats what its anchor holds, so a few lines of them can stand for gigabytes."""
     import yaml
 
@@ -58,5 +58,5 @@ def check_expansion(title: str, content: bytes) -> None:
             size += sizes.get(event.anchor, 0)
         if len(open_nests) > MAX_DEPTH:
             raise UsageError(f"{title} is nested too deeply.")
-        if size > MAX_CONFIG_BYTES:
-            raise too_large(f"{title}, with its aliases written out,", MAX_CONFIG_BYTES)
+        if size > limit:
+            raise too_large(f"{title}, with its aliases written out,", limit)

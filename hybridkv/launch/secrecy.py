@@ -29,15 +29,18 @@ _IN_TEXT = [
         r"""(\bBearer\s+)[^\s"']{8,}""",
         r"""(://[^\s/:@"']*:)[^\s/"']+(?=@)""",
         r"""(https?://)[^\s/:@"']+(?=@)""",
-        # An engine's URL may leave its scheme out.
-        r"""((?:^|(?<=[\s=]))[\w.-]{1,99}:)[^\s/"']{1,200}(?=@[\w.\[\]:-]+:\d)""",
     )
 ]
+# Their URL may leave its scheme out.
+_URL_FLAGS = ("--prefill", "--decode", "--router")
+_BARE_USER = re.compile(r"^(--\w+=)?[^/]+(?=@)")
+_TOKEN_VARIABLE = re.compile(r"(?<!PER|EOS|BOS|PAD|UNK)_TOKEN$")
 _WATERMARK_KEY = re.compile(r"""(\bkey\\?"?\s*:\s*\\?"?)\d+""")
 
 
 def is_secret_variable(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) or name.endswith("_TOKEN") or masked(value) != value
+    is_named = _SECRET_NAME.search(name) or _TOKEN_VARIABLE.search(name)
+    return bool(is_named) or masked(value) != value
 
 
 def masked(text: str) -> str:
@@ -66,6 +69,8 @@ def masked_words(words: Sequence[str]) -> list[str]:
         else:
             is_watermark = flag.startswith("--watermark")
             shown.append(masked(_WATERMARK_KEY.sub(_starred, word) if is_watermark else word))
+        if flag in _URL_FLAGS:
+            shown[-1] = _BARE_USER.sub(rf"\1{_MASK}", shown[-1])
     return shown
 
 

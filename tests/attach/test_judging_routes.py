@@ -133,6 +133,7 @@ def test_each_thing_that_http_shows_withholds_the_pass(rows, noise, verdict, cod
 def test_what_sets_the_engines_apart_is_not_taken_for_noise():
     off = ("pass", [1.5])
     assert over_http(off, noise=0.4, own_share=0.5).verdict == "pass"
+    assert over_http(GOOD, noise=0.1, own_share=0).verdict == "pass"
     report = over_http(off, noise=0.4, own_share=0.01)
     assert outcome(report) == ("inconclusive", ["engines-disagree", "probe-absent"])
 

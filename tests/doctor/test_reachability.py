@@ -65,6 +65,10 @@ def test_the_bundled_connector_takes_auto_for_the_type_that_it_stands_for():
     assert outcome(examine_pair({"path": "./m"}, {"cache": "float32"})) == ("pass",)
 
 
+def test_a_probe_that_does_not_tell_of_its_drafter_raises_no_alarm():
+    assert outcome(examine_pair(NIXL | {"drafts": None}, NIXL | {"drafts": True})) == ("pass",)
+
+
 def test_what_no_probe_shows_is_not_called_checked():
     report = examine_pair(decode={"probe": False})
     assert report.summary.endswith("Not checked: probe and roles.")

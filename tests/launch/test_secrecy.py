@@ -45,7 +45,8 @@ def words(text):
         "--decode-args=--api-key=@",
         "--prefill https://user:@@host:1",
         "--x {hf_token:@}",
-        "--prefill user:@@10.0.0.1:8000",
+        "--prefill user:@@host",
+        "--router=@@10.0.0.1:8000",
     ],
 )
 def test_a_secret_is_masked_under_any_spelling(text):
@@ -145,7 +146,7 @@ def test_the_planner_gets_the_hubs_token_by_variable(tmp_path, monkeypatch):
 )
 def test_no_command_shows_a_variable_that_holds_one(variable):
     name, _, value = words(variable)[0].partition("=")
-    plan = plan_pair(PairConfig(device="cpu", decode_env={name: value}))
+    plan = plan_pair(PairConfig(device="cpu", decode_env={name: value, "X_PER_TOKEN": "1"}))
     assert CANARY not in "".join(command.shell() for command in plan.commands)
     assert plan._engines["decode"].secrets == {name: value}
 

@@ -114,6 +114,7 @@ def test_a_load_that_ended_is_not_reported_as_pending(rig):
     ("model", "connector", "fields"),
     [
         ("toy:gemma3", "bundled", {"prefills": 2, "decode_tp": 2}),
+        ("toy:nemotron-h", "bundled-push", {"decode_args": ("--data-parallel-size", "2")}),
         ("toy:qwen3", "nixl", {}),
         ("toy:nemotron-h", "nixl-push", {}),
     ],
@@ -122,6 +123,7 @@ def test_other_healthy_deployments_pass(model, connector, fields):
     with probed_pair(model, connector, router=True, **fields) as pair, watched(pair) as watch:
         # vLLM's own connectors cannot serve every one of the extras.
         for seed in range(3):
-            send(pair, mixed(seed)[: None if connector == "bundled" else -2])
+            send(pair, mixed(seed)[: None if connector.startswith("bundled") else -2])
     assert outcome(watch.report) == ("pass", []), watch.report.to_json()
-    assert len(watch.report.evidence["by_route"]) == fields.get("prefills", 1)
+    routes = 2 if fields.keys() & {"prefills", "decode_args"} else 1
+    assert len(watch.report.evidence["by_route"]) == routes

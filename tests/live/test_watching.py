@@ -143,6 +143,9 @@ def test_nothing_compared_is_never_a_pass(world, p, d, monkeypatch):
     report = world.watch(sending(p, d, range(5)))
     assert (report.evidence["requests"], report.evidence["passed_over"]) == (2, 6)
     assert outcome(report) == unseen
+    # Both engines pass the third over, and it counts once.
+    report = world.watch(sending(p, d, range(3)))
+    assert (report.verdict, "nothing of 1 more" in report.summary) == ("pass", True)
     world.add("decode-2")
     assert "replica-not-tried" in outcome(world.watch(sending(p, d)))[1]
 

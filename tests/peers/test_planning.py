@@ -9,7 +9,7 @@ import pytest
 
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.faults import planting
-from hybridkv.faults.plugin import PLANT_VARIABLE
+from hybridkv.faults.plugin import PLANT_VARIABLE, ROLE_VARIABLE
 from hybridkv.launch import PairConfig, fork_server, launch_pair, plan_pair
 from hybridkv.launch.connector_limits import State, check_mooncake_installed
 from hybridkv.launch.connector_table import CARRIERS, EXTRA, connector_name, lease_seconds
@@ -146,6 +146,13 @@ def test_other_set_ups_are_let_through(toy, fields):
 def test_a_dry_run_tells_a_known_limit_too(command, capsys):
     assert main([*command, "toy:lfm2", "--connector", "nixl", "--device", "cpu", "--dry-run"]) == 0
     assert "error: NixlConnector cannot carry this model" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fault", ["state-step-count", "state-step-count@prefill"])
+def test_an_engine_of_both_roles_is_told_that_it_takes_the_faults_of_p(fault):
+    both = PairConfig(vllm_args=[KV_TRANSFER_FLAG, json.dumps({"kv_role": "kv_both"})])
+    sides = [planting(both, fault).env_of(role) for role in ("prefill", "decode")]
+    assert [env.get(ROLE_VARIABLE) for env in sides] == ["prefill", None]
 
 
 def test_a_fault_is_planted_only_where_its_connector_runs():

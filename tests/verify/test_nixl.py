@@ -71,6 +71,7 @@ def test_falcon_h1_gets_half_of_b_and_c_at_unequal_tp(tmp_path):
     assert failure.get("message") == finding["message"]
 
 
+@pytest.mark.matrix
 def test_gemma3_reads_the_null_block_at_a_windows_edge(tmp_path):
     from tests.verify.witness import check_against_transformers
 

@@ -83,7 +83,8 @@ def check_agreement(engines: Attached) -> Outcome:
                 code="settings-differ",
                 flag=flag,
             )
-    if is_refused and (split := _split({name: _drafter(found) for name, found in facts.items()})):
+    drafters = {n: _drafter(f) for n, f in facts.items() if f.drafts_from_hidden_states is not None}
+    if is_refused and (split := _split(drafters)):
         outcome.add(
             "error",
             f"The engines differ in a drafter that reads the model's hidden states: {split}.",

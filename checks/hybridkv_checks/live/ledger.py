@@ -28,6 +28,8 @@ class Ledger:
         self.lapsed: set[str] = set()
         """The engines whose lease ran out during the watch."""
         self.traffic: Counter[str] = Counter()
+        self.passed_over: Counter[str] = Counter()
+        """By role, the chosen requests that an engine had no room for."""
         self.statuses: Counter[str] = Counter()
         self._reasons: dict[str, Counter[str]] = defaultdict(Counter)
         self._routes: dict[str, Counter[str]] = defaultdict(Counter)
@@ -91,7 +93,7 @@ class Ledger:
         ]
         gaps = [*self.gaps, *self.coverage.gaps(), *self._blind_spots()]
         # Not the sum: a request that one engine lost can be counted at the other one too.
-        lost = max(self.statuses["skipped"], self.traffic["untaken"], self.traffic["passed-over"])
+        lost = max(self.statuses["skipped"], self.traffic["untaken"], *self.passed_over.values())
         if missed := self._missed():
             (gaps if lost > self.judged else findings).append(missed)
         if not self.judged and not gaps:
@@ -125,7 +127,7 @@ class Ledger:
             "not_applicable": dict(self._reasons["not-applicable"]),
             "not_compared": dict(self._reasons["skipped"] + self._reasons["blind"]),
             "not_taken": self.traffic["untaken"],
-            "passed_over": self.traffic["passed-over"],
+            "passed_over": self.passed_over.total(),
             "layers": self.coverage.kinds,
             **settings,
         }
@@ -182,7 +184,7 @@ class Ledger:
     def _missed(self) -> Finding | None:
         counts = {SKIPS[reason]: count for reason, count in self._reasons["skipped"].items()}
         counts["no D that was given came for what P handed over"] = self.traffic["untaken"]
-        counts["an engine held too many samples already"] = self.traffic["passed-over"]
+        counts["an engine held too many samples already"] = max([0, *self.passed_over.values()])
         causes = [(count, why) for why, count in counts.items() if count]
         if not causes:
             return None

@@ -181,7 +181,8 @@ class LiveRun:
 
     def _absorb(self, name: str, news: News) -> None:
         role = self._probes[name].order.role
-        self._ledger.traffic.update({role: news.requests, "passed-over": news.passed_over})
+        self._ledger.traffic[role] += news.requests
+        self._ledger.passed_over[role] += news.passed_over
         if news.is_fresh and (name, news.replica) in self._leased:
             self._ledger.lapsed.add(name)
         self._leased.add((name, news.replica))

@@ -13,12 +13,13 @@ from lm_eval.tasks._yaml_loader import load_yaml
 
 from hybridkv.errors import UsageError
 from hybridkv.inputs import open_regular
-from hybridkv.launch.config_file import MAX_CONFIG_BYTES, check_expansion
+from hybridkv.launch.config_file import check_expansion
 from hybridkv_checks.sweep.data import Fields, FolderSplits, hub_splits
 from hybridkv_checks.sweep.options import SweepOptions
 
 # The default of lm-eval's own command, so that both draw the same shots.
 _SHOT_SEED = 1234
+_MAX_TASK_BYTES = 16 << 20
 
 
 def build_task(name: str, options: SweepOptions) -> Any:
@@ -53,8 +54,8 @@ def _task_file(name: str) -> Path:
     if name.lower().endswith((".yaml", ".yml")):
         if not (path := Path(name).expanduser()).is_file():
             raise UsageError(f"The task file {name} does not exist.")
-        with open_regular(path, MAX_CONFIG_BYTES) as file:
-            check_expansion(f"The task file {name}", file.read(MAX_CONFIG_BYTES))
+        with open_regular(path, _MAX_TASK_BYTES) as file:
+            check_expansion(f"The task file {name}", file.read(_MAX_TASK_BYTES), _MAX_TASK_BYTES)
         return path
     # Indexing every task takes long, and most are in a folder of their own name.
     folder = Path(lm_eval.tasks.__file__).parent

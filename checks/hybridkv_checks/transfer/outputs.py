@@ -18,6 +18,8 @@ Logprobs = Mapping[str, float]
 _SMALLEST_LIMIT = 1e-3
 # Unrelated prompts give about this much, so a wider limit could catch nothing.
 _WIDEST_LIMIT = 2.0
+# Of a logit from 16 to 32. Another TP can cost that much, however well D repeats itself.
+_BFLOAT16_STEP = 0.125
 _NEED_THE_PROBE = ("transfer", "recompute", "continuation")
 _ERRORS = {
     "load-failed": ("A request failed on D only when it came with P's state.", "D's log has more."),
@@ -78,7 +80,7 @@ class OutputLedger:
     @property
     def engines_disagree(self) -> bool:
         """The limit would then excuse whatever sets the engines apart, and four times as much."""
-        return self.noise > max(MARGIN * self.own_noise, _SMALLEST_LIMIT)
+        return self.noise > max(MARGIN * self.own_noise, _BFLOAT16_STEP)
 
     @property
     def failed(self) -> bool:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from hybridkv.probe.tables.calls import Start, StepOrder
+from hybridkv.probe.tables.calls import GUEST_LEASE_SECONDS, Start, StepOrder
 from hybridkv.probe.tables.deltas import edit_of_blocks
 from hybridkv.probe.tables.records import Drain, Schedule
 
@@ -17,8 +17,6 @@ logger = logging.getLogger(__name__)
 
 # Bounds the memory that a trace takes if its reader has gone.
 _MOST_UNREAD_STEPS = 50_000
-# An engine that serves users stops tracing this long after its reader was last heard from.
-GUEST_LEASE_SECONDS = 60.0
 
 
 class Books:

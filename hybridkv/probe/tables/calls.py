@@ -9,6 +9,8 @@ from hybridkv.probe.tables.records import Size, StepRecord
 
 TABLES_ROUTE = "/hybridkv/tables/v1"
 ENGINE_METHOD = "hybridkv_tables"
+# An engine that serves users stops tracing this long after its reader was last heard from.
+GUEST_LEASE_SECONDS = 60.0
 
 
 class GetLayout(msgspec.Struct, tag=True):

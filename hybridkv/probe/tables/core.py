@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 
 from hybridkv.probe.protocol import Answer
-from hybridkv.probe.tables.books import GUEST_LEASE_SECONDS, Books
+from hybridkv.probe.tables.books import Books
 from hybridkv.probe.tables.calls import (
     ENGINE_METHOD,
+    GUEST_LEASE_SECONDS,
     GetLayout,
     News,
     Read,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from vllm.forward_context import get_forward_context, is_forward_context_available
 
-from hybridkv.probe.tables.calls import Refusal, StepOrder
+from hybridkv.probe.tables.calls import GUEST_LEASE_SECONDS, Refusal, StepOrder
 from hybridkv.probe.tables.layout import find_tables, kernel_table
 from hybridkv.probe.tables.pages import POISON_BYTE, Blocks, to_host
 from hybridkv.probe.tables.readers import AttentionReader, Batch, Finish, Memory
@@ -42,6 +42,7 @@ class Tracer:
             raise Refusal("it cannot poison a pool in which some blocks follow other rules")
         # Disarming a wild id would turn a crash into a wrong answer to somebody's request.
         self._reset(active=True, fences=not is_guest)
+        self._is_guest = is_guest
 
     def take(self, idle_batch: bool) -> list[Forward]:
         # Ranks that step together run their own, and one more on one rank would hang them all.
@@ -51,6 +52,7 @@ class Tracer:
         self._guarded(self._settle, True)
         if self._problem:
             raise Refusal(f"the trace broke off: {self._problem}")
+        self._last_read = time.monotonic()
         records, self._records = self._records, []
         return records
 
@@ -63,6 +65,7 @@ class Tracer:
     def _reset(self, *, active: bool, fences: bool = True) -> None:
         layout = self._layout
         self._active = active
+        self._is_guest, self._last_read = False, time.monotonic()
         self._problem: str | None = None
         self._step = 0
         self._is_idle_batch = False
@@ -88,6 +91,10 @@ class Tracer:
             nonlocal traced
             order = getattr(output, "hybridkv_step", None)
             self._is_idle_batch = bool(kwargs.get("dummy_run"))
+            # The scheduler's lease cannot stop idle batches, which do not come from it.
+            if self._is_guest and time.monotonic() > self._last_read + GUEST_LEASE_SECONDS:
+                self._reset(active=False)
+                self._problem = f"nobody read it for {GUEST_LEASE_SECONDS:g} s"
             traced = self._active and (order is not None or self._is_idle_batch)
             if not traced:
                 return execute_model(output, *args, **kwargs)
