@@ -10,6 +10,7 @@ from tests.connector.engines import ROOT, prompt, running
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.matrix
 def test_split_blocks_of_unequal_size_in_mixed_layouts(tmp_path):
     path = {"PYTHONPATH": str(ROOT)}
     config = PairConfig(

@@ -24,7 +24,7 @@ def first_drafts(engine):
     return accepted, metrics["vllm:spec_decode_num_drafts"].value
 
 
-@pytest.mark.parametrize(("drafts", "tp"), [(1, 2), (3, 1)])
+@pytest.mark.parametrize(("drafts", "tp"), [pytest.param(1, 2, marks=pytest.mark.matrix), (3, 1)])
 @on_host
 def test_drafts_leave_the_answer_unchanged(drafts, tp):
     from tests.host import engines

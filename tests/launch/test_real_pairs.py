@@ -120,6 +120,7 @@ class TestServe:
         wait_for(lambda: not living(processes))
 
 
+@pytest.mark.matrix
 def test_a_refused_handshake_and_a_dead_worker_are_explained_and_nothing_is_left(tmp_path):
     config = PairConfig(
         device="cpu",

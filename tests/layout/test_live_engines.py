@@ -26,10 +26,10 @@ ROLES = ("prefill", "decode")
 LENGTHS = (1, 2, 64, 65, 200)
 PAIRS = {
     "nemotron-h": {"prefill_tp": 2, "decode_args": ("--num-gpu-blocks-override", "200")},
-    "gemma3": {"decode_tp": 2, "decode_args": ("--block-size", "32")},
 }
 BF16, DP = ("--dtype", "bfloat16"), ("--data-parallel-size", "2")
 WIDER = {
+    "gemma3": {"decode_tp": 2, "decode_args": ("--block-size", "32")},
     "granite": {
         "decode_tp": 2,
         "vllm_args": (*BF16, "--mamba-ssm-cache-dtype", "float32"),
