@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
+from hybridkv.launch.config import ROLE_VARIABLE
+
 PLUGIN_NAME = "hybridkv_faults"
 PLANT_VARIABLE = "HYBRIDKV_PLANT"
-# A `kv_both` engine cannot tell which side it serves, so the launcher says.
-ROLE_VARIABLE = "HYBRIDKV_PLANT_ROLE"
 SWITCH_PREFIX = "@"
 _AREAS = ("transfer", "tables")
 

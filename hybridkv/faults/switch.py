@@ -7,10 +7,10 @@ from pathlib import Path
 
 from hybridkv.errors import UsageError
 from hybridkv.faults.catalogue import FAULTS
-from hybridkv.faults.plugin import PLANT_VARIABLE, PLUGIN_NAME, ROLE_VARIABLE, SWITCH_PREFIX
+from hybridkv.faults.plugin import PLANT_VARIABLE, PLUGIN_NAME, SWITCH_PREFIX
 from hybridkv.files import replace_when_done
 from hybridkv.launch import PairConfig
-from hybridkv.launch.config import role_of
+from hybridkv.launch.config import ROLE_VARIABLE, role_of
 from hybridkv.launch.engine import carrier_name
 
 

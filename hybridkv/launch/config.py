@@ -14,6 +14,8 @@ DEFAULT_CONNECTOR = "bundled"
 # Long enough for a large model's first download and compilation. A death is noticed at once.
 DEFAULT_STARTUP_TIMEOUT = 1800.0
 
+# A `kv_both` engine cannot tell which side it serves, and a planted fault must know.
+ROLE_VARIABLE = "HYBRIDKV_PLANT_ROLE"
 LOOPBACK = "127.0.0.1"
 ENGINE_ROLES = ("prefill", "decode")
 MAX_INSTANCES = 64

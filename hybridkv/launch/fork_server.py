@@ -24,6 +24,7 @@ from hybridkv.errors import UsageError
 from hybridkv.host import platform_plugin, preload
 from hybridkv.launch import cuda_forks, devices
 from hybridkv.launch.command import Command
+from hybridkv.launch.config import ROLE_VARIABLE
 from hybridkv.launch.connectors import BOOTSTRAP_PORT_VARIABLE, SIDE_CHANNEL_PREFIXES
 from hybridkv.launch.supervisor import EVENTS_VARIABLE, report
 
@@ -34,6 +35,7 @@ READ_AFTER_IMPORT = frozenset(
     {
         *(f"{prefix}_{end}" for prefix in SIDE_CHANNEL_PREFIXES for end in ("HOST", "PORT")),
         BOOTSTRAP_PORT_VARIABLE,
+        ROLE_VARIABLE,
         "VLLM_SSM_CONV_STATE_LAYOUT",
     }
 )

@@ -9,11 +9,13 @@ import pytest
 
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.faults import planting
-from hybridkv.faults.plugin import PLANT_VARIABLE, ROLE_VARIABLE
+from hybridkv.faults.plugin import PLANT_VARIABLE
 from hybridkv.launch import PairConfig, fork_server, launch_pair, plan_pair
+from hybridkv.launch.config import ROLE_VARIABLE
 from hybridkv.launch.connector_limits import State, check_mooncake_installed
 from hybridkv.launch.connector_table import CARRIERS, EXTRA, connector_name, lease_seconds
 from hybridkv.launch.connectors import BOOTSTRAP_PORT_VARIABLE, KV_TRANSFER_FLAG, named_connector
+from hybridkv.launch.fork_server import sharing_imports
 from hybridkv_cli.main import main
 from tests.launch.support import value_of
 
@@ -153,6 +155,11 @@ def test_an_engine_of_both_roles_is_told_that_it_takes_the_faults_of_p(fault):
     both = PairConfig(vllm_args=[KV_TRANSFER_FLAG, json.dumps({"kv_role": "kv_both"})])
     sides = [planting(both, fault).env_of(role) for role in ("prefill", "decode")]
     assert [env.get(ROLE_VARIABLE) for env in sides] == ["prefill", None]
+
+
+def test_a_planted_pair_still_shares_its_import():
+    config = planting(PairConfig(device="cpu", router=False), "state-step-count")
+    assert len(sharing_imports(plan_pair(config).commands)) == 1
 
 
 def test_a_fault_is_planted_only_where_its_connector_runs():
