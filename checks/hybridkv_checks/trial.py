@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hybridkv.launch import Pair, PairConfig
+from hybridkv.launch.engine import DRAFTS_FLAG
 from hybridkv_checks.report import Report
 
 
@@ -27,4 +28,4 @@ class Bench:
 
 def drafting(tokens: int) -> tuple[str, str]:
     """vLLM's flag for MTP."""
-    return "--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": tokens})
+    return DRAFTS_FLAG, json.dumps({"method": "mtp", "num_speculative_tokens": tokens})

@@ -24,6 +24,7 @@ from hybridkv.launch.secrecy import is_secret_variable, refuse_secrets
 from hybridkv.probe.settings import SCHEDULER_CLASS, probe_flags
 
 TP_FLAG = "--tensor-parallel-size"
+DRAFTS_FLAG = "--speculative-config"
 _DP_FLAG = "--data-parallel-size"
 _RANK_FLAGS = (TP_FLAG, _DP_FLAG, "--pipeline-parallel-size", "--prefill-context-parallel-size")
 _ONE_ADDRESS = f"All of an engine's ranks start here, behind one address: give {_DP_FLAG} alone."

@@ -15,7 +15,6 @@ from hybridkv.launch.config import ROLE_VARIABLE
 from hybridkv.launch.connector_limits import State, check_mooncake_installed
 from hybridkv.launch.connector_table import CARRIERS, EXTRA, connector_name, lease_seconds
 from hybridkv.launch.connectors import BOOTSTRAP_PORT_VARIABLE, KV_TRANSFER_FLAG, named_connector
-from hybridkv.launch.fork_server import sharing_imports
 from hybridkv_cli.main import main
 from tests.launch.support import value_of
 
@@ -159,7 +158,7 @@ def test_an_engine_of_both_roles_is_told_that_it_takes_the_faults_of_p(fault):
 
 def test_a_planted_pair_still_shares_its_import():
     config = planting(PairConfig(device="cpu", router=False), "state-step-count")
-    assert len(sharing_imports(plan_pair(config).commands)) == 1
+    assert len(fork_server.sharing_imports(plan_pair(config).commands)) == 1
 
 
 def test_a_fault_is_planted_only_where_its_connector_runs():

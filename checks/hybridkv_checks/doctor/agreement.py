@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 from hybridkv.launch.attach import Attached
 from hybridkv.launch.connector_table import CARRIERS, carrier, connector_name, extra_of
+from hybridkv.launch.engine import DRAFTS_FLAG
 from hybridkv.launch.flags import Flags
 from hybridkv.probe.facts import EngineFacts
 from hybridkv_checks.doctor.outcome import Outcome
 from hybridkv_checks.wording import listed
 
 _TYPE_FLAGS = ("--dtype", "--kv-cache-dtype", "--mamba-ssm-cache-dtype", "--quantization")
-_DRAFTS = "--speculative-config"
 _HASHED_BY_NIXL = ("--dtype", "--kv-cache-dtype")
 
 
@@ -88,9 +88,10 @@ def check_agreement(engines: Attached) -> Outcome:
         outcome.add(
             "error",
             f"The engines differ in a drafter that reads the model's hidden states: {split}.",
-            f"Give them the same method and model in {_DRAFTS}. NixlConnector refuses any other.",
+            f"Give them the same method and model in {DRAFTS_FLAG}. "
+            "NixlConnector refuses any other.",
             code="settings-differ",
-            flag=_DRAFTS,
+            flag=DRAFTS_FLAG,
         )
     return outcome
 
@@ -98,7 +99,7 @@ def check_agreement(engines: Attached) -> Outcome:
 def _drafter(facts: EngineFacts) -> str:
     if not facts.drafts_from_hidden_states:
         return "none"
-    method = Flags.of_words(facts.flags).json_object(_DRAFTS).get("method")
+    method = Flags.of_words(facts.flags).json_object(DRAFTS_FLAG).get("method")
     return f"{method} {(facts.draft_model or '').removeprefix('./')}".strip()
 
 

@@ -11,7 +11,7 @@ from hybridkv.faults.switch import known_fault
 from hybridkv.launch import Attached, PairConfig, PairPlan, find_gpus, plan_pair
 from hybridkv.launch.config import ENGINE_ROLES
 from hybridkv.launch.connectors import KV_TRANSFER_FLAG
-from hybridkv.launch.engine import user_flags
+from hybridkv.launch.engine import DRAFTS_FLAG, user_flags
 from hybridkv.launch.models import TOY_PREFIX
 from hybridkv_checks.report import attached_environment, engine_settings
 from hybridkv_checks.sweep import capacity
@@ -149,7 +149,7 @@ def _attached_row(engines: Attached, options: SweepOptions) -> RowPlan:
     return RowPlan(
         row=Row(name="attached", config=PairConfig(model=engines.served_model_name)),
         attached=engines,
-        speculates=any(found and "--speculative-config" in found.flags for found in facts),
+        speculates=any(found and DRAFTS_FLAG in found.flags for found in facts),
     )
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from hybridkv.errors import UsageError
+from hybridkv.launch.engine import DRAFTS_FLAG
 from hybridkv.launch.flags import Flag, Flags
 from hybridkv_checks.writers.share import rules
 from hybridkv_checks.writers.share.rules import Rule, each, fields, keys, one_of, shaped
@@ -84,10 +85,9 @@ _EXTRA: dict[str, Rule] = {
     "connectors": each(fields(_TRANSFER)),
 }
 _TRANSFER["kv_connector_extra_config"] = fields(_EXTRA)
-_DRAFTS = "--speculative-config"
 _OBJECTS: dict[str, dict[str, Rule]] = {
     "--kv-transfer-config": _TRANSFER,
-    _DRAFTS: {
+    DRAFTS_FLAG: {
         "method": _method,
         "model": rules.model,
         **keys(
@@ -124,8 +124,8 @@ def shared_flags(words: Any, draft_model: Any = None) -> SharedFlags:
         is_words = isinstance(words, list) and all(isinstance(word, str) for word in words)
         given = Flags.of_words(words if is_words else [])
         if draft_model:
-            drafts = given.json_object(_DRAFTS) | {"model": draft_model}
-            given |= Flags.of_words([_DRAFTS, json.dumps(drafts)])
+            drafts = given.json_object(DRAFTS_FLAG) | {"model": draft_model}
+            given |= Flags.of_words([DRAFTS_FLAG, json.dumps(drafts)])
     except UsageError:
         return SharedFlags(Flags(), ["others"])
     kept, withheld = [], []
