@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from hybridkv.connector import wire
 from hybridkv.connector.failures import Cause, LoadFailure, NobodyListens
+from hybridkv.connector.lanes import was_queued_at
 from hybridkv.connector.wire import Address, Message, Refusal
 from hybridkv.errors import UsageError
 
@@ -17,8 +18,8 @@ R = TypeVar("R", bound=Message)
 _MAX_SERVED_CONNECTIONS = 4096
 # The server drops a connection that is silent for this long. The client then opens another.
 _IDLE_SECONDS = 300.0
-# After a time-out, calls to that peer fail at once for this long. A queue behind a frozen peer
-# then drains in one time-out, not in one each.
+# For this long after a time-out, the jobs that were queued behind it fail at once: a queue behind
+# a frozen peer drains in one time-out, not in one each. Later jobs ask, as the peer may be back.
 _SHUN_SECONDS = 1.0
 
 
@@ -107,7 +108,7 @@ class Client:
         self._lock = threading.Lock()
         self._thread = threading.local()
         self._idle: weakref.WeakSet[_Idle] = weakref.WeakSet()
-        self._shunned: dict[Address, float] = {}
+        self._timed_out_at: dict[Address, float] = {}
 
     def call(self, address: Address, request: Message, expected: type[R]) -> R:
         return self._check(address, self._ask(address, request), expected)
@@ -120,15 +121,18 @@ class Client:
     def _ask(self, address: Address, request: Message) -> Message:
         peer = _name(address)
         silence = f"{peer} did not answer in {self._timeout:g} s"
-        if time.monotonic() < self._shunned.get(address, 0):
+        last = self._timed_out_at.get(address)
+        if last is not None and time.monotonic() < last + _SHUN_SECONDS and was_queued_at(last):
             raise LoadFailure(Cause.TIMEOUT, silence)
         try:
             return self._exchange(address, request)
         except TimeoutError:
             now = time.monotonic()
             with self._lock:
-                shunned = {other: until for other, until in self._shunned.items() if until > now}
-                self._shunned = shunned | {address: now + _SHUN_SECONDS}
+                recent = {
+                    it: at for it, at in self._timed_out_at.items() if now < at + _SHUN_SECONDS
+                }
+                self._timed_out_at = recent | {address: now}
             raise LoadFailure(Cause.TIMEOUT, silence) from None
         except ConnectionRefusedError as error:
             raise NobodyListens(Cause.UNREACHABLE, f"{peer}: {error}") from None

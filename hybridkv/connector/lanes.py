@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -10,12 +11,20 @@ from dataclasses import dataclass, field
 logger = logging.getLogger("vllm.hybridkv")
 # A lane's last thread waits this long for more work, and the others of a burst only a moment.
 _IDLE_SECONDS, _SPARE_SECONDS = 60.0, 0.5
+_job = threading.local()
+
+
+def was_queued_at(moment: float) -> bool:
+    """Whether the job that this thread runs was then still waiting for its turn."""
+    submitted, started = getattr(_job, "wait", (moment, moment))
+    return submitted < moment <= started
 
 
 @dataclass
 class _Lane:
     wake: threading.Condition
-    jobs: deque[Callable[[], None]] = field(default_factory=deque)
+    # Each with the time of its submission.
+    jobs: deque[tuple[float, Callable[[], None]]] = field(default_factory=deque)
     threads: int = 0
     idle: int = 0
 
@@ -40,7 +49,7 @@ class Lanes:
             if key not in self._lanes:
                 self._lanes[key] = _Lane(threading.Condition(self._lock))
             lane = self._lanes[key]
-            lane.jobs.append(job)
+            lane.jobs.append((time.monotonic(), job))
             lane.wake.notify()
             if len(lane.jobs) > lane.idle and lane.threads < self._width:
                 thread = threading.Thread(
@@ -67,7 +76,9 @@ class Lanes:
                 lane.wake.wait_for(is_wanted, self._idle_seconds)
             lane.idle -= 1
             if lane.jobs:
-                return lane.jobs.popleft()
+                submitted, job = lane.jobs.popleft()
+                _job.wait = submitted, time.monotonic()
+                return job
             lane.threads -= 1
             self._threads.discard(threading.current_thread())
             if not lane.threads:

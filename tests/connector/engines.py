@@ -99,7 +99,11 @@ class Engines:
     def assert_transfers(self, tokens):
         with self.counting("hybridkv_load_seconds_count", 1):
             response = self.decode(tokens, self.prefill(tokens))
+            assert response.status_code == 200, self.refusals()[-1:]
         self.assert_right(response, tokens)
+
+    def refusals(self):
+        return re.findall("refused the state.*", self.pair.logs["decode"].read_text())
 
     def metric(self, url, name, label=""):
         text = self.http.get(f"{url}/metrics").text

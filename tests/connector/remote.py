@@ -3,7 +3,6 @@
 import contextlib
 import json
 import sys
-import time
 
 from hybridkv.connector.ticket import Invitation
 from tests.connector import pushers
@@ -38,8 +37,6 @@ class Decode:
 
     def start(self, address):
         """Returns once the first bytes are here."""
-        # After a time-out, calls to that P fail at once for a moment.
-        until(lambda: time.monotonic() > self.loader._client._shunned.get(tuple(address), 0))
         self.receiver.join(Invitation(*address, pushers.KEY))
         self.receiver.offer()
         until(lambda: self.receiver.live_bytes or self.loader.reports, pause=0.02)

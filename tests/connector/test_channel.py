@@ -137,6 +137,17 @@ def test_a_silent_peer_holds_up_neither_the_caller_nor_another_peer(start):
     assert {hold.failure.cause for hold in stuck} == {Cause.TIMEOUT}
 
 
+def test_a_peer_that_is_back_serves_the_next_request_at_once(start):
+    lessor, claims = start(), Claims(0.2)
+    ticket = lease_out(lessor)
+    with lessor._changed:
+        stuck = claims.take(ticket)
+        assert until(lambda: stuck.failure).cause is Cause.TIMEOUT
+    later = claims.take(lease_out(lessor))
+    until(lambda: later.granted or later.failure)
+    assert later.failure is None
+
+
 def test_a_lane_keeps_its_order_and_outlives_a_failed_job():
     lanes, done, gate = Lanes("test"), [], threading.Event()
     for job in (gate.wait, lambda: done.append(1), lambda: 1 / 0, lambda: done.append(2)):

@@ -58,11 +58,21 @@ def prefill_processes(engines):
     return [server, *server.children(recursive=True)]
 
 
+def has_stopped(process):
+    try:
+        threads = [psutil.Process(thread.id).status() for thread in process.threads()]
+    except psutil.NoSuchProcess:
+        return False
+    return set(threads) == {psutil.STATUS_STOPPED}
+
+
 @contextlib.contextmanager
 def frozen(processes):
     try:
         for process in processes:
             process.suspend()
+        # The signal only asks: until a thread has stopped, it may still serve a read.
+        until(lambda: all(has_stopped(process) for process in processes))
         yield
     finally:
         for process in processes:
