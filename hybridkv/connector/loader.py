@@ -25,7 +25,7 @@ from hybridkv.connector.transport import Transfers, Transport
 
 _PARCEL_ALIGNMENT = 256
 _SETTLE_POLL_SECONDS = 0.05
-_CONNECTION_CAUSES = (Cause.TRANSPORT, Cause.TIMEOUT, Cause.UNREACHABLE, Cause.PEER_RESTARTED)
+_PEER_IS_GONE = (Cause.UNREACHABLE, Cause.PEER_RESTARTED)
 
 
 @dataclass(eq=False)
@@ -78,8 +78,7 @@ class Loader:
             report.failure = LoadFailure(Cause.INTERNAL, repr(error))
         report.seconds = time.perf_counter() - started
         report.unsettled = not self._has_settled(load)
-        if load.peer and report.failure and self._must_reconnect(load, report.failure.cause):
-            self._peers.forget(load.peer)
+        self._forget_if_broken(load)
         self.reports.append(report)
         if report.unsettled:
             self._watchers.submit(load.peer, functools.partial(self._watch, load))
@@ -90,8 +89,11 @@ class Loader:
         peer = load.peer = self._peers.acquire(load.order.ticket)
         self._read_and_check(load, peer, peer.route, load.order.ticket, fence)
 
-    def _must_reconnect(self, load: Load, cause: Cause) -> bool:
-        return cause in _CONNECTION_CAUSES
+    def _forget_if_broken(self, load: Load) -> None:
+        """Not for a mere time-out: UCX keeps the socket of each connection to a peer that lives."""
+        failure = load.report.failure
+        if load.peer and failure and (load.reads.error or failure.cause in _PEER_IS_GONE):
+            self._peers.forget(load.peer)
 
     def _has_settled(self, load: Load) -> bool:
         """Whether nothing can still write to the load's blocks."""
@@ -165,6 +167,7 @@ class Loader:
             logger.exception("Cannot tell whether request %s has settled", load.order.request_id)
             settled = False
             time.sleep(1)
+        self._forget_if_broken(load)
         if settled:
             self.settled.append(load.order.request_id)
             self._let_go(load)

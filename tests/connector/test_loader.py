@@ -7,6 +7,7 @@ import torch
 from hybridkv.connector import loader as loader_module
 from hybridkv.connector.failures import Cause
 from hybridkv.connector.orders import LoadOrder
+from hybridkv.connector.settings import Settings
 from tests.connector.caches import Model, Shape
 from tests.connector.waiting import until
 from tests.connector.workers import Decode, Prefill
@@ -105,3 +106,28 @@ def test_a_restarted_prefill_is_a_new_peer(stack):
     new = Prefill(stack, Shape(block=16), seed=1, side_channel_port=old.lessor.address[1])
     assert decode.load(old.ticket).failure.cause is Cause.PEER_RESTARTED
     assert decode.loads_exactly(new)
+
+
+@pytest.mark.parametrize(("ending", "connections"), [("arrives", 1), ("breaks", 2)])
+def test_after_a_late_read_only_a_broken_connection_is_made_again(
+    stack, monkeypatch, ending, connections
+):
+    decode, prefill = Decode(stack, Shape(), read_timeout_seconds=0.05), Prefill(stack, Shape())
+    transport, made = decode.loader._transport, []
+    connect, running = transport.connect, transport.running
+    monkeypatch.setattr(transport, "connect", lambda it: made.append(it) or connect(it))
+
+    def end(handle):
+        until(lambda: not running(handle))
+        if ending == "breaks":
+            raise RuntimeError("the peer has disconnected")
+
+    monkeypatch.setattr(transport, "running", lambda handle: True)
+    report = decode.load(prefill.ticket)
+    assert report.failure.cause is Cause.TIMEOUT and report.unsettled
+    monkeypatch.setattr(transport, "running", end)
+    until(lambda: decode.loader.settled)
+    monkeypatch.setattr(transport, "running", running)
+    monkeypatch.setattr(decode.loader, "_settings", Settings())
+    assert decode.loads_exactly(prefill)
+    assert len(made) == connections

@@ -79,10 +79,6 @@ class PushLoader(Loader):
                 )
         raise LoadFailure(Cause.ABORTED, "D is shutting down")
 
-    def _must_reconnect(self, load: Load, cause: Cause) -> bool:
-        """Writes use another connection, and UCX keeps the socket of each one to a live peer."""
-        return load.reads.error is not None or cause in (Cause.UNREACHABLE, Cause.PEER_RESTARTED)
-
     def _has_settled(self, load: Load) -> bool:
         return load not in self._exposures and super()._has_settled(load)
 
