@@ -24,6 +24,8 @@ _KINDS: dict[type, Kind] = {
     SlidingWindowManager: "sliding-window",
     MambaManager: "recurrent",
 }
+_NIXL_PULL = ("NixlConnector", "NixlPullConnector")
+_CARRIERS = ("HybridKVConnector", *_NIXL_PULL, "NixlPushConnector", "MooncakeConnector")
 # Under these, no one rank's cache stands for the engine's.
 _SPLITS_THE_CACHE = (
     "pipeline_parallel_size",
@@ -134,15 +136,16 @@ def _connector(config: Any, cache: KVCacheConfig) -> Connector | None:
     if transfer.kv_connector == "MultiConnector":
         # It is judged by the member that moves state.
         for member in transfer.kv_connector_extra_config.get("connectors", ()):
-            if member.get("kv_connector") in ("HybridKVConnector", "NixlConnector"):
+            if member.get("kv_connector") in _CARRIERS:
                 config = copy.copy(config)
                 config.kv_transfer_config = transfer = type(transfer)(**member)
                 break
-    if transfer.kv_connector == "HybridKVConnector":
+    name = transfer.kv_connector
+    if name == "HybridKVConnector":
         return _bundled(config, cache)
-    if transfer.kv_connector == "NixlConnector":
-        return _nixl(config)
-    return Connector(name=transfer.kv_connector)
+    if name == "NixlConnector" and transfer.get_from_extra_config("transfer_mode", None) == "push":
+        name = "NixlPushConnector"
+    return _nixl(config) if name in _NIXL_PULL else Connector(name=name)
 
 
 def _bundled(config: Any, cache: KVCacheConfig) -> Connector:
@@ -157,7 +160,8 @@ def _bundled(config: Any, cache: KVCacheConfig) -> Connector:
     except UsageError as refusal:
         return Connector(name="bundled", refusal=refusal.message)
     facts = geometry.model_facts(config, settings) | geometry.opaque_facts(config, cache)
-    return Connector(name="bundled", options={"digest": settings.digest}, must_match=facts)
+    options = {"digest": settings.digest, "transfer_mode": settings.transfer_mode}
+    return Connector(name="bundled", options=options, must_match=facts)
 
 
 def _nixl(config: Any) -> Connector:

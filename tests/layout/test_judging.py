@@ -125,6 +125,38 @@ def test_an_unknown_connector_is_not_vouched_for():
     assert report.checks[-1].status == "not-checked"
 
 
+PUSH, MOONCAKE = Connector(name="NixlPushConnector"), Connector(name="MooncakeConnector")
+WINDOWS = {"family": None, "window": 64, "block": 16}
+
+
+@pytest.mark.parametrize(
+    ("connector", "both", "decode", "outcome"),
+    [
+        (PUSH, {}, {"tp": 2}, "unknown"),
+        (PUSH, WINDOWS, {"tp": 2}, "unsafe"),
+        (PUSH, {}, {"conv_order": "SD"}, "impossible"),
+        (PUSH, {}, {"connector": NIXL}, "impossible"),
+        (MOONCAKE, {}, {"tp": 2}, "unsafe"),
+        (MOONCAKE, {"family": None}, {"tp": 2}, "unknown"),
+        (MOONCAKE, WINDOWS, {"tp": 2}, "unsafe"),
+        (MOONCAKE, {}, {"connector": BUNDLED}, "impossible"),
+    ],
+)
+def test_known_faults_of_vllms_other_connectors_withhold_the_pass(connector, both, decode, outcome):
+    report = pair_report(connector, {}, decode, **both)
+    assert report.evidence["transfer"]["outcome"] == outcome
+    assert report.verdict == ("pass" if outcome == "unknown" else "inconclusive")
+
+
+def test_the_bundled_connector_must_have_one_mode_on_both_sides():
+    pull, push = (
+        Connector(name="bundled", options={"digest": True, "transfer_mode": mode})
+        for mode in ("pull", "push")
+    )
+    assert "pull on P and push on D" in pair_report(pull, {}, {"connector": push}).summary
+    assert pair_report(push, {}, {"tp": 2}).verdict == "pass"
+
+
 def test_a_window_moves_only_what_the_first_query_reads():
     plan = made_up_plan(family=None, window=64)
     moved = [row["bytes"] for row in report_of(plan, lengths=[1, 2, 64, 65]).evidence["prompts"]]

@@ -12,6 +12,8 @@ from hybridkv_checks.wording import listed
 
 _NIXL_FAMILIES = ("Mamba2", "Gated DeltaNet")
 _HEAD_MAJOR = ("LBHNC", "BLHNC")
+_NIXL_PUSH, _MOONCAKE = "NixlPushConnector", "MooncakeConnector"
+_VLLMS_OWN = {"nixl": "NixlConnector", _NIXL_PUSH: _NIXL_PUSH, _MOONCAKE: _MOONCAKE}
 
 
 class Pairing(msgspec.Struct, kw_only=True):
@@ -32,7 +34,9 @@ def pair_up(prefill: CachePlan, decode: CachePlan) -> tuple[Pairing, list[Findin
     else:
         rules = {"bundled": _bundled_refusals, "nixl": _nixl_refusals}.get(name)
         reasons = list(dict.fromkeys(rules(prefill, decode, theirs, ours))) if rules else []
-        if name in ("bundled to nixl", "nixl to bundled"):
+        if name == _NIXL_PUSH:
+            reasons = list(_nixl_state_refusals(prefill, decode))
+        if theirs.name != ours.name and {theirs.name, ours.name} <= {"bundled", *_VLLMS_OWN}:
             reasons = ["The two connectors do not speak to each other."]
     if not reasons and (difference := _differing(*map(_state_facts, (prefill, decode)))):
         reasons = [difference]
@@ -42,12 +46,16 @@ def pair_up(prefill: CachePlan, decode: CachePlan) -> tuple[Pairing, list[Findin
         return Pairing(connector=name, outcome="impossible", reasons=reasons), hazards
 
     pairing = Pairing(connector=name, outcome="possible", how=list(_how(prefill, decode, name)))
-    if name == "nixl":
-        hazards += _window_edge(decode)
-        if hazards:
-            pairing.outcome = "unsafe"
-            pairing.reasons = [hazard.message for hazard in hazards]
-    elif name != "bundled":
+    if name in _VLLMS_OWN:
+        hazards += _window_edge(decode, _VLLMS_OWN[name])
+        pairing.reasons = [hazard.message for hazard in hazards]
+    if name == _MOONCAKE and prefill.tp != decode.tp and _recurrent_families(decode):
+        pairing.reasons.append(
+            "It cuts recurrent state between unequal TP sizes as if it were K/V."
+        )
+    if pairing.reasons:
+        pairing.outcome = "unsafe"
+    elif name not in ("bundled", "nixl"):
         pairing.outcome = "unknown"
         pairing.reasons = ["The state has the same shape, but the connector's limits are unknown."]
     return pairing, hazards
@@ -85,6 +93,10 @@ def _bundled_refusals(
         return
     if difference := _differing(theirs.must_match, ours.must_match):
         yield difference
+    # The probe of an earlier release does not tell the mode.
+    modes = [connector.options.get("transfer_mode") for connector in (theirs, ours)]
+    if all(modes) and modes[0] != modes[1]:
+        yield "transfer_mode is {} on P and {} on D.".format(*modes)
     if ours.options["digest"] and not theirs.options["digest"]:
         yield "digest is off on P and on on D."
     if _has_own_scales(decode) and prefill.attention_backends != decode.attention_backends:
@@ -95,16 +107,26 @@ def _has_own_scales(plan: CachePlan) -> bool:
     return any(part.name == "k.scale" for _, page in plan.pages for part in page.parts)
 
 
-def _nixl_refusals(
-    prefill: CachePlan, decode: CachePlan, theirs: Connector, ours: Connector
-) -> Iterator[str]:
-    """The checks of vLLM 0.35's NixlConnector: at start-up, and in D's handshake with P."""
-    families = {page.family for group, page in decode.pages if group.kind == "recurrent"}
-    is_mla = any(page.family == "MLA" for _, page in decode.pages)
+def _recurrent_families(plan: CachePlan) -> set[str]:
+    return {page.family for group, page in plan.pages if group.kind == "recurrent"}
+
+
+def _nixl_state_refusals(prefill: CachePlan, decode: CachePlan) -> Iterator[str]:
+    """At start-up, whether it pulls or pushes."""
+    families = _recurrent_families(decode)
     if others := sorted(families.difference(_NIXL_FAMILIES)):
         yield f"NixlConnector moves {listed(_NIXL_FAMILIES)} state, and not {others[0]}."
     if families and {prefill.conv_order, decode.conv_order} != {"DS"}:
         yield "NixlConnector needs VLLM_SSM_CONV_STATE_LAYOUT=DS."
+
+
+def _nixl_refusals(
+    prefill: CachePlan, decode: CachePlan, theirs: Connector, ours: Connector
+) -> Iterator[str]:
+    """The checks of vLLM 0.35's NixlConnector: at start-up, and in D's handshake with P."""
+    yield from _nixl_state_refusals(prefill, decode)
+    families = _recurrent_families(decode)
+    is_mla = any(page.family == "MLA" for _, page in decode.pages)
     hashed = (
         {"vLLM": plan.vllm, "The attention backend": listed(plan.attention_backends[:1])}
         | connector.must_match
@@ -152,7 +174,7 @@ def _attention_blocks(plan: CachePlan) -> tuple[int, int]:
     return min(((group.block_size, group.kernel_block_size) for group in groups), default=(1, 1))
 
 
-def _window_edge(decode: CachePlan) -> Iterator[Finding]:
+def _window_edge(decode: CachePlan, connector: str) -> Iterator[Finding]:
     # With recurrent state P stops a token early, and so has not yet dropped the block.
     if any(group.kind == "recurrent" for group in decode.groups):
         return
@@ -163,7 +185,7 @@ def _window_edge(decode: CachePlan) -> Iterator[Finding]:
                 code="window-edge-not-sent",
                 severity="warning",
                 message=f"At prompts of {first:,} tokens, and every {group.block_size:,} from "
-                "there, NixlConnector leaves out the block in which D's window starts.",
+                f"there, {connector} leaves out the block in which D's window starts.",
                 hint="Use --connector bundled, or see it with `hybridkv verify-transfer`.",
                 where={"layer": group.layers[0], "tokens": first},
             )
