@@ -99,9 +99,10 @@ class Engine:
         self.sampler.finished(asked, None)
 
     def decode(self, prompt, ticket, *, hit=0, stop=TOKENS, failed=False, **fields):
-        """It loads the tokens from `hit` to `stop`."""
-        asked = request(prompt, ticket, **fields)
-        self.sampler.consider(asked)
+        self.load(self.wait(prompt, ticket, loading=False, **fields), hit, stop, failed)
+
+    def load(self, asked, hit=0, stop=TOKENS, failed=False):
+        """It loads the tokens from `hit` to `stop`, and then runs."""
         if hit < stop and (watch := self.sampler.watch_for(asked.request_id)):
             for rank, one in zip(self.ranks, self.recorders, strict=True):
                 sizes = {"local_hit": hit, "stop": stop, "prompt_tokens": TOKENS + 1}

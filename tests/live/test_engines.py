@@ -1,7 +1,9 @@
 """Real pairs behind vllm-router, which changes the requests' ids."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from hybridkv.errors import EngineError
@@ -14,6 +16,8 @@ from hybridkv.probe.samples.calls import Poll
 from hybridkv.probe.samples.client import SampleProbe
 from hybridkv.probe.settings import PORT_VARIABLE
 from hybridkv_checks.report_files import write_report
+from tests.connector.engines import Engines
+from tests.connector.waiting import until
 from tests.live.traffic import prompt_of, send, watched
 from tests.probe.test_embedded import free_ports
 from tests.verify.support import outcome, probed_pair
@@ -127,3 +131,26 @@ def test_other_healthy_deployments_pass(model, connector, fields):
     assert outcome(watch.report) == ("pass", []), watch.report.to_json()
     routes = 2 if fields.keys() & {"prefills", "decode_args"} else 1
     assert len(watch.report.evidence["by_route"]) == routes
+
+
+@pytest.mark.matrix
+def test_a_push_whose_prefill_is_aborted_first_raises_no_alarm():
+    chunked = {"prefill_args": ("--max-num-batched-tokens", "16")}
+    with (
+        probed_pair("toy:nemotron-h", "bundled-push", router=True, **chunked) as pair,
+        httpx.Client(trust_env=False, timeout=60) as http,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        engines = Engines(pair, http, None)
+        engines.request_ids["both"] = "one-id"
+        invitation = engines.prefill(prompt_of(70, 0)) | {"remote_request_id": "cmpl-one-id"}
+        send(pair, [{"prompt": prompt_of(70, 1)}])
+        with watched(pair) as watch:
+            long, params = prompt_of(1000, 0), {"do_remote_decode": True}
+            with engines.abandoned(engines.p, long, "both", kv_transfer_params=params):
+                answer = pool.submit(engines.decode, long, invitation, "both")
+                until(lambda: engines.metric(engines.d, "kv_cache_usage_perc"))
+            assert answer.result().status_code == 500
+            send(pair, [{"prompt": prompt_of(length, 2)} for length in (40, 100)])
+    assert outcome(watch.report) == ("pass", ["samples-not-compared"]), watch.report.to_json()
+    assert "cut short" in watch.report.findings[0].text()

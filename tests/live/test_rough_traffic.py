@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from hybridkv.probe.keeper import PIECES_PER_SHARD
+from hybridkv.probe.samples import sampler
 from hybridkv.probe.samples.calls import Job, Poll
 from hybridkv.probe.samples.client import SampleProbe
 from hybridkv_checks.live import run
@@ -95,6 +96,46 @@ def test_a_pushed_request_is_still_matched_by_its_id(watch, p, d):
         d.decode(1, p.prefill(1, name="a") | {"remote_request_id": "a"}, name="a")
 
     assert outcome(watch(push)) == ("fail", ["transfer-mismatch"])
+
+
+PUSHED = {"remote_request_id": "a"}
+
+
+@pytest.mark.parametrize("is_sampled", [True, False])
+def test_a_pushed_retry_is_not_compared_with_the_first_run(watch, p, d, monkeypatch, is_sampled):
+    held = []
+
+    def retry():
+        with monkeypatch.context() as patch:
+            patch.setattr(sampler, "MAX_HELD", sampler.MAX_HELD * is_sampled)
+            p.prefill(1, reply=PUSHED, name="a")
+        d.flip(*VALUE)
+        d.load(*held)
+
+    report = watch(
+        lambda: p.prefill(1, reply=PUSHED, name="a"),
+        lambda: held.append(d.wait(1, PUSHED, name="a")),
+        retry,
+    )
+    assert report.verdict == "pass" and "several of P's legs" in report.findings[0].text()
+
+
+@pytest.mark.parametrize(
+    ("aborted", "ticket", "expected"),
+    [
+        ("a", PUSHED, WARNED),
+        ("b", PUSHED, ("fail", ["load-failed"])),
+        ("a", {"remote_lease": "of a later run"}, ("fail", ["load-failed"])),
+    ],
+)
+def test_a_failed_push_is_excused_only_by_the_abort_of_its_own_leg(
+    watch, p, d, aborted, ticket, expected
+):
+    def hang_up():
+        p.abort(p.wait(1, {"do_remote_decode": True}, loading=False, name=aborted))
+        d.decode(1, ticket, failed=True, name="a")
+
+    assert outcome(watch(hang_up)) == expected
 
 
 @pytest.mark.parametrize("name", ["a", None])

@@ -26,6 +26,7 @@ SKIPS = {
     "over-budget": "the captures did not fit the memory budget",
     "unfinished": "the watch ended first",
     "given-up": "it waited on D for seconds, and was then aborted",
+    "aborted-on-p": "D's load failed after P's leg was cut short, as when a client hangs up",
     MAYBE_BYPASSED: "D loaded nothing, and P's unused leg may be another request's",
     "lost": "an engine did not keep the capture",
 }
@@ -157,13 +158,15 @@ def examine(match: Match, largest_block: int, draft_tokens: int) -> Outcome | Co
         # D keeps a draft's lookahead for itself, and P's state of one padded token is spoilt.
         evidence.prefill_padded = trace.prompt_tokens <= draft_tokens + 2
     note_load(evidence, Run("decode", trace))
+    if evidence.load_failure and match.prefill_was_aborted:
+        return replace(outcome, status="skipped", reason="aborted-on-p")
     if evidence.load_failure:
         return replace(outcome, status="fail", reason="load-failed")
     if not evidence.moved:
         return _without_a_load(outcome, evidence)
     if match.basis in _MIX_UPS:
         return replace(outcome, status="blind", reason=_MIX_UPS[match.basis])
-    if prefill is None:
+    if prefill is None or match.basis == "ambiguous":
         return replace(outcome, status="skipped", reason=match.basis)
     if any(rank.over_budget for rank in (*prefill.ranks, *decode.ranks)):
         return replace(outcome, status="skipped", reason="over-budget")

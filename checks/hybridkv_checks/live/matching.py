@@ -61,6 +61,8 @@ class Match:
     basis: Basis = "nothing"
     is_sibling: bool = False
     """Another of D's legs came first for the same state, as with `n` above 1."""
+    prefill_was_aborted: bool = False
+    """A leg under its id was cut short on P, which fails a pushed load with no fault of its own."""
 
 
 class Matcher:
@@ -107,6 +109,7 @@ class Matcher:
         ripe = [m for m in self._open.values() if self._ripens(m, by_prompt, names, now)]
         for match in ripe:
             del self._open[match.decode.sample.id]
+            self._weigh_other_runs(match, by_prompt[match.decode.sample.prompt])
         self._forget(now)
         return ripe
 
@@ -152,7 +155,9 @@ class Matcher:
         if decode.is_running:
             return False
         if match.prefill:
-            return not match.prefill.is_running
+            # Any other run that D can have loaded shows in the first whole round after the load.
+            is_settled = decode.sample.links_are_exact or now >= decode.changed_at
+            return is_settled and not match.prefill.is_running
         if now < decode.changed_at + SETTLE_SECONDS:
             return False
         if match.basis != "nothing":
@@ -168,6 +173,21 @@ class Matcher:
         elif self._has_other_ticket(decode, by_prompt[decode.sample.prompt]):
             match.basis = "other-ticket"
         return True
+
+    def _weigh_other_runs(self, match: Match, legs: list[Leg]) -> None:
+        """A link that is only the request's id also fits each retry, and each further answer."""
+        sample, prefill = match.decode.sample, match.prefill
+        if sample.links_are_exact:
+            return
+        others = [p.sample for p in legs if p is not prefill]
+        others = [other for other in others if _may_share_a_source(other, sample)]
+        match.prefill_was_aborted = any(
+            other.stand == "abandoned" and other.name == sample.name for other in others
+        )
+        if prefill and match.basis == "transfer" and match.decode.has_loaded:
+            is_shared = any(set(other.links) & set(sample.links) for other in others)
+            if is_shared or self._prefill_missed_at >= prefill.seen_at:
+                match.basis = "ambiguous"
 
     def _has_other_ticket(self, decode: Leg, legs: list[Leg]) -> bool:
         """Whether D's ticket is of a prompt that was not sampled, while its own lies unused."""
