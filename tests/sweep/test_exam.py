@@ -9,11 +9,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+from hypothesis import example, given
 
 from hybridkv.errors import UsageError
 from hybridkv_checks import SweepOptions
 from hybridkv_checks.sweep.data import read_records, split_files
 from hybridkv_checks.sweep.exam import Exam
+from tests.fuzz.damage import damaged_bytes, fuzzing
 from tests.sweep.sums import records, write_sums
 
 GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k"
@@ -94,6 +96,32 @@ def test_a_bad_task_file_is_refused(tmp_path, text, reason):
     (tmp_path / "task.yaml").write_text(text)
     with pytest.raises(UsageError, match=reason):
         Exam(str(tmp_path / "task.yaml"), SweepOptions())
+
+
+TASK = b"""task: mine
+test_split: test
+training_split: train
+num_fewshot: 1
+doc_to_text: "Q: {{question}}"
+doc_to_target: &target answer
+generation_kwargs: {until: ["Q:"], max_gen_toks: 8}
+metric_list:
+- {metric: exact_match, aggregation: mean, higher_is_better: true}
+"""
+
+
+@fuzzing
+@given(content=damaged_bytes(TASK))
+@example(content=TASK)
+def test_a_damaged_task_file_is_read_or_refused(tmp_path, sums, content):
+    (tmp_path / "task.yaml").write_bytes(content)
+    try:
+        exam = Exam(str(tmp_path / "task.yaml"), SweepOptions(data=sums, limit=2))
+    except UsageError:
+        assert content != TASK
+    else:
+        assert len(exam.questions) == 2 and exam.max_tokens > 0 and exam.shots >= 0
+        assert all(isinstance(question.body["prompt"], str) for question in exam.questions)
 
 
 def test_another_generative_task_runs_by_name(sums):

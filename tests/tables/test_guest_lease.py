@@ -4,7 +4,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from hybridkv.probe.tables import books
+from hybridkv.probe.tables import books, tracer
 from hybridkv.probe.tables.calls import Read, Refusal, Start
 from hybridkv.probe.tables.core import _Session
 
@@ -34,3 +34,24 @@ def test_a_silent_guest_loses_its_trace_and_its_place(monkeypatch):
     session.answer(Start(None, guest_mark="second"))
     with pytest.raises(Refusal, match="another has taken its place"):
         session.answer(Read(guest_mark="first"))
+
+
+@pytest.mark.parametrize("is_guest", [True, False])
+def test_a_worker_that_runs_only_idle_batches_stops_tracing_for_a_silent_guest(
+    monkeypatch, is_guest
+):
+    layout = MagicMock(tables=[])
+    monkeypatch.setattr(tracer, "find_tables", lambda _: (layout, []))
+    monkeypatch.setattr(tracer, "Blocks", MagicMock())
+    worker = MagicMock()
+    traced = tracer.Tracer(worker)
+    traced.start(poison=False, is_guest=is_guest)
+    worker.model_runner.execute_model(Output(), dummy_run=True)
+    assert traced.take(idle_batch=False) == []
+
+    monkeypatch.setattr(tracer, "GUEST_LEASE_SECONDS", -1)
+    worker.model_runner.execute_model(Output(), dummy_run=True)
+    assert traced._active != is_guest
+    if is_guest:
+        with pytest.raises(Refusal, match="nobody read it"):
+            traced.take(idle_batch=False)
