@@ -66,8 +66,13 @@ class Sweep:
         if row.attached:
             return Running(row.attached, attached_environment(row.attached)["device"])
         assert row.pair and row.baseline
-        prefix = f"{row.row.name}, "
-        return Launches(row.pair, row.baseline, stop, lambda line: self._progress(prefix + line))
+        announced = row.pair.cautions
+
+        def progress(line: str) -> None:
+            if line not in announced:
+                self._progress(f"{row.row.name}, {line}")
+
+        return Launches(row.pair, row.baseline, stop, progress)
 
     def _announce(self, folder: SweepFolder) -> None:
         plan, exam = self._plan, self._exam
