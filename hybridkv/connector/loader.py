@@ -87,7 +87,15 @@ class Loader:
 
     def _load(self, load: Load, fence: Any) -> None:
         peer = load.peer = self._peers.acquire(load.order.ticket)
-        self._read_and_check(load, peer, peer.route, load.order.ticket, fence)
+        try:
+            if peer.is_in_doubt:
+                # A read cannot be taken back, and each would wait out a time-out of its own.
+                self._client.call(peer.address, wire.Hello(peer.engine_id), wire.Engine)
+                peer.is_in_doubt = False
+            self._read_and_check(load, peer, peer.route, load.order.ticket, fence)
+        except LoadFailure as failure:
+            peer.is_in_doubt |= failure.cause is Cause.TIMEOUT
+            raise
 
     def _forget_if_broken(self, load: Load) -> None:
         """Not for a mere time-out: UCX keeps the socket of each connection to a peer that lives."""

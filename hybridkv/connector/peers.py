@@ -38,6 +38,8 @@ class Peer:
     processes: list[str]
     turns: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(LOADS_PER_PEER))
     last_used: float = 0.0
+    # A load has timed out, and P has not answered since.
+    is_in_doubt: bool = False
     # Loads in flight, and one for being listed. NIXL forgets the peer only when none is left,
     # since tearing a connection down under a live read can crash the process.
     users: int = 1

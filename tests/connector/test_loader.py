@@ -1,5 +1,7 @@
 """The workers' halves over real NIXL agents and a real side channel, with no engine."""
 
+import threading
+
 import msgspec
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 from hybridkv.connector import loader as loader_module
 from hybridkv.connector.failures import Cause
 from hybridkv.connector.orders import LoadOrder
+from hybridkv.connector.peers import LOADS_PER_PEER
 from hybridkv.connector.settings import Settings
 from tests.connector.caches import Model, Shape
 from tests.connector.waiting import until
@@ -131,3 +134,30 @@ def test_after_a_late_read_only_a_broken_connection_is_made_again(
     monkeypatch.setattr(decode.loader, "_settings", Settings())
     assert decode.loads_exactly(prefill)
     assert len(made) == connections
+
+
+def test_loads_that_queue_behind_a_frozen_p_start_no_read(stack, monkeypatch):
+    decode = Decode(stack, Shape(), read_timeout_seconds=0.1, peer_timeout_seconds=0.5)
+    prefill, loader, frozen = Prefill(stack, Shape()), decode.loader, threading.Event()
+    running, answer = loader._transport.running, prefill.lessor.answer
+    monkeypatch.setattr(loader._transport, "running", lambda it: frozen.is_set() or running(it))
+
+    def answer_once_thawed(request):
+        until(lambda: not frozen.is_set())
+        return answer(request)
+
+    peer = loader._peers.acquire(prefill.ticket)
+    stack.callback(loader._peers.release, peer)
+    monkeypatch.setattr(prefill.lessor._server, "_answer", answer_once_thawed)
+    frozen.set()
+    for number in range(12):
+        loader.start(LoadOrder(str(number), prefill.ticket, 0, decode.table))
+    until(lambda: len(loader.reports) == 12)
+    assert {report.failure.cause for report in loader.reports} == {Cause.TIMEOUT}
+    assert sum(report.unsettled for report in loader.reports) == LOADS_PER_PEER
+
+    frozen.clear()
+    until(lambda: len(loader.settled) == LOADS_PER_PEER)
+    loader.reports.clear()
+    monkeypatch.setattr(loader, "_settings", Settings())
+    assert decode.loads_exactly(prefill) and not peer.is_in_doubt
