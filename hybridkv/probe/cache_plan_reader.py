@@ -145,7 +145,10 @@ def _connector(config: Any, cache: KVCacheConfig) -> Connector | None:
         return _bundled(config, cache)
     if name == "NixlConnector" and transfer.get_from_extra_config("transfer_mode", None) == "push":
         name = "NixlPushConnector"
-    return _nixl(config) if name in _NIXL_PULL else Connector(name=name)
+    if name in _NIXL_PULL:
+        return _nixl(config)
+    module = transfer.kv_connector_module_path
+    return Connector(name=name, options={"module": module} if module else {})
 
 
 def _bundled(config: Any, cache: KVCacheConfig) -> Connector:

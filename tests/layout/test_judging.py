@@ -138,6 +138,7 @@ WINDOWS = {"family": None, "window": 64, "block": 16}
         (PUSH, {}, {"connector": NIXL}, "impossible"),
         (MOONCAKE, {}, {"tp": 2}, "unsafe"),
         (MOONCAKE, {"family": None}, {"tp": 2}, "unknown"),
+        (Connector(name=MOONCAKE.name, options={"module": "mine"}), {}, {"tp": 2}, "unknown"),
         (MOONCAKE, WINDOWS, {"tp": 2}, "unsafe"),
         (MOONCAKE, {}, {"connector": BUNDLED}, "impossible"),
     ],

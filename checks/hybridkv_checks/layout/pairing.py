@@ -29,12 +29,14 @@ def pair_up(prefill: CachePlan, decode: CachePlan) -> tuple[Pairing, list[Findin
     ours, theirs = decode.connector, prefill.connector
     name = " to ".join(dict.fromkeys(c.name if c else "none" for c in (theirs, ours)))
     hazards = list(replicated_groups(prefill, decode))
+    # A class of that name in another module may have mended vLLM's faults.
+    known = "" if any(c and c.options.get("module") for c in (theirs, ours)) else name
     if ours is None or theirs is None:
         reasons = ["An engine has no connector."]
     else:
         rules = {"bundled": _bundled_refusals, "nixl": _nixl_refusals}.get(name)
         reasons = list(dict.fromkeys(rules(prefill, decode, theirs, ours))) if rules else []
-        if name == _NIXL_PUSH:
+        if known == _NIXL_PUSH:
             reasons = list(_nixl_state_refusals(prefill, decode))
         if theirs.name != ours.name and {theirs.name, ours.name} <= {"bundled", *_VLLMS_OWN}:
             reasons = ["The two connectors do not speak to each other."]
@@ -46,10 +48,11 @@ def pair_up(prefill: CachePlan, decode: CachePlan) -> tuple[Pairing, list[Findin
         return Pairing(connector=name, outcome="impossible", reasons=reasons), hazards
 
     pairing = Pairing(connector=name, outcome="possible", how=list(_how(prefill, decode, name)))
-    if name in _VLLMS_OWN:
+    if known in _VLLMS_OWN:
         hazards += _window_edge(decode, _VLLMS_OWN[name])
         pairing.reasons = [hazard.message for hazard in hazards]
-    if name == _MOONCAKE and prefill.tp != decode.tp and _recurrent_families(decode):
+    splits_state = prefill.tp != decode.tp and _recurrent_families(decode)
+    if known == _MOONCAKE and splits_state and _has_known_faults(decode):
         pairing.reasons.append(
             "It cuts recurrent state between unequal TP sizes as if it were K/V."
         )
@@ -105,6 +108,10 @@ def _bundled_refusals(
 
 def _has_own_scales(plan: CachePlan) -> bool:
     return any(part.name == "k.scale" for _, page in plan.pages for part in page.parts)
+
+
+def _has_known_faults(plan: CachePlan) -> bool:
+    return plan.vllm.startswith("0.35.")
 
 
 def _recurrent_families(plan: CachePlan) -> set[str]:
@@ -179,7 +186,7 @@ def _window_edge(decode: CachePlan, connector: str) -> Iterator[Finding]:
     if any(group.kind == "recurrent" for group in decode.groups):
         return
     for group in decode.groups:
-        if group.window and group.kind == "sliding-window" and decode.vllm.startswith("0.35."):
+        if group.window and group.kind == "sliding-window" and _has_known_faults(decode):
             first = group.window - 1 + group.block_size
             yield Finding(
                 code="window-edge-not-sent",
