@@ -102,18 +102,21 @@ PUSHED = {"remote_request_id": "a"}
 
 
 @pytest.mark.parametrize("is_sampled", [True, False])
-def test_a_pushed_retry_is_not_compared_with_the_first_run(watch, p, d, monkeypatch, is_sampled):
-    held = []
+@pytest.mark.parametrize("link", ["a", "cmpl-a"])
+def test_a_pushed_retry_is_not_compared_with_the_first_run(
+    watch, p, d, monkeypatch, is_sampled, link
+):
+    held, reply = [], {"remote_request_id": link}
 
     def retry():
         with monkeypatch.context() as patch:
             patch.setattr(sampler, "MAX_HELD", sampler.MAX_HELD * is_sampled)
-            p.prefill(1, reply=PUSHED, name="a")
+            p.prefill(1, reply=reply, name="a")
         d.flip(*VALUE)
         d.load(*held)
 
     report = watch(
-        lambda: p.prefill(1, reply=PUSHED, name="a"),
+        lambda: p.prefill(1, reply=reply, name="a"),
         lambda: held.append(d.wait(1, PUSHED, name="a")),
         retry,
     )
@@ -136,6 +139,35 @@ def test_a_failed_push_is_excused_only_by_the_abort_of_its_own_leg(
         d.decode(1, ticket, failed=True, name="a")
 
     assert outcome(watch(hang_up)) == expected
+
+
+def test_a_retry_that_comes_once_p_has_stopped_sampling_is_not_compared(world, p, d):
+    def first_run():
+        sending(p, d, range(100, 103))()
+        p.prefill(1, reply=PUSHED, name="a")
+
+    def retry():
+        assert p.sampler.order.share == 0
+        d.flip(*VALUE)
+        d.decode(1, PUSHED, name="a")
+
+    assert outcome(world.watch(first_run, retry, duration=0.5)) == WARNED
+
+
+def test_an_abort_excuses_neither_an_earlier_failure_nor_that_of_a_retry(watch, p, d):
+    held = []
+
+    def begin():
+        held.append(p.wait(1, {"do_remote_decode": True}, loading=False, name="a"))
+
+    def abort():
+        p.abort(held.pop())
+
+    def fail():
+        d.decode(1, PUSHED, failed=True, name="a")
+
+    assert watch(begin, fail, 1, abort).verdict == "fail"
+    assert watch(begin, abort, lambda: p.prefill(1, reply=PUSHED, name="a"), fail).verdict == "fail"
 
 
 @pytest.mark.parametrize("name", ["a", None])

@@ -20,6 +20,7 @@ PATIENCE_SECONDS = 30.0
 """So long is P's capture kept for a D that has not come."""
 LONGEST_SECONDS = 900.0
 """A leg that is still running by then was lost, as with a restart of its engine."""
+_NEXT_ROUND_SECONDS = 1.0
 
 Place = tuple[str, int]
 """An engine's name, and one of its data-parallel replicas."""
@@ -75,6 +76,7 @@ class Matcher:
         self._sources: set[str | None] = {None}
         """The engine ids that the given P have replied with."""
         self._prefill_missed_at = -math.inf
+        self._prefill_closed_at = math.inf
 
     def note(self, role: Role, engine: str, news: News, now: float) -> None:
         """`now` is a time after the engine answered."""
@@ -90,6 +92,9 @@ class Matcher:
             leg.sample, leg.changed_at = sample, now
             if all(sample.id in rank.traces for rank in news.ranks):
                 leg.ranks = [rank.traces[sample.id] for rank in news.ranks]
+
+    def note_that_prefill_stopped_sampling(self, now: float) -> None:
+        self._prefill_closed_at = min(self._prefill_closed_at, now)
 
     def take(self, now: float) -> list[Match]:
         """Those that can be judged. `now` is a time before every engine was last asked."""
@@ -179,15 +184,22 @@ class Matcher:
         sample, prefill = match.decode.sample, match.prefill
         if sample.links_are_exact:
             return
-        others = [p.sample for p in legs if p is not prefill]
-        others = [other for other in others if _may_share_a_source(other, sample)]
+        legs = [p for p in legs if _may_share_a_source(p.sample, sample)]
+        # Once a run has ended well, or if the abort came after, the failure is the load's own.
+        ended_at = match.decode.changed_at
+        runs = [p for p in legs if p.sample.name == sample.name]
         match.prefill_was_aborted = any(
-            other.stand == "abandoned" and other.name == sample.name for other in others
+            p.sample.stand == "abandoned" and p.changed_at < ended_at + _NEXT_ROUND_SECONDS
+            for p in runs
+        ) and not any(p.sample.stand == "ready" and p.changed_at <= ended_at for p in runs)
+        if prefill is None or not match.decode.has_loaded:
+            return
+        is_shared = match.basis == "transfer" and any(
+            set(p.sample.links) & set(sample.links) for p in legs if p is not prefill
         )
-        if prefill and match.basis == "transfer" and match.decode.has_loaded:
-            is_shared = any(set(other.links) & set(sample.links) for other in others)
-            if is_shared or self._prefill_missed_at >= prefill.seen_at:
-                match.basis = "ambiguous"
+        was_missed = self._prefill_missed_at >= prefill.seen_at
+        if is_shared or was_missed or match.decode.seen_at > self._prefill_closed_at:
+            match.basis = "ambiguous"
 
     def _has_other_ticket(self, decode: Leg, legs: list[Leg]) -> bool:
         """Whether D's ticket is of a prompt that was not sampled, while its own lies unused."""

@@ -151,6 +151,7 @@ class LiveRun:
         self._closed_at = time.monotonic()
         while time.monotonic() < self._closed_at + _DRAIN_SECONDS:
             self._round(pool)
+            self._matcher.note_that_prefill_stopped_sampling(time.monotonic())
             if not self._comparisons and not self._matcher.waits_for(self._closed_at):
                 return
             time.sleep(ROUND_SECONDS / 2)
