@@ -192,12 +192,14 @@ class Pair(Deployment):
                 self._raise_if_given_up()
                 news = []
                 for role in waiting:
-                    news += [f"{role}: {stage}" for stage in stages[role].new_stages()]
-                    url = self.endpoints[role].url
+                    url, is_ready = self.endpoints[role].url, False
                     with suppress(httpx.TransportError):
-                        if role in self.pids and client.get(f"{url}/health").is_success:
-                            self._note_ready(role)
-                            news.append(f"{role}: ready at {url}")
+                        is_ready = role in self.pids and client.get(f"{url}/health").is_success
+                    # In this order, since the log of an engine that is ready is not read again.
+                    news += [f"{role}: {stage}" for stage in stages[role].new_stages()]
+                    if is_ready:
+                        self._note_ready(role)
+                        news.append(f"{role}: ready at {url}")
                 if not news:
                     if time.monotonic() > deadline:
                         late = self.endpoints[waiting[0]]

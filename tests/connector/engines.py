@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import os
 import random
 import re
 import secrets
 import socket
+from collections import Counter
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -18,6 +20,7 @@ from tests.connector.waiting import until
 ROOT = Path(__file__).parents[2]
 # Healthy float32 toys agree within 1e-5 across TP and chunkings.
 TOLERANCE = 2e-4
+_prompts_made = Counter()
 
 
 def transfer_flag(policy="fail", **options):
@@ -26,9 +29,18 @@ def transfer_flag(policy="fail", **options):
 
 
 def prompt(length, seed=None):
-    """With no seed, one that no engine has seen."""
+    """With no seed, one that no engine has seen, and the same one in every run of the test."""
+    if seed is None:
+        test = os.environ.get("PYTEST_CURRENT_TEST", "")
+        _prompts_made[test] += 1
+        seed = f"{test} {_prompts_made[test]}"
     tokens = random.Random(seed)
     return [tokens.randrange(8, 200) for _ in range(length)]
+
+
+def client():
+    """It drops an idle connection well before vLLM does, at 5 s, so the two never race."""
+    return httpx.Client(trust_env=False, timeout=60, limits=httpx.Limits(keepalive_expiry=2))
 
 
 @contextlib.contextmanager
@@ -43,7 +55,7 @@ def running(directory, *, env=None, prefill_env=None, decode_env=None, **config)
     )
     with (
         launch_pair(plan_pair(config), directory) as pair,
-        httpx.Client(trust_env=False, timeout=60) as http,
+        client() as http,
     ):
         yield Engines(pair, http, directory)
 

@@ -107,10 +107,10 @@ def test_nothing_is_granted_until_every_rank_is_final(start):
 
 
 def test_a_hold_is_renewed_past_the_lease_and_then_released(start):
-    lessor, claims = start(lease_seconds=0.6), Claims(2)
+    lessor, claims = start(lease_seconds=1.2), Claims(2)
     hold = claims.take(lease_out(lessor))
     until(lambda: hold.granted)
-    time.sleep(0.8)
+    time.sleep(1.4)
     assert lessor.reap() == []
     claims.release(hold)
     assert until(lessor.reap) == [("request", Cause.LEASE_SPENT)]
@@ -125,14 +125,14 @@ def test_d_connects_only_to_its_prefill_networks(start):
 
 
 def test_a_silent_peer_holds_up_neither_the_caller_nor_another_peer(start):
-    claims = Claims(0.5)
+    claims, answered = Claims(1), lease_out(start())
     with socket.create_server(("127.0.0.1", 0)) as silent:
         ticket = Ticket("engine", *silent.getsockname(), "lease", "identity", 5, [[7]])
         stuck = [claims.take(ticket) for _ in range(50)]
-        healthy = claims.take(lease_out(start()))
+        healthy = claims.take(answered)
         until(lambda: healthy.granted)
         assert not stuck[-1].failure
-        # One time-out each would take 25 s.
+        # One time-out each would take 50 s.
         until(lambda: all(hold.failure for hold in stuck), seconds=10)
     assert {hold.failure.cause for hold in stuck} == {Cause.TIMEOUT}
 
@@ -143,6 +143,7 @@ def test_a_peer_that_is_back_serves_the_next_request_at_once(start):
     with lessor._changed:
         stuck = claims.take(ticket)
         assert until(lambda: stuck.failure).cause is Cause.TIMEOUT
+    claims._client._timeout = 10
     later = claims.take(lease_out(lessor))
     until(lambda: later.granted or later.failure)
     assert later.failure is None

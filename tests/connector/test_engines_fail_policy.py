@@ -256,6 +256,7 @@ def test_abort_during_the_load(engines):
         params = engines.prefill(tokens)
         with engines.abandoned(engines.d, tokens, "gated", kv_transfer_params=params):
             arrival()
+            engines.wait_for(engines.d, "num_requests_waiting", 1)
         engines.wait_for(engines.d, "num_requests_waiting", 0)
         # The read is still to come, so both sides keep their blocks.
         assert engines.metric(engines.d, "kv_cache_usage_perc") > 0

@@ -1,13 +1,12 @@
 """`verify-transfer` as the witness of push, on the set-ups in which streaming can go wrong."""
 
-import httpx
 import pytest
 
 from hybridkv.launch import PairConfig, launch_pair, plan_pair
 from hybridkv_checks import verify_transfer
 from hybridkv_checks.trial import drafting
 from hybridkv_checks.workload import Workload
-from tests.connector.engines import Engines
+from tests.connector.engines import Engines, client
 
 pytestmark = [pytest.mark.slow, pytest.mark.matrix]
 
@@ -52,7 +51,7 @@ def test_a_prefill_that_is_preempted_while_it_streams(tmp_path):
     config = {"model": "toy:qwen3", "vllm_args": ("--max-model-len", "512")}
     with (
         launched(tmp_path, prefill_args=crowded, **config) as pair,
-        httpx.Client(trust_env=False) as http,
+        client() as http,
     ):
         report = verify_transfer(pair, Workload(lengths=(300,) * 9, concurrency=4))
         engines = Engines(pair, http, tmp_path)

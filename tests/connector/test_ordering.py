@@ -73,7 +73,8 @@ def test_staging_is_neither_refilled_nor_reported_before_it_is_unpacked(stack, m
 
 
 def test_state_is_neither_granted_nor_digested_before_its_step_has_run(stack):
-    prefill = Prefill(stack, Shape(), peer_timeout_seconds=0.1)
+    prefill = Prefill(stack, Shape())
+    prefill.lessor._patience = 0.09
     lessor, pool, blocks = prefill.lessor, prefill.caches[0].pool, prefill.ticket.remote_block_ids
     final, pool[:] = pool.copy(), 0
     lease = lessor.draft(Lease("request", "identity", END, blocks))

@@ -3,7 +3,6 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
 from hybridkv.errors import EngineError
@@ -16,7 +15,7 @@ from hybridkv.probe.samples.calls import Poll
 from hybridkv.probe.samples.client import SampleProbe
 from hybridkv.probe.settings import PORT_VARIABLE
 from hybridkv_checks.report_files import write_report
-from tests.connector.engines import Engines
+from tests.connector.engines import Engines, client
 from tests.connector.waiting import until
 from tests.live.traffic import prompt_of, send, watched
 from tests.probe.test_embedded import free_ports
@@ -138,7 +137,7 @@ def test_a_push_whose_prefill_is_aborted_first_raises_no_alarm():
     chunked = {"prefill_args": ("--max-num-batched-tokens", "16")}
     with (
         probed_pair("toy:nemotron-h", "bundled-push", router=True, **chunked) as pair,
-        httpx.Client(trust_env=False, timeout=60) as http,
+        client() as http,
         ThreadPoolExecutor(1) as pool,
     ):
         engines = Engines(pair, http, None)

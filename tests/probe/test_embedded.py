@@ -2,28 +2,26 @@
 
 import asyncio
 import os
-import socket
 import sys
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import pytest
 
+from hybridkv.launch.ports import Port, claim_ports
 from hybridkv.probe.settings import PORT_VARIABLE, TOKEN_VARIABLE, probe_flags
 from hybridkv.toys import get_toy
 from tests.host.forking import on_host, opt_in, use_torch_kernels
 from tests.probe.vendor import absent_modules
 
 TOKEN = "token-of-the-embedded-engine"
+_CLAIMS = ExitStack()
 
 
 def free_ports(count):
-    while True:
-        with suppress(OSError), ExitStack() as held:
-            first = held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for port in range(first + 1, first + count):
-                held.enter_context(socket.create_server(("127.0.0.1", port)))
-            return range(first, first + count)
+    """They stay claimed for as long as this process lives."""
+    first = claim_ports({"probe": Port(count=count)}, _CLAIMS)["probe"].number
+    return range(first, first + count)
 
 
 @pytest.mark.parametrize(
