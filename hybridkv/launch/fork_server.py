@@ -4,8 +4,8 @@ Imports are most of an engine's start-up, and most of its memory. Each child run
 entry point with the argv and environment of its command. This process then exits, which hands
 the engines to the supervisor.
 
-For GPUs there are two differences. Each child waits for `RELEASE`, so that the launcher can start
-them in turn. And where forking proves unsafe, this process exits with 0 and no child.
+A child may be told to wait for `RELEASE`, so that the launcher can start engines on GPUs in turn,
+or import early. Where forking proves unsafe for GPUs, this process exits with 0 and no child.
 """
 
 import gc
@@ -147,7 +147,7 @@ def main() -> None:
     for engine in engines:
         if (pid := os.fork()) == 0:
             os.close(events)
-            if on_gpus:
+            if engine["waits"]:
                 signal.sigwait([RELEASE])
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             _become(engine)

@@ -58,6 +58,7 @@ class Pair(Deployment):
         # Where each log stood once its process was ready: errors before that were survived.
         self._ready_offsets: dict[str, int] = {}
         self._gpu_forks: set[str] = set()
+        self._early_importers: list[str] = []
 
     @property
     def pids(self) -> dict[str, int]:
@@ -109,26 +110,39 @@ class Pair(Deployment):
             what += ". The last error that it logged"
         return deaths.engine_error(what, cause, log, self._fork_advice())
 
+    def _engine_commands(self) -> list[Command]:
+        secret = {TOKEN_VARIABLE: self.probe_token} if self.probe_token else {}
+        return [
+            replace(command, env={**secret, **engine.secrets, **command.env})
+            for command, engine in zip(
+                self.plan.commands, self.plan._engines.values(), strict=False
+            )
+        ]
+
+    def _import_early(self) -> None:
+        engines = self._engine_commands()
+        if self.plan.device == "cpu" and not fork_server.reason_to_execute(engines, "cpu"):
+            groups = fork_server.sharing_imports(engines)
+            self._early_importers = [self._fork(group, wait=True) for group in groups]
+
     def _start(self, progress: Progress) -> None:
         deadline = time.monotonic() + self.plan.config.startup_timeout
         for log in self.logs.values():
             log.write_bytes(b"")
-        secret = {TOKEN_VARIABLE: self.probe_token} if self.probe_token else {}
-        commands = self.plan.commands
-        engines = [
-            replace(command, env={**secret, **engine.secrets, **command.env})
-            for command, engine in zip(commands, self.plan._engines.values(), strict=False)
-        ]
-
-        for command in commands[len(engines) :]:
+        engines = self._engine_commands()
+        for command in self.plan.commands[len(engines) :]:
             self._execute(command)
         on_gpus = self.plan.device != "cpu"
         if reason := fork_server.reason_to_execute(engines, self.plan.device):
             progress(f"each engine imports vLLM for itself: {reason}")
+        elif self._early_importers:
+            self._wait_for_imports(self._early_importers, deadline)
+            for command in engines:
+                self._release(command.role)
         else:
             progress("importing vLLM")
             groups = fork_server.sharing_imports(engines, any_gpu=on_gpus)
-            importers = [self._fork(group) for group in groups]
+            importers = [self._fork(group, wait=on_gpus) for group in groups]
             if on_gpus:
                 self._wait_for_imports(importers, deadline)
                 self._gpu_forks = self.pids.keys() & {command.role for command in engines}
@@ -138,9 +152,7 @@ class Pair(Deployment):
             if on_gpus:
                 progress(f"{command.role}: starting on GPU {command.env['CUDA_VISIBLE_DEVICES']}")
             if command.role in self._gpu_forks:
-                self.raise_if_dead()
-                with suppress(ProcessLookupError):
-                    os.kill(self.pids[command.role], fork_server.RELEASE)
+                self._release(command.role)
             else:
                 self._execute(command)
             if self.plan.shares_gpus:
@@ -152,8 +164,13 @@ class Pair(Deployment):
     def _execute(self, command: Command) -> None:
         self._tree.start(command.role, command.argv, command.env, self.logs[command.role])
 
-    def _fork(self, commands: Sequence[Command]) -> str:
-        """Returns the name of the process that imports for them."""
+    def _release(self, role: str) -> None:
+        self.raise_if_dead()
+        with suppress(ProcessLookupError):
+            os.kill(self.pids[role], fork_server.RELEASE)
+
+    def _fork(self, commands: Sequence[Command], *, wait: bool) -> str:
+        """Returns the name of the process that imports for them. They may `wait` for a release."""
         engines = [
             {"role": c.role, "argv": c.argv, "env": c.env, "log": str(self.logs[c.role])}
             for c in commands
@@ -163,7 +180,7 @@ class Pair(Deployment):
             _FORK_SERVER,
             fork_server.import_environment(commands[0]),
             self._launcher_log,
-            stdin=json.dumps(engines),
+            stdin=json.dumps([engine | {"waits": wait} for engine in engines]),
             reports=True,
         )
         return name
@@ -247,6 +264,31 @@ def launch_pair(
     can give up a launch that is not yet ready by setting `stop`, which raises `EngineError` here.
     """
     progress = progress or (lambda _: None)
+    with _unstarted(plan, log_dir, progress, stop or threading.Event()) as pair:
+        pair._start(progress)
+        yield pair
+
+
+@contextmanager
+def prepare_pair(plan: PairPlan, log_dir: Path) -> Iterator[Callable[[], Pair]]:
+    """`launch_pair` in two steps. Gives at once the function that starts the pair.
+
+    On the CPU, vLLM is imported from now on, and no engine runs before that call.
+    """
+    with _unstarted(plan, log_dir, lambda _: None, threading.Event()) as pair:
+
+        def start() -> Pair:
+            pair._start(lambda _: None)
+            return pair
+
+        pair._import_early()
+        yield start
+
+
+@contextmanager
+def _unstarted(
+    plan: PairPlan, log_dir: str | os.PathLike[str], progress: Progress, stop: threading.Event
+) -> Iterator[Pair]:
     plan.check_connector(progress)
     log_dir = Path(log_dir).absolute()
     with ExitStack() as stack:
@@ -255,9 +297,7 @@ def launch_pair(
         _build_toy(plan.config.model, progress)
         tree = ProcessTree(_launcher_log(log_dir))
         stack.callback(tree.close)
-        pair = Pair(plan, log_dir, tree, stop or threading.Event())
-        pair._start(progress)
-        yield pair
+        yield Pair(plan, log_dir, tree, stop)
 
 
 def _claim_log_dir(log_dir: Path, stack: ExitStack) -> None:

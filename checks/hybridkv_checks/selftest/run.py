@@ -1,7 +1,7 @@
 """Launches each bench once, and switches its faults on and off."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,11 @@ from typing import Any
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.faults import FAULTS, FaultSwitch
 from hybridkv.faults.switch import known_fault
-from hybridkv.launch import Pair, PairConfig, launch_pair, plan_pair
+from hybridkv.launch import Pair, PairConfig, PairPlan, plan_pair
 from hybridkv_checks.report import Report, base_environment
 from hybridkv_checks.report_files import write_report
 from hybridkv_checks.selftest.healthy import HEALTHY_SETUPS
+from hybridkv_checks.selftest.launches import Launches
 from hybridkv_checks.selftest.outcomes import Outcomes
 from hybridkv_checks.selftest.transfer_trials import TRANSFER_BENCHES
 from hybridkv_checks.tables.trials import TABLE_BENCHES
@@ -39,7 +40,6 @@ class SelfTest:
             "models": [],
         }
         self.outcomes = Outcomes()
-        self._launches = 0
 
     def report(self) -> Report:
         return self.outcomes.report(self._environment, self._wanted)
@@ -48,20 +48,28 @@ class SelfTest:
         """Logs and each fault's own report go into `folder`."""
         self._folder, self._progress = folder, progress
         self._switch = FaultSwitch(folder / "planted")
-        for bench in BENCHES:
-            trials = [trial for trial in bench.trials if trial.fault in self._wanted]
-            while trials:
-                trials = self._try(replace(bench, trials=tuple(trials)))
+        benches = [replace(b, config=self._switch.wire(b.config)) for b in BENCHES if self._due(b)]
         share = -(-self._healthy // len(HEALTHY_SETUPS))
-        for setup in HEALTHY_SETUPS if share else ():
-            with self._surviving(), self._launch(setup.config) as pair:
-                for report in setup.reports(pair, share):
-                    self.outcomes.add_healthy(_name(pair), report)
+        setups = HEALTHY_SETUPS if share else ()
+        successors = iter([*(b.config for b in benches), *(s.config for s in setups)][1:])
+        with closing(Launches(folder, self._device, self._announce)) as launches:
+            for bench in benches:
+                trials, then = self._due(bench), next(successors, None)
+                while trials:
+                    trials = self._try(trials, launches.launch(bench.config, then))
+            for setup in setups:
+                launch = launches.launch(setup.config, next(successors, None))
+                with self._surviving(), launch as pair:
+                    for report in setup.reports(pair, share):
+                        self.outcomes.add_healthy(_name(pair), report)
 
-    def _try(self, bench: Bench) -> list[Trial]:
+    def _due(self, bench: Bench) -> list[Trial]:
+        return [trial for trial in bench.trials if trial.fault in self._wanted]
+
+    def _try(self, trials: list[Trial], launch: AbstractContextManager[Pair]) -> list[Trial]:
         """Returns the trials that need a new pair, since an engine died under an earlier one."""
-        left = list(bench.trials)
-        with self._surviving(), self._launch(self._switch.wire(bench.config)) as pair:
+        left = list(trials)
+        with self._surviving(), launch as pair:
             answers: dict[object, tuple[object, object]] = {}
             while left:
                 trial = left[0]
@@ -71,7 +79,7 @@ class SelfTest:
                 if trial.outputs not in answers:
                     answers[trial.outputs] = trial.outputs(pair), trial.outputs(pair)
                 self._plant(left.pop(0), pair, answers[trial.outputs])
-        return left if len(left) < len(bench.trials) else []
+        return left if len(left) < len(trials) else []
 
     def _plant(self, trial: Trial, pair: Pair, healthy_answers: tuple[object, object]) -> None:
         fault = FAULTS[trial.fault]
@@ -95,15 +103,10 @@ class SelfTest:
         self._progress(f"{fault.name}: {'caught as ' + fault.code if row.caught else 'MISSED'}")
         pair.raise_if_dead()
 
-    @contextmanager
-    def _launch(self, config: PairConfig) -> Iterator[Pair]:
-        plan = plan_pair(replace(config, probe=True, router=False, device=self._device))
-        for key, value in (("connectors", plan.connector), ("models", config.model)):
+    def _announce(self, plan: PairPlan) -> None:
+        for key, value in (("connectors", plan.connector), ("models", plan.config.model)):
             self._environment[key] = sorted({*self._environment[key], value})
-        self._launches += 1
-        self._progress(f"starting {config.model} on {plan.connector}")
-        with launch_pair(plan, self._folder / f"pair-{self._launches}") as pair:
-            yield pair
+        self._progress(f"starting {plan.config.model} on {plan.connector}")
 
     @contextmanager
     def _surviving(self) -> Iterator[None]:
