@@ -144,7 +144,7 @@ def test_nixl_is_healthy_and_only_a_lease_of_the_scan_itself_counts_as_a_leak(mo
 
     with launched("toy:falcon-h1", connector="nixl") as pair:
         with monkeypatch.context() as patch:
-            patch.setattr("hybridkv_checks.tables.run._LEASE_SECONDS", 2)
+            patch.setattr("hybridkv_checks.tables.run._longest_lease", lambda _: 2)
             report = scan_tables(pair, requests=8, progress=lease_that_nobody_takes)
         assert report.findings[0].code == "lease-never-released"
         assert "untaken" in report.findings[0].where["request"]
