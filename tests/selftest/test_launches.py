@@ -7,6 +7,7 @@ import pytest
 
 from hybridkv.errors import UsageError
 from hybridkv.launch import PairConfig
+from hybridkv_checks import run_selftest
 from hybridkv_checks.selftest import launches
 
 A, B, BAD = (PairConfig(model=name) for name in ("toy:qwen3", "toy:gemma3", "toy:absent"))
@@ -59,3 +60,10 @@ def test_a_bad_pair_fails_in_its_own_turn(events, run):
     with pytest.raises(UsageError, match="absent"):
         run((A, BAD), (BAD, None))
     assert events == ["import pair-1", "start pair-1", "stop pair-1"]
+
+
+def test_where_no_fault_can_be_planted_the_report_says_why(events, monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_PLUGINS", "another")
+    report = run_selftest(tmp_path, faults=["stale-window"], healthy=0, device="cpu")
+    assert (report.verdict, events) == ("inconclusive", [])
+    assert any("VLLM_PLUGINS" in finding.message for finding in report.findings)

@@ -48,7 +48,7 @@ class SelfTest:
         """Logs and each fault's own report go into `folder`."""
         self._folder, self._progress = folder, progress
         self._switch = FaultSwitch(folder / "planted")
-        benches = [replace(b, config=self._switch.wire(b.config)) for b in BENCHES if self._due(b)]
+        benches = self._wired_benches()
         share = -(-self._healthy // len(HEALTHY_SETUPS))
         setups = HEALTHY_SETUPS if share else ()
         successors = iter([*(b.config for b in benches), *(s.config for s in setups)][1:])
@@ -62,6 +62,12 @@ class SelfTest:
                 with self._surviving(), launch as pair:
                     for report in setup.reports(pair, share):
                         self.outcomes.add_healthy(_name(pair), report)
+
+    def _wired_benches(self) -> list[Bench]:
+        """Empty where no fault can be planted, which the report then tells."""
+        with self._surviving():
+            return [replace(b, config=self._switch.wire(b.config)) for b in BENCHES if self._due(b)]
+        return []
 
     def _due(self, bench: Bench) -> list[Trial]:
         return [trial for trial in bench.trials if trial.fault in self._wanted]
