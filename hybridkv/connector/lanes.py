@@ -4,7 +4,8 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 # Under vLLM's logger, to share its handlers and level.
@@ -18,6 +19,15 @@ def was_queued_at(moment: float) -> bool:
     """Whether the job that this thread runs was then still waiting for its turn."""
     submitted, started = getattr(_job, "wait", (moment, moment))
     return submitted < moment <= started
+
+
+@contextmanager
+def taking_turn(turns: threading.Semaphore) -> Iterator[None]:
+    """A queue within a job. The wait in it counts as a wait in the lane does."""
+    submitted = time.monotonic()
+    with turns:
+        _job.wait = submitted, time.monotonic()
+        yield
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """One rank of D: read the state, then check it. All that can block runs off the model's thread."""
 
+import contextlib
 import functools
 import time
 from collections import defaultdict, deque
@@ -48,7 +49,7 @@ class Loader:
         self._memory = memory
         self._transport = transport
         self._client = Client(settings.peer_timeout_seconds)
-        self._peers = Peers(local, transport, self._client)
+        self._peers = Peers(local, transport, self._client, settings.peer_timeout_seconds)
         self._lanes = Lanes("hybridkv-load", self._width)
         self._watchers = Lanes("hybridkv-settle", lingers=False)
         self._spare_staging: deque[torch.Tensor] = deque()
@@ -87,12 +88,17 @@ class Loader:
 
     def _load(self, load: Load, fence: Any) -> None:
         peer = load.peer = self._peers.acquire(load.order.ticket)
+        with self._minding_time_outs(peer):
+            self._read_and_check(load, peer, peer.route, load.order.ticket, fence)
+
+    @contextlib.contextmanager
+    def _minding_time_outs(self, peer: Peer) -> Iterator[None]:
         try:
             if peer.is_in_doubt:
                 # A read cannot be taken back, and each would wait out a time-out of its own.
                 self._client.call(peer.address, wire.Hello(peer.engine_id), wire.Engine)
                 peer.is_in_doubt = False
-            self._read_and_check(load, peer, peer.route, load.order.ticket, fence)
+            yield
         except LoadFailure as failure:
             peer.is_in_doubt |= failure.cause is Cause.TIMEOUT
             raise
@@ -101,7 +107,7 @@ class Loader:
         """Not for a mere time-out: UCX keeps the socket of each connection to a peer that lives."""
         failure = load.report.failure
         if load.peer and failure and (load.reads.error or failure.cause in _PEER_IS_GONE):
-            self._peers.forget(load.peer)
+            self._peers.forget(load.peer, broken=load.reads.error is not None)
 
     def _has_settled(self, load: Load) -> bool:
         """Whether nothing can still write to the load's blocks."""

@@ -66,8 +66,9 @@ def check_compatible(engine: wire.Engine, local: Local) -> None:
 class Peers:
     """Thread-safe. Every call can block, so none belongs on the model's thread."""
 
-    def __init__(self, local: Local, transport: Transport, client: Client) -> None:
+    def __init__(self, local: Local, transport: Transport, client: Client, patience: float) -> None:
         self._local = local
+        self._patience = patience
         self._transport = transport
         self._client = client
         self._lock = threading.Lock()
@@ -104,14 +105,16 @@ class Peers:
         peer = Peer(ticket.remote_engine_id, ticket.address, route, {}, processes)
         try:
             for rank in route.ranks:
-                peer.remotes[rank] = self._transport.connect(engine.workers[rank])
+                peer.remotes[rank] = self._transport.connect(engine.workers[rank], self._patience)
         except LoadFailure:
             self.release(peer)
             raise
         return peer
 
-    def forget(self, peer: Peer) -> None:
-        """Have the next load shake hands again."""
+    def forget(self, peer: Peer, *, broken: bool = False) -> None:
+        """Have the next load shake hands again. If `broken`, it also connects again."""
+        for remote in peer.remotes.values() if broken else ():
+            self._transport.mark_broken(remote)
         with self._lock:
             if self._listed.get(peer.address) is not peer:
                 return

@@ -1,16 +1,20 @@
 """One rank of P: say when a lease's state is final, then publish its digests."""
 
 import functools
+import threading
 from typing import Any
 
 from hybridkv.connector import wire
 from hybridkv.connector.addresses import Extent
 from hybridkv.connector.channel import Client
 from hybridkv.connector.digest import digest, to_manifest
+from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.lanes import Lanes
 from hybridkv.connector.memory import Memory
 from hybridkv.connector.orders import SealOrder
 from hybridkv.connector.settings import Settings
+
+_RETRY_SECONDS = 0.1
 
 
 class Sealer:
@@ -22,6 +26,7 @@ class Sealer:
         self._rank = rank
         self._client = Client(settings.peer_timeout_seconds)
         self._lanes = Lanes("hybridkv-seal")
+        self._closed = threading.Event()
 
     def start(self, order: SealOrder, fence: Any = None) -> None:
         """`fence` follows the step that wrote the last of the state."""
@@ -42,8 +47,16 @@ class Sealer:
 
     def _send(self, order: SealOrder, manifest: bytes | None) -> None:
         seal = wire.Seal(order.secret, order.lease, self._rank, manifest)
-        self._client.call(order.address, seal, wire.Done)
+        while True:
+            try:
+                self._client.call(order.address, seal, wire.Done)
+                return
+            except LoadFailure as failure:
+                # P may have been paused. A lost seal fails its load, and a second does no harm.
+                if failure.cause is not Cause.TIMEOUT or self._closed.wait(_RETRY_SECONDS):
+                    raise
 
     def close(self) -> None:
+        self._closed.set()
         self._lanes.close()
         self._client.close()

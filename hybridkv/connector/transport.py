@@ -49,8 +49,9 @@ class Transport:
             raise Unsupported(f"backend {backend!r}: this NIXL has no such plugin")
         self._agent.createBackend(backend, {})
         self._registered: list[tuple[Any, torch.Tensor]] = []
-        self._lock = threading.Lock()
+        self._dropped = threading.Condition()
         self._users: Counter[str] = Counter()
+        self._broken: set[str] = set()
 
     def register(self, memory: torch.Tensor) -> None:
         region = [(memory.data_ptr(), memory.nbytes, self.device, "")]
@@ -64,27 +65,47 @@ class Transport:
     def describe(self, rank_map: RankMap, process: str = "") -> Worker:
         return Worker(self.metadata(), self.memory_type, self.device, rank_map, process)
 
-    def connect(self, worker: Worker) -> Remote:
-        """Each call is undone by one `disconnect`."""
-        with self._lock:
-            try:
-                name = self._agent.loadRemoteMD(worker.agent)
-            except Exception as error:
-                raise LoadFailure(
-                    Cause.TRANSPORT, f"NIXL cannot connect to the peer: {error}"
-                ) from None
-            name = name.decode() if isinstance(name, bytes) else name
+    def connect(self, worker: Worker, patience: float = 0.0) -> Remote:
+        """Each call is undone by one `disconnect`.
+
+        NIXL has one connection to a peer, and keeps it when it breaks. It can be made again only
+        after its last user has left, which this waits `patience` seconds for.
+        """
+        with self._dropped:
+            name = self._load_peer(worker)
+            if name in self._broken:
+                if not self._dropped.wait_for(lambda: name not in self._broken, patience):
+                    raise LoadFailure(
+                        Cause.TRANSPORT, "the connection broke, and earlier loads still hold it"
+                    )
+                self._load_peer(worker)
             self._users[name] += 1
         return Remote(name, worker.memory_type, worker.device)
 
+    def _load_peer(self, worker: Worker) -> str:
+        try:
+            name = self._agent.loadRemoteMD(worker.agent)
+        except Exception as error:
+            raise LoadFailure(
+                Cause.TRANSPORT, f"NIXL cannot connect to the peer: {error}"
+            ) from None
+        return name.decode() if isinstance(name, bytes) else name
+
+    def mark_broken(self, remote: Remote) -> None:
+        """Only one of its users may call this. It then takes no new one."""
+        with self._dropped:
+            self._broken.add(remote.name)
+
     def disconnect(self, remote: Remote) -> None:
-        with self._lock:
+        with self._dropped:
             self._users[remote.name] -= 1
             if not self._users[remote.name]:
                 del self._users[remote.name]
-                # NIXL has already dropped a peer that it saw die.
+                # NIXL raises if it no longer knows the peer.
                 with contextlib.suppress(Exception):
                     self._agent.invalidateRemoteMD(remote.name)
+                self._broken.discard(remote.name)
+                self._dropped.notify_all()
 
     def _descriptors(self, addresses: Ints, sizes: Ints, memory_type: str, device: int) -> Any:
         rows = np.empty((len(sizes), 3), dtype=np.uint64)

@@ -1,13 +1,18 @@
 """The workers' halves over real NIXL agents and a real side channel, with no engine."""
 
+import contextlib
+import socket
 import threading
 
 import msgspec
+import psutil
 import pytest
 import torch
 
 from hybridkv.connector import loader as loader_module
+from hybridkv.connector import wire
 from hybridkv.connector.failures import Cause
+from hybridkv.connector.lessor import Lessor
 from hybridkv.connector.orders import LoadOrder
 from hybridkv.connector.peers import LOADS_PER_PEER
 from hybridkv.connector.settings import Settings
@@ -59,6 +64,24 @@ def test_a_load_waits_for_the_models_stream_and_never_makes_it_wait(stack):
     assert until(lambda: decode.loader.reports).popleft().failure is None
     torch.cuda.synchronize()
     assert decode.holds_exactly(prefill)
+
+
+def test_a_seal_outlasts_a_pause_of_its_own_scheduler(stack, monkeypatch):
+    answer, thawed, asked = Lessor.answer, threading.Event(), []
+
+    def lose_the_first_seal(lessor, request):
+        if isinstance(request, wire.Seal):
+            asked.append(request)
+            if len(asked) == 1:
+                thawed.wait(30)
+                return wire.Done()
+        return answer(lessor, request)
+
+    monkeypatch.setattr(Lessor, "answer", lose_the_first_seal)
+    stack.callback(thawed.set)
+    prefill = Prefill(stack, Shape(), peer_timeout_seconds=0.2)
+    assert asked[0] == asked[1]
+    assert Decode(stack, Shape()).loads_exactly(prefill)
 
 
 def test_state_that_changed_after_it_was_sealed_is_refused(stack):
@@ -118,7 +141,7 @@ def test_after_a_late_read_only_a_broken_connection_is_made_again(
     decode, prefill = Decode(stack, Shape(), read_timeout_seconds=0.05), Prefill(stack, Shape())
     transport, made = decode.loader._transport, []
     connect, running = transport.connect, transport.running
-    monkeypatch.setattr(transport, "connect", lambda it: made.append(it) or connect(it))
+    monkeypatch.setattr(transport, "connect", lambda *args: made.append(args) or connect(*args))
 
     def end(handle):
         until(lambda: not running(handle))
@@ -136,11 +159,41 @@ def test_after_a_late_read_only_a_broken_connection_is_made_again(
     assert len(made) == connections
 
 
+def tcp_connections():
+    found = psutil.Process().net_connections("tcp")
+    return {(it.fd, it.laddr, it.raddr) for it in found if it.status == "ESTABLISHED"}
+
+
+def test_no_load_inherits_a_broken_connection_from_one_that_still_holds_it(stack, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    others = tcp_connections()
+    decode, prefill = Decode(stack, Shape()), Prefill(stack, Shape())
+    peers, transport = decode.loader._peers, decode.loader._transport
+    assert decode.loads_exactly(prefill)
+    held = peers.acquire(prefill.ticket)
+    for fd, *_ in tcp_connections() - others:
+        with contextlib.suppress(OSError), socket.fromfd(fd, 0, 0) as connection:
+            connection.shutdown(socket.SHUT_RDWR)
+    assert decode.load(prefill.ticket).failure.cause is Cause.TRANSPORT
+
+    with monkeypatch.context() as patch:
+        patch.setattr(peers, "_patience", 0.01)
+        report = decode.load(prefill.ticket)
+    assert report.num_bytes == 0 and "earlier loads still hold it" in report.failure.message
+
+    decode.loader.start(LoadOrder("request", prefill.ticket, 0, decode.table))
+    until(lambda: transport._dropped._waiters)
+    peers.release(held)
+    assert until(lambda: decode.loader.reports).popleft().failure is None
+    assert decode.loads_exactly(prefill)
+
+
 def test_loads_that_queue_behind_a_frozen_p_start_no_read(stack, monkeypatch):
-    decode = Decode(stack, Shape(), read_timeout_seconds=0.1, peer_timeout_seconds=0.5)
+    decode = Decode(stack, Shape(), read_timeout_seconds=0.1)
     prefill, loader, frozen = Prefill(stack, Shape()), decode.loader, threading.Event()
-    running, answer = loader._transport.running, prefill.lessor.answer
+    running, answer, read = loader._transport.running, prefill.lessor.answer, loader.read
     monkeypatch.setattr(loader._transport, "running", lambda it: frozen.is_set() or running(it))
+    together = threading.Barrier(LOADS_PER_PEER, timeout=20)
 
     def answer_once_thawed(request):
         until(lambda: not frozen.is_set())
@@ -150,9 +203,13 @@ def test_loads_that_queue_behind_a_frozen_p_start_no_read(stack, monkeypatch):
     stack.callback(loader._peers.release, peer)
     monkeypatch.setattr(prefill.lessor._server, "_answer", answer_once_thawed)
     frozen.set()
-    for number in range(12):
-        loader.start(LoadOrder(str(number), prefill.ticket, 0, decode.table))
-    until(lambda: len(loader.reports) == 12)
+    with monkeypatch.context() as patch:
+        # The next call is the first on its thread, so it connects with this time-out.
+        patch.setattr(loader._client, "_timeout", 0.5)
+        patch.setattr(loader, "read", lambda *args: (together.wait(), read(*args)))
+        for number in range(12):
+            loader.start(LoadOrder(str(number), prefill.ticket, 0, decode.table))
+        until(lambda: len(loader.reports) == 12)
     assert {report.failure.cause for report in loader.reports} == {Cause.TIMEOUT}
     assert sum(report.unsettled for report in loader.reports) == LOADS_PER_PEER
 

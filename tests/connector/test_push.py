@@ -1,18 +1,22 @@
 """Push mode over real NIXL agents and a real side channel, with no engine."""
 
 import threading
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 
+from hybridkv.connector import wire
 from hybridkv.connector.failures import Cause
+from hybridkv.connector.orders import LoadOrder
+from hybridkv.connector.peers import LOADS_PER_PEER
 from hybridkv.connector.push.landing import can_bypass_landing, this_process
 from hybridkv.connector.ticket import invitation_in
 from tests.connector import pushers
 from tests.connector.caches import MAMBA, Shape
 from tests.connector.pushers import KEY, Pusher, Receiver
 from tests.connector.waiting import until
-from tests.connector.workers import END
+from tests.connector.workers import END, Prefill
 
 FULL_LAYER, WINDOW_LAYER, LAST_LAYER = 1, 2, 4
 pytestmark = pytest.mark.slow
@@ -131,11 +135,41 @@ def test_blocks_stay_out_of_use_until_the_last_write_has_landed(stack, cause):
     # P need not wait: its blocks are only read.
     pusher.complete()
     assert pusher.frees_its_blocks()
+    until(lambda: all(job.stop for job in pusher.writers[0]._jobs))
     assert not loader.settled
     gate.set()
     until(lambda: loader.settled)
     assert receiver.has(pusher, FULL_LAYER, 69) and not receiver.has(pusher, FULL_LAYER, 70)
     assert pusher.holds_nothing()
+
+
+def test_loads_that_wait_for_their_turn_behind_a_silent_p_fail_together(stack, monkeypatch):
+    prefill, receiver, thawed = Prefill(stack, Shape()), Receiver(stack, Shape()), threading.Event()
+    ticket, loader, heard = prefill.ticket, receiver.loaders[0], []
+    stack.callback(thawed.set)
+    peer = loader._peers.acquire(ticket)
+    stack.callback(loader._peers.release, peer)
+    written = SimpleNamespace(
+        lease=ticket.remote_lease, blocks=ticket.remote_block_ids, num_bytes=0, num_descriptors=0
+    )
+    monkeypatch.setattr(loader, "_receive", lambda *_: written)
+    monkeypatch.setattr(loader._client, "_timeout", 0.5)
+
+    def stay_silent(request):
+        heard.append(request)
+        thawed.wait(30)
+        return wire.Done()
+
+    monkeypatch.setattr(prefill.lessor._server, "_answer", stay_silent)
+    for _ in range(LOADS_PER_PEER):
+        peer.turns.acquire()
+    for number in range(12):
+        loader.start(LoadOrder(str(number), ticket, 0, receiver.table))
+    until(lambda: len(peer.turns._cond._waiters) == 12)
+    peer.turns.release()
+    until(lambda: len(loader.reports) == 12)
+    assert {report.failure.cause for report in loader.reports} == {Cause.TIMEOUT}
+    assert len(until(lambda: heard)) < 4 and peer.is_in_doubt
 
 
 def test_a_write_that_broke_off_costs_the_agent_and_not_the_next_request(stack):

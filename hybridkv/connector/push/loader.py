@@ -9,6 +9,7 @@ import msgspec
 from hybridkv.connector import wire
 from hybridkv.connector.addresses import check_table
 from hybridkv.connector.failures import Cause, LoadFailure, NobodyListens
+from hybridkv.connector.lanes import taking_turn
 from hybridkv.connector.loader import Load, Loader
 from hybridkv.connector.memory import Memory
 from hybridkv.connector.peers import Local, Peer
@@ -58,7 +59,7 @@ class PushLoader(Loader):
         lease = msgspec.structs.replace(
             ticket, remote_lease=written.lease, remote_block_ids=written.blocks
         )
-        with peer.turns:
+        with taking_turn(peer.turns), self._minding_time_outs(peer):
             self._read_and_check(load, peer, peer.route.narrowed(links), lease, None)
 
     def _receive(self, load: Load, peer: Peer, landing: Landing) -> wire.Written:
