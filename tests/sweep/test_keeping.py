@@ -1,17 +1,21 @@
 """Journals, the sweep's folder and the cache of baselines."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from hybridkv.errors import UsageError
 from hybridkv.launch import PairConfig
+from hybridkv.launch.attach import Sighting
+from hybridkv.probe.facts import EngineFacts
 from hybridkv_checks.sweep.baselines import Baselines
 from hybridkv_checks.sweep.exam import Question
 from hybridkv_checks.sweep.fingerprint import fingerprint
 from hybridkv_checks.sweep.folder import SweepFolder
 from hybridkv_checks.sweep.journal import Answer, Journal
 from hybridkv_checks.sweep.record import answers_in
+from hybridkv_checks.sweep.sites import Running
 
 KEY = {"the model": "a", "the flags": "b"}
 ANSWERS = [Answer(question=n, request=f"r{n}", text=f"é\u2028\n{n}") for n in range(3)]
@@ -96,6 +100,25 @@ def test_baselines_are_shared_by_key_and_never_hold_errors(tmp_path, monkeypatch
     [cached] = (tmp_path / "baselines").iterdir()
     cached.write_text("damaged\n\n")
     assert known(KEY) == []
+
+
+def test_running_engines_keep_the_key_that_stored_answers_have():
+    def key(**changes):
+        known = {"model": "org/m", "served_model_names": ["m"], "vllm": "0.35.0", "tp": 2}
+        known |= {"device": "cuda", "kernels": "native", "flags": ["--dtype", "bfloat16"]}
+        facts = EngineFacts(transfer={"kv_role": "kv_both"}, **known | changes)
+        engines = SimpleNamespace(
+            endpoints={"decode": SimpleNamespace(url="http://d:8000", transfer={})},
+            sightings={
+                "decode": Sighting(models={"m": 4096}, vllm="0.35.0", facts=facts),
+                "router": Sighting(models={}, vllm=None, facts=None),
+            },
+        )
+        return Running(engines, "cuda").key("pair", {})["the engines"]
+
+    stored = "708c5eceabbd9caf209f1bf3a38b3e2b"
+    assert key() == key(drafts_from_hidden_states=True) == stored
+    assert stored not in (key(tp=1), key(draft_model="org/draft"))
 
 
 def test_the_key_follows_whatever_changes_answers(tmp_path, monkeypatch):

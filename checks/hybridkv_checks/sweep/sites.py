@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from hybridkv.launch import Attached, PairPlan, launch_pair, plan_pair
+from hybridkv.launch.attach import Sighting
 from hybridkv_checks.sweep.fingerprint import digest, fingerprint
 from hybridkv_checks.sweep.journal import Key
 from hybridkv_checks.sweep.sender import Sender
@@ -18,6 +19,16 @@ if TYPE_CHECKING:
 
 Settings = Callable[[], dict[str, Any]]
 """Gives the arguments of an `Arm`. It is called once the engines are up."""
+_KEYED_FACTS = (
+    "model",
+    "served_model_names",
+    "vllm",
+    "device",
+    "kernels",
+    "tp",
+    "flags",
+    "transfer",
+)
 
 
 class Site(Protocol):
@@ -75,6 +86,15 @@ class Launches:
                 yield opened
 
 
+def _spelled(sighting: Sighting) -> str:
+    """Stored answers hold a digest of this text. A fact that is added must leave it as it was."""
+    facts = "None"
+    if it := sighting.facts:
+        names = _KEYED_FACTS + ("draft_model",) * bool(it.draft_model)
+        facts = f"EngineFacts({', '.join(f'{name}={getattr(it, name)!r}' for name in names)})"
+    return f"Sighting(models={sighting.models!r}, vllm={sighting.vllm!r}, facts={facts})"
+
+
 class Running:
     """The plain arm is D itself, asked with no transfer.
 
@@ -95,7 +115,7 @@ class Running:
     def key(self, arm: str, settings: dict[str, Any]) -> Key:
         # An engine makes up a new engine_id at each start.
         engines = [(e.url, e.transfer) for e in self._engines.endpoints.values()]
-        facts = [repr(sighting) for sighting in self._engines.sightings.values()]
+        facts = [_spelled(sighting) for sighting in self._engines.sightings.values()]
         parts = {"the engines": [engines, facts], **settings}
         return {name: digest(value) for name, value in parts.items()}
 
