@@ -113,6 +113,8 @@ metric_list:
 @fuzzing
 @given(content=damaged_bytes(TASK))
 @example(content=TASK)
+@example(content=TASK.replace(b"toks: 8", b"toks: 0"))
+@example(content=TASK.replace(b"toks: 8", b"toks: -8"))
 def test_a_damaged_task_file_is_read_or_refused(tmp_path, sums, content):
     (tmp_path / "task.yaml").write_bytes(content)
     try:

@@ -104,7 +104,12 @@ class Exam:
         prompt, settings = instance.args
         body = self._api._create_payload(prompt, generate=True, gen_kwargs=copy.deepcopy(settings))
         del body["model"]
-        body["max_tokens"] = max_tokens or body["max_tokens"]
+        most = body["max_tokens"] = max_tokens or body["max_tokens"]
+        if type(most) is not int or most < 1:
+            raise UsageError(
+                f"The task {self.name} lets an answer have {most!r} tokens.",
+                "Set max_gen_toks to a whole number above 0, or give --max-tokens.",
+            )
         text, target = self._task.doc_to_text(instance.doc), self._task.doc_to_target(instance.doc)
         return Question(number, body, str(text), str(target))
 
