@@ -27,7 +27,8 @@ def test_a_short_soak_loses_nothing(tmp_path):
     report = soak(tmp_path)
     assert report.verdict == "pass", [finding.text() for finding in report.findings]
     assert {check.status for check in report.checks} == {"pass"}
-    assert report.evidence["events"]["kill_struck"] == 8
+    (kill,) = (each["blow"] for each in report.evidence["rounds"] if each["phase"] == "kill")
+    assert kill["held"] == kill["failed"] == 8
 
 
 @pytest.mark.matrix

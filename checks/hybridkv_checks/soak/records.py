@@ -36,6 +36,8 @@ class Blow(msgspec.Struct, kw_only=True):
     """Requests that had P's promise, and had yet to reach D, when it fell."""
     struck: int = 0
     """Those of them that a cut made fail or wait, or that met a dead or a new P."""
+    failed: int = 0
+    """Those of them that ended in a clean error."""
     refilled: int = 0
     """Requests that P served meanwhile, and that may take the blocks which it had promised."""
     packets_dropped: int = 0

@@ -149,6 +149,7 @@ class Traffic:
                 blow.refilled += kind == "prefill-only" and outcome == "right"
                 if gate and request.number in gate.exposed:
                     blow.struck += outcome != "right" or waited >= gate.strikes_after
+                    blow.failed += outcome == "error"
             return outcome
 
     def _first_leg_alone(self, request: Request, fields: dict[str, Any]) -> Reply:
