@@ -148,6 +148,8 @@ def _connector(config: Any, cache: KVCacheConfig) -> Connector | None:
     if name in _NIXL_PULL:
         return _nixl(config)
     module = transfer.kv_connector_module_path
+    if name == "NixlPushConnector" and not module:
+        return _nixl_push(config)
     return Connector(name=name, options={"module": module} if module else {})
 
 
@@ -188,3 +190,10 @@ def _nixl(config: Any) -> Connector:
     }
     must_match = {name: str(value) for name, value in facts.items()}
     return Connector(name="nixl", options=options, must_match=must_match)
+
+
+def _nixl_push(config: Any) -> Connector:
+    pull, option = _nixl(config), "mamba_checkpoint_backoff"
+    backs_off = bool(config.kv_transfer_config.get_from_extra_config(option, False))
+    must_match = pull.must_match | {option: str(backs_off)}
+    return Connector(name="NixlPushConnector", options=pull.options, must_match=must_match)

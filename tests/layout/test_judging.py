@@ -149,6 +149,45 @@ def test_known_faults_of_vllms_other_connectors_withhold_the_pass(connector, bot
     assert report.verdict == ("pass" if outcome == "unknown" else "inconclusive")
 
 
+def nixl_push(must_match=None, **options):
+    return Connector(name=PUSH.name, options=NIXL.options | options, must_match=must_match or {})
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "reason"),
+    [
+        ({}, {"block": 128}, "64 on P and 128 tokens in kernel blocks of 128 on D"),
+        ({}, {"kernel": 16}, "Blocks must be equal"),
+        ({"connector": PUSH}, {"block": 128}, "Blocks must be equal"),
+        ({"tp": 2}, {"tp": 3}, "Neither TP divides"),
+        ({"family": None}, {"family": None, "tp": 8}, "D's TP exceeds"),
+        ({}, {"memory_order": "LBNHC"}, "The memory order is"),
+        ({"memory_order": "LBNHC"}, {"memory_order": "LBNHC", "tp": 2}, "head-major"),
+        ({}, {"connector": nixl_push({"model": "other"})}, "model is absent on P"),
+        ({}, {"backend": "B", "connector": nixl_push(enforce_handshake_compat=False)}, "backend"),
+    ],
+)
+def test_what_nixl_refuses_when_it_pushes(prefill, decode, reason):
+    report = pair_report(nixl_push(), prefill, decode)
+    assert (report.verdict, report.evidence["transfer"]["outcome"]) == (
+        "inconclusive",
+        "impossible",
+    )
+    assert reason in " ".join(report.evidence["transfer"]["reasons"])
+
+
+@pytest.mark.parametrize(
+    ("connector", "decode"),
+    [
+        (nixl_push(), {"tp": 2}),
+        (nixl_push({"model": "m"}), {"connector": PUSH}),
+        (nixl_push(enforce_handshake_compat=False), {"backend": "B"}),
+    ],
+)
+def test_what_nixl_does_not_refuse_when_it_pushes(connector, decode):
+    assert pair_report(connector, {}, decode).evidence["transfer"]["outcome"] == "unknown"
+
+
 def test_the_bundled_connector_must_have_one_mode_on_both_sides():
     pull, push = (
         Connector(name="bundled", options={"digest": True, "transfer_mode": mode})

@@ -14,6 +14,10 @@ from tests.layout.support import codes, plan_all, report_of
 pytestmark = pytest.mark.slow
 
 MTP = ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}')
+BACKOFF = (
+    "--kv-transfer-config",
+    '{"kv_connector_extra_config": {"mamba_checkpoint_backoff": true}}',
+)
 SERVER_FLAGS = ("--reasoning-parser", "deepseek_r1", "--tool-call-parser", "hermes")
 
 
@@ -30,6 +34,8 @@ def plans(tmp_path_factory):
         name: set_up(PairConfig(model=path, vllm_args=flags), "10.0").commands[0]
         for name, (path, flags) in models.items()
     }
+    pushing = PairConfig(model=models["mla"][0], connector="nixl-push", decode_args=BACKOFF)
+    commands |= {f"pushing-{it.role}": it for it in set_up(pushing, "10.0").commands}
     return plan_all(commands, (10, 0), folder)
 
 
@@ -118,3 +124,9 @@ def test_a_model_that_cannot_be_built_exits_3_with_the_cause(tmp_path, capsys):
     assert "no attribute 'conv_dim'" in shown
     assert "Traceback" not in shown
     assert "Traceback" in (tmp_path / "prefill.log").read_text()
+
+
+def test_nixl_push_is_judged_by_what_its_handshake_hashes(plans):
+    transfer = report_of(plans["pushing-prefill"], plans["pushing-decode"]).evidence["transfer"]
+    assert transfer["outcome"] == "impossible"
+    assert transfer["reasons"] == ["mamba_checkpoint_backoff is False on P and True on D."]

@@ -1,17 +1,17 @@
 """Whether a connector can move state between two layouts, and how."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Literal
 
 import msgspec
 
 from hybridkv.probe.cache_plan import CachePlan, Connector
 from hybridkv_checks.layout.hazards import replicated_groups
+from hybridkv_checks.layout.nixl_rules import pull_refusals, push_refusals
+from hybridkv_checks.layout.traits import attention_blocks, differing, recurrent_families
 from hybridkv_checks.report import Finding
 from hybridkv_checks.wording import listed
 
-_NIXL_FAMILIES = ("Mamba2", "Gated DeltaNet")
-_HEAD_MAJOR = ("LBHNC", "BLHNC")
 _NIXL_PUSH, _MOONCAKE = "NixlPushConnector", "MooncakeConnector"
 _VLLMS_OWN = {"nixl": "NixlConnector", _NIXL_PUSH: _NIXL_PUSH, _MOONCAKE: _MOONCAKE}
 
@@ -34,13 +34,13 @@ def pair_up(prefill: CachePlan, decode: CachePlan) -> tuple[Pairing, list[Findin
     if ours is None or theirs is None:
         reasons = ["An engine has no connector."]
     else:
-        rules = {"bundled": _bundled_refusals, "nixl": _nixl_refusals}.get(name)
+        rules = {"bundled": _bundled_refusals, "nixl": pull_refusals}.get(name)
         reasons = list(dict.fromkeys(rules(prefill, decode, theirs, ours))) if rules else []
         if known == _NIXL_PUSH:
-            reasons = list(_nixl_state_refusals(prefill, decode))
+            reasons = list(push_refusals(prefill, decode, theirs, ours))
         if theirs.name != ours.name and {theirs.name, ours.name} <= {"bundled", *_VLLMS_OWN}:
             reasons = ["The two connectors do not speak to each other."]
-    if not reasons and (difference := _differing(*map(_state_facts, (prefill, decode)))):
+    if not reasons and (difference := differing(*map(_state_facts, (prefill, decode)))):
         reasons = [difference]
         if name == "nixl":
             reasons.append("NixlConnector does not check this, and would deliver wrong state.")
@@ -51,7 +51,7 @@ def pair_up(prefill: CachePlan, decode: CachePlan) -> tuple[Pairing, list[Findin
     if known in _VLLMS_OWN:
         hazards += _window_edge(decode, _VLLMS_OWN[name])
         pairing.reasons = [hazard.message for hazard in hazards]
-    splits_state = prefill.tp != decode.tp and _recurrent_families(decode)
+    splits_state = prefill.tp != decode.tp and recurrent_families(decode)
     if known == _MOONCAKE and splits_state and _has_known_faults(decode):
         pairing.reasons.append(
             "It cuts recurrent state between unequal TP sizes as if it were K/V."
@@ -62,14 +62,6 @@ def pair_up(prefill: CachePlan, decode: CachePlan) -> tuple[Pairing, list[Findin
         pairing.outcome = "unknown"
         pairing.reasons = ["The state has the same shape, but the connector's limits are unknown."]
     return pairing, hazards
-
-
-def _differing(prefill: Mapping[str, str], decode: Mapping[str, str]) -> str:
-    for field in {**prefill, **decode}:
-        theirs, ours = prefill.get(field, "absent"), decode.get(field, "absent")
-        if theirs != ours:
-            return f"{field} is {theirs} on P and {ours} on D."
-    return ""
 
 
 def _state_facts(plan: CachePlan) -> dict[str, str]:
@@ -94,7 +86,7 @@ def _bundled_refusals(
     if refusal := theirs.refusal or ours.refusal:
         yield f"{refusal.removesuffix('.')}."
         return
-    if difference := _differing(theirs.must_match, ours.must_match):
+    if difference := differing(theirs.must_match, ours.must_match):
         yield difference
     # The probe of an earlier release does not tell the mode.
     modes = [connector.options.get("transfer_mode") for connector in (theirs, ours)]
@@ -112,73 +104,6 @@ def _has_own_scales(plan: CachePlan) -> bool:
 
 def _has_known_faults(plan: CachePlan) -> bool:
     return plan.vllm.startswith("0.35.")
-
-
-def _recurrent_families(plan: CachePlan) -> set[str]:
-    return {page.family for group, page in plan.pages if group.kind == "recurrent"}
-
-
-def _nixl_state_refusals(prefill: CachePlan, decode: CachePlan) -> Iterator[str]:
-    """At start-up, whether it pulls or pushes."""
-    families = _recurrent_families(decode)
-    if others := sorted(families.difference(_NIXL_FAMILIES)):
-        yield f"NixlConnector moves {listed(_NIXL_FAMILIES)} state, and not {others[0]}."
-    if families and {prefill.conv_order, decode.conv_order} != {"DS"}:
-        yield "NixlConnector needs VLLM_SSM_CONV_STATE_LAYOUT=DS."
-
-
-def _nixl_refusals(
-    prefill: CachePlan, decode: CachePlan, theirs: Connector, ours: Connector
-) -> Iterator[str]:
-    """The checks of vLLM 0.35's NixlConnector: at start-up, and in D's handshake with P."""
-    yield from _nixl_state_refusals(prefill, decode)
-    families = _recurrent_families(decode)
-    is_mla = any(page.family == "MLA" for _, page in decode.pages)
-    hashed = (
-        {"vLLM": plan.vllm, "The attention backend": listed(plan.attention_backends[:1])}
-        | connector.must_match
-        for plan, connector in ((prefill, theirs), (decode, ours))
-    )
-    if ours.options["enforce_handshake_compat"] and (difference := _differing(*hashed)):
-        yield difference
-    if max(prefill.tp, decode.tp) % min(prefill.tp, decode.tp):
-        yield f"Neither TP divides the other: {prefill.tp} on P and {decode.tp} on D."
-    p_has_copies = prefill.tp > prefill.kv_heads
-    if prefill.tp > decode.tp and p_has_copies and not families and not is_mla:
-        yield f"P's TP exceeds both D's and the number of KV heads, {prefill.kv_heads}."
-
-    (p_block, p_kernel), (d_block, d_kernel) = map(_attention_blocks, (prefill, decode))
-    sizes = f"{p_kernel:,} tokens on P and {d_kernel:,} on D"
-    # Under MLA beside recurrent state, D splits a larger block of P's by itself.
-    if d_kernel % p_kernel and not (families and is_mla and p_kernel % d_kernel == 0):
-        yield f"D's kernel block must be a multiple of P's, and they are {sizes}."
-    elif d_kernel != p_kernel:
-        if ours.options["host_buffer"]:
-            yield f"With kv_buffer_device=cpu, kernel blocks must be equal, and they are {sizes}."
-        if not is_mla and min(prefill.tp, prefill.kv_heads) > decode.tp:
-            yield f"With P's TP above D's, kernel blocks must be equal, and they are {sizes}."
-    if families and decode.prefix_caching and p_block // p_kernel != d_block // d_kernel:
-        yield (
-            f"A block is {p_block // p_kernel} kernel blocks on P and {d_block // d_kernel} on D, "
-            "which needs --no-enable-prefix-caching on D."
-        )
-    if families and [g.layers for g in prefill.groups] != [g.layers for g in decode.groups]:
-        yield "P and D put their layers into different groups."
-
-    orders = (prefill.memory_order, decode.memory_order)
-    permutes = ours.options["enable_permute_local_kv"] and orders == ("LBHNC", "LBNHC")
-    permutes = permutes and all(group.kind == "full-attention" for group in decode.groups)
-    if is_mla or permutes or ours.options["host_buffer"]:
-        return
-    if orders[0] != orders[1]:
-        yield "The memory order is {} on P and {} on D.".format(*orders)
-    elif prefill.tp != decode.tp and not p_has_copies and orders[1] not in _HEAD_MAJOR:
-        yield f"Unequal TP needs head-major pages (LBHNC), and these are {orders[1]}."
-
-
-def _attention_blocks(plan: CachePlan) -> tuple[int, int]:
-    groups = [group for group in plan.groups if group.kind != "recurrent"] or plan.groups
-    return min(((group.block_size, group.kernel_block_size) for group in groups), default=(1, 1))
 
 
 def _window_edge(decode: CachePlan, connector: str) -> Iterator[Finding]:
@@ -220,7 +145,7 @@ def _how(prefill: CachePlan, decode: CachePlan, connector: str) -> Iterator[str]
     )
     if copied:
         yield f"Several ranks of D each need a copy of the same {listed(copied)}."
-    p_block, d_block = (_attention_blocks(plan)[0] for plan in (prefill, decode))
+    p_block, d_block = (attention_blocks(plan)[0] for plan in (prefill, decode))
     if p_block != d_block:
         yield f"Tokens go from P's blocks of {p_block:,} into D's blocks of {d_block:,}."
     has_state = any(group.kind == "recurrent" for group in decode.groups)
