@@ -51,7 +51,7 @@ class Transport:
         self._registered: list[tuple[Any, torch.Tensor]] = []
         self._dropped = threading.Condition()
         self._users: Counter[str] = Counter()
-        self._broken: set[str] = set()
+        self._broken_at: dict[str, float] = {}
 
     def register(self, memory: torch.Tensor) -> None:
         region = [(memory.data_ptr(), memory.nbytes, self.device, "")]
@@ -69,12 +69,13 @@ class Transport:
         """Each call is undone by one `disconnect`.
 
         NIXL has one connection to a peer, and keeps it when it breaks. It can be made again only
-        after its last user has left, which this waits `patience` seconds for.
+        after its last user has left, which this waits for until `patience` seconds after the break.
         """
         with self._dropped:
             name = self._load_peer(worker)
-            if name in self._broken:
-                if not self._dropped.wait_for(lambda: name not in self._broken, patience):
+            if name in self._broken_at:
+                seconds = self._broken_at[name] + patience - time.monotonic()
+                if not self._dropped.wait_for(lambda: name not in self._broken_at, seconds):
                     raise LoadFailure(
                         Cause.TRANSPORT, "the connection broke, and earlier loads still hold it"
                     )
@@ -94,7 +95,7 @@ class Transport:
     def mark_broken(self, remote: Remote) -> None:
         """Only one of its users may call this. It then takes no new one."""
         with self._dropped:
-            self._broken.add(remote.name)
+            self._broken_at.setdefault(remote.name, time.monotonic())
 
     def disconnect(self, remote: Remote) -> None:
         with self._dropped:
@@ -104,7 +105,7 @@ class Transport:
                 # NIXL raises if it no longer knows the peer.
                 with contextlib.suppress(Exception):
                     self._agent.invalidateRemoteMD(remote.name)
-                self._broken.discard(remote.name)
+                self._broken_at.pop(remote.name, None)
                 self._dropped.notify_all()
 
     def _descriptors(self, addresses: Ints, sizes: Ints, memory_type: str, device: int) -> Any:

@@ -167,7 +167,7 @@ def tcp_connections():
 def test_no_load_inherits_a_broken_connection_from_one_that_still_holds_it(stack, monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
     others = tcp_connections()
-    decode, prefill = Decode(stack, Shape()), Prefill(stack, Shape())
+    decode, prefill = Decode(stack, Shape(), peer_timeout_seconds=60), Prefill(stack, Shape())
     peers, transport = decode.loader._peers, decode.loader._transport
     assert decode.loads_exactly(prefill)
     held = peers.acquire(prefill.ticket)
@@ -177,7 +177,8 @@ def test_no_load_inherits_a_broken_connection_from_one_that_still_holds_it(stack
     assert decode.load(prefill.ticket).failure.cause is Cause.TRANSPORT
 
     with monkeypatch.context() as patch:
-        patch.setattr(peers, "_patience", 0.01)
+        (name,) = transport._broken_at
+        patch.setitem(transport._broken_at, name, transport._broken_at[name] - 60)
         report = decode.load(prefill.ticket)
     assert report.num_bytes == 0 and "earlier loads still hold it" in report.failure.message
 
