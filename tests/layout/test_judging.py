@@ -161,7 +161,17 @@ def nixl_push(must_match=None, **options):
         ({"connector": PUSH}, {"block": 128}, "Blocks must be equal"),
         ({"tp": 2}, {"tp": 3}, "Neither TP divides"),
         ({"family": None}, {"family": None, "tp": 8}, "D's TP exceeds"),
+        (
+            {"family": None, "connector": nixl_push(host_buffer=True)},
+            {"family": None, "tp": 8},
+            "D's TP exceeds",
+        ),
         ({}, {"memory_order": "LBNHC"}, "The memory order is"),
+        (
+            {"connector": nixl_push(enable_permute_local_kv=True)},
+            {"memory_order": "LBNHC"},
+            "The memory order is",
+        ),
         ({"memory_order": "LBNHC"}, {"memory_order": "LBNHC", "tp": 2}, "head-major"),
         ({}, {"connector": nixl_push({"model": "other"})}, "model is absent on P"),
         ({}, {"backend": "B", "connector": nixl_push(enforce_handshake_compat=False)}, "backend"),
@@ -174,6 +184,13 @@ def test_what_nixl_refuses_when_it_pushes(prefill, decode, reason):
         "impossible",
     )
     assert reason in " ".join(report.evidence["transfer"]["reasons"])
+
+
+@pytest.mark.parametrize("connector", [NIXL, nixl_push()])
+def test_nixl_refuses_groups_in_another_order(connector):
+    prefill = made_up_plan(connector=connector)
+    decode = msgspec.structs.replace(prefill, groups=prefill.groups[::-1])
+    assert "into different groups" in report_of(prefill, decode).summary
 
 
 @pytest.mark.parametrize(

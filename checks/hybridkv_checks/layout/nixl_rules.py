@@ -36,6 +36,11 @@ def _tp_refusals(prefill: CachePlan, decode: CachePlan) -> Iterator[str]:
         yield f"Neither TP divides the other: {prefill.tp} on P and {decode.tp} on D."
 
 
+def _group_refusals(prefill: CachePlan, decode: CachePlan) -> Iterator[str]:
+    if [group.layers for group in prefill.groups] != [group.layers for group in decode.groups]:
+        yield "P and D put their layers into different groups."
+
+
 def _is_mla(plan: CachePlan) -> bool:
     return any(page.family == "MLA" for _, page in plan.pages)
 
@@ -69,8 +74,8 @@ def pull_refusals(
             f"A block is {p_block // p_kernel} kernel blocks on P and {d_block // d_kernel} on D, "
             "which needs --no-enable-prefix-caching on D."
         )
-    if families and [g.layers for g in prefill.groups] != [g.layers for g in decode.groups]:
-        yield "P and D put their layers into different groups."
+    if families:
+        yield from _group_refusals(prefill, decode)
 
     orders = (prefill.memory_order, decode.memory_order)
     permutes = ours.options["enable_permute_local_kv"] and orders == ("LBHNC", "LBNHC")
@@ -97,12 +102,14 @@ def push_refusals(
     if blocks[0] != blocks[1]:
         sizes = (f"{block:,} tokens in kernel blocks of {kernel:,}" for block, kernel in blocks)
         yield "Blocks must be equal, and they are {} on P and {} on D.".format(*sizes)
-    if not is_told or _is_mla(decode) or any(it.options["host_buffer"] for it in (theirs, ours)):
+    yield from _group_refusals(prefill, decode)
+    if _is_mla(decode):
         return
     d_has_copies = decode.tp > decode.kv_heads
     if decode.tp > prefill.tp and d_has_copies and not recurrent_families(decode):
         yield f"D's TP exceeds both P's and the number of KV heads, {decode.kv_heads}."
-    if theirs.options["enable_permute_local_kv"]:
+    # enable_permute_local_kv excuses nothing: it is a step of D's, and only P's handshake sets it.
+    if not is_told or any(it.options["host_buffer"] for it in (theirs, ours)):
         return
     orders = (prefill.memory_order, decode.memory_order)
     if orders[0] != orders[1]:
