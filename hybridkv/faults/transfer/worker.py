@@ -186,9 +186,9 @@ def _lose_the_connection(release: Mechanism, peers: Peers, peer: Peer) -> None:
 
 
 @breaks(Peers, "forget", "stale-peer")
-def _never_shake_hands_again(forget: Mechanism, *args: Any) -> None:
+def _never_shake_hands_again(forget: Mechanism, *args: Any, **kwargs: Any) -> None:
     if not is_unguarded():
-        forget(*args)
+        forget(*args, **kwargs)
 
 
 @breaks(HybridKVConnector, "bind_connector_metadata", "push-before-final", "prefill")
