@@ -29,6 +29,21 @@ def test_a_transport_that_ucx_lacks_is_blamed_on_its_variable(monkeypatch):
     assert "UCX_TLS" in report.findings[0].hint
 
 
+@pytest.mark.parametrize(
+    ("crash", "expected"),
+    [
+        ("atexit.register(os.abort)", "pass"),
+        ("Transport.close = lambda _: os.abort()", "fail"),
+    ],
+    ids=["in an exit handler", "in NIXL's clean-up"],
+)
+def test_only_a_crash_before_the_trial_is_over_counts(crash, expected, tmp_path, monkeypatch):
+    imports = "import atexit, os\nfrom hybridkv.connector.transport import Transport\n"
+    (tmp_path / "sitecustomize.py").write_text(imports + crash)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert outcome(run_doctor(only=["nixl"], device="cpu"))[0] == expected
+
+
 @on_host
 def test_a_read_that_moves_nothing_fails():
     import torch

@@ -1,6 +1,7 @@
 """A process in which one NIXL agent reads another's memory, as the bundled connector does."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -42,3 +43,5 @@ def read_over_loopback(device: torch.device) -> dict[str, int]:
 if __name__ == "__main__":
     result = read_over_loopback(torch.device(sys.argv[2], 0))
     Path(sys.argv[1]).write_text(json.dumps(result))
+    # Where RDMA drivers are installed, NIXL's libnl and the system's crash in their exit handlers.
+    os._exit(0)
