@@ -11,6 +11,7 @@ from vllm.v1.kv_cache_interface import MambaSpec
 
 from hybridkv.connector.addresses import Part, conv_parts, dtype_name, shard, ssm_part
 from hybridkv.connector.families import family_of
+from hybridkv.vllm_names import state_alignment
 
 
 def opaque_terms(mixer: Any, spec: MambaSpec, tp: int) -> str | None:
@@ -32,7 +33,7 @@ def _places(spec: MambaSpec) -> list[tuple[int, int]]:
     for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True):
         size = prod(shape) * dtype.itemsize
         places.append((offset, size))
-        offset += size + -size % spec.state_alignment
+        offset += size + -size % state_alignment(spec)
     return places
 
 

@@ -19,6 +19,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.utils import select_common_block_size
 
 from hybridkv.probe.cache_plan import Page, PagePart
+from hybridkv.vllm_names import state_alignment
 
 # These keep K and then V in the last axis. Others pack the same shape differently.
 _K_THEN_V = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN")
@@ -184,7 +185,7 @@ def _state_tensors(spec: MambaSpec) -> list[PagePart]:
             for axis, size in enumerate(shape)
         }
         parts.append(_part(f"state{index}", dtype, axes, offset))
-        offset += parts[-1].bytes + -parts[-1].bytes % spec.state_alignment
+        offset += parts[-1].bytes + -parts[-1].bytes % state_alignment(spec)
     return parts
 
 

@@ -13,6 +13,9 @@ from hybridkv.probe.samples.core import serve_sample_calls
 from hybridkv.probe.samples.sampler import Sampler
 from hybridkv.probe.tables.core import serve_table_calls
 from hybridkv.probe.watch import Watch, watch_of
+from hybridkv.vllm_names import CHUNK_LIMITERS, spelling
+
+_CHUNK_LIMITER = spelling(Scheduler, CHUNK_LIMITERS)
 
 
 class ProbeScheduler(Scheduler):
@@ -114,17 +117,18 @@ class ProbeScheduler(Scheduler):
             ],
         )
 
-    def _reserve_prefill_lookahead(
-        self, request: Any, num_computed_tokens: int, num_new_tokens: int
-    ) -> int:
+    def _limit_chunk(self, request: Any, num_computed_tokens: int, num_new_tokens: int) -> int:
         """vLLM's last word on a chunk's length, for running and for waiting requests alike."""
-        length = super()._reserve_prefill_lookahead(request, num_computed_tokens, num_new_tokens)
+        length = getattr(super(), _CHUNK_LIMITER)(request, num_computed_tokens, num_new_tokens)
         # A cut comes last: vLLM would shrink a chunk that ends near the prompt's end to nothing.
         is_prefill = length > 1 and num_computed_tokens < request.num_prompt_tokens - 1
         if is_prefill and (watch := watch_of(request.sampling_params)):
             ahead = [cut - num_computed_tokens for cut in watch.cuts if cut > num_computed_tokens]
             length = min([length, *ahead])
         return int(length)
+
+
+setattr(ProbeScheduler, _CHUNK_LIMITER, ProbeScheduler._limit_chunk)
 
 
 class _AsyncProbeScheduler(ProbeScheduler, AsyncScheduler):

@@ -25,13 +25,14 @@ from hybridkv.probe.samples.digester import Digester
 from hybridkv.probe.settings import SCHEDULER_CLASS
 from hybridkv.probe.tables.calls import Refusal
 from hybridkv.probe.tables.tracer import Tracer
+from hybridkv.vllm_names import CHUNK_LIMITERS, spelling
 
 _PARALLELISM = {
     "pipeline_parallel_size": "pipeline parallelism",
     "decode_context_parallel_size": "context parallelism",
     "prefill_context_parallel_size": "context parallelism",
 }
-_SCHEDULER_INTERNALS = ("_connector_finished", "_reserve_prefill_lookahead")
+_SCHEDULER_INTERNALS = ("_connector_finished", spelling(Scheduler, CHUNK_LIMITERS))
 _RUNNER_INTERNALS = ("block_tables", "execute_model_state", "kv_caches_by_layer", "kv_connector")
 
 

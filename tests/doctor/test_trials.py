@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from hybridkv.vllm_names import CHUNK_LIMITERS, spelling
 from hybridkv_checks.doctor.run import run_doctor
 from hybridkv_checks.doctor.trials import judge_internals, judge_nixl
 from tests.doctor.stand_ins import outcome
@@ -62,7 +63,8 @@ def test_internals_that_vllm_has_lost_are_named():
 
     from hybridkv_checks.doctor.internals_trial import survey
 
-    del kv_transfer.KVCacheAccess, Scheduler._reserve_prefill_lookahead
+    del kv_transfer.KVCacheAccess
+    delattr(Scheduler, spelling(Scheduler, CHUNK_LIMITERS))
     connector, probe, *_ = judge_internals(finished(survey("cpu"))).findings
     assert (connector.severity, probe.severity) == ("error", "error")
     assert "cannot import name 'KVCacheAccess'" in connector.details[0]

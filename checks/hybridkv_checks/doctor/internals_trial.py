@@ -13,15 +13,17 @@ from pathlib import Path
 from typing import Any
 
 import hybridkv
+from hybridkv.vllm_names import CHUNK_LIMITERS, spelling
 
 _IMPORTS_VLLM = re.compile(r"^(from|import) vllm\b", re.MULTILINE)
 # What the probe wraps or reads on live objects, where no import would notice its absence.
-_ATTRIBUTES = {
+# A tuple holds one attribute's names in different releases.
+_ATTRIBUTES: dict[str, tuple[str | tuple[str, ...], ...]] = {
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": (
         *("execute_model", "sample_tokens", "execute_model_state"),
         *("block_tables", "kv_caches_by_layer", "kv_connector"),
     ),
-    "vllm.v1.core.sched.scheduler:Scheduler": ("_reserve_prefill_lookahead",),
+    "vllm.v1.core.sched.scheduler:Scheduler": (CHUNK_LIMITERS,),
     "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1": (
         "get_transfer_results",
     ),
@@ -67,7 +69,8 @@ def _missing_attributes() -> Iterator[str]:
         except (ImportError, AttributeError):
             yield f"There is no {target}"
             continue
-        for name in names:
+        for entry in names:
+            name = entry if isinstance(entry, str) else spelling(owner, entry)
             if not (hasattr(owner, name) or _assigns(owner, name)):
                 yield f"{owner.__name__} has no {name}"
 

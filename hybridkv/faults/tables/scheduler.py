@@ -103,6 +103,15 @@ def _end_chunks_anywhere(original: Any, self: Any, request: Any, tokens: int, *_
     return tokens
 
 
-@breaks(MambaManager, "_record_mid_block_states", "state-wrong-position")
-def _take_every_state_for_a_boundary(original: Any, self: Any, *_: Any) -> None:
-    """With nothing recorded, nothing keeps a mid-block state out of the prefix cache."""
+# vLLM 0.35 records mid-block states in a method of their own, and 0.36 beside its checkpoints.
+if hasattr(MambaManager, "_record_mid_block_states"):
+
+    @breaks(MambaManager, "_record_mid_block_states", "state-wrong-position")
+    def _take_every_state_for_a_boundary(original: Any, self: Any, *_: Any) -> None:
+        """With nothing recorded, nothing keeps a mid-block state out of the prefix cache."""
+
+else:
+
+    @breaks(MambaManager, "prepare_prefill_checkpoint", "state-wrong-position")
+    def _prepare_nothing(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        """The same, and the chunk leaves no checkpoint."""
