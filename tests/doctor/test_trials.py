@@ -69,3 +69,18 @@ def test_internals_that_vllm_has_lost_are_named():
     assert (connector.severity, probe.severity) == ("error", "error")
     assert "cannot import name 'KVCacheAccess'" in connector.details[0]
     assert probe.details == ["Scheduler has no _reserve_prefill_lookahead"]
+
+
+@on_host
+def test_internals_that_one_command_needs_are_a_warning():
+    from vllm.model_executor.layers.mamba import checkpoint
+    from vllm.v1.core import kv_cache_planning
+
+    from hybridkv_checks.doctor.internals_trial import survey
+
+    vars(kv_cache_planning).pop("get_kv_cache_configs", None)
+    checkpoint.MambaPrefillCheckpointMetadata = type("Metadata", (), {})
+    layout, scan = judge_internals(finished(survey("cpu"))).findings
+    assert (layout.severity, scan.severity) == ("warning", "warning")
+    assert layout.details == ["vllm.v1.core.kv_cache_planning has no get_kv_cache_configs"]
+    assert scan.details == ["Metadata has no request_rows"]

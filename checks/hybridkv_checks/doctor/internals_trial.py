@@ -16,9 +16,10 @@ import hybridkv
 from hybridkv.vllm_names import CHUNK_LIMITERS, spelling
 
 _IMPORTS_VLLM = re.compile(r"^(from|import) vllm\b", re.MULTILINE)
+# By owner. An inner tuple holds one attribute's names in different releases.
+_Attributes = dict[str, tuple[str | tuple[str, ...], ...]]
 # What the probe wraps or reads on live objects, where no import would notice its absence.
-# A tuple holds one attribute's names in different releases.
-_ATTRIBUTES: dict[str, tuple[str | tuple[str, ...], ...]] = {
+_ATTRIBUTES: _Attributes = {
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": (
         *("execute_model", "sample_tokens", "execute_model_state"),
         *("block_tables", "kv_caches_by_layer", "kv_connector"),
@@ -27,6 +28,14 @@ _ATTRIBUTES: dict[str, tuple[str | tuple[str, ...], ...]] = {
     "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1": (
         "get_transfer_results",
     ),
+}
+_COMMAND_ATTRIBUTES: dict[str, _Attributes] = {
+    "layout": {"vllm.v1.core.kv_cache_planning": ("get_kv_cache_configs",)},
+    "scan-tables": {
+        "vllm.model_executor.layers.mamba.checkpoint:MambaPrefillCheckpointMetadata": (
+            "request_rows",
+        )
+    },
 }
 
 
@@ -44,7 +53,9 @@ def survey(device: str) -> dict[str, Any]:
             except Exception as error:
                 problems[area].append(f"{type(error).__name__}: {error}")
     if not problems["probe"]:
-        problems["probe"] += _missing_attributes()
+        problems["probe"] += _missing_attributes(_ATTRIBUTES)
+        for command, attributes in _COMMAND_ATTRIBUTES.items():
+            problems[command] = list(_missing_attributes(attributes))
     if not problems["connector"]:
         connector = pkgutil.resolve_name("hybridkv.connector:HybridKVConnector")
         problems["connector"] += [
@@ -62,8 +73,8 @@ def _modules_of(area: str) -> list[str]:
     return sorted(modules, key=lambda name: (name != "hybridkv.host.worker", name))
 
 
-def _missing_attributes() -> Iterator[str]:
-    for target, names in _ATTRIBUTES.items():
+def _missing_attributes(attributes: _Attributes) -> Iterator[str]:
+    for target, names in attributes.items():
         try:
             owner = pkgutil.resolve_name(target)
         except (ImportError, AttributeError):
@@ -75,8 +86,9 @@ def _missing_attributes() -> Iterator[str]:
                 yield f"{owner.__name__} has no {name}"
 
 
-def _assigns(owner: type, name: str) -> bool:
-    ours = (base for base in owner.__mro__ if base.__module__.startswith("vllm."))
+def _assigns(owner: object, name: str) -> bool:
+    bases = getattr(owner, "__mro__", ())
+    ours = (base for base in bases if base.__module__.startswith("vllm."))
     sources = (inspect.getsource(sys.modules[base.__module__]) for base in ours)
     return any(re.search(rf"\bself\.{name}\b *(:|=[^=])", source) for source in sources)
 

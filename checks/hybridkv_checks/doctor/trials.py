@@ -25,7 +25,10 @@ _NEEDED_FOR = {
     "probe": "The probe, which every check uses,",
     "host": "The CPU platform",
     "faults": "selftest",
+    "layout": "layout, without running engines,",
+    "scan-tables": "scan-tables, on recurrent layers,",
 }
+_ONE_COMMAND = ("faults", "layout", "scan-tables")
 
 
 class Trial:
@@ -103,7 +106,7 @@ def judge_internals(trial: Trial) -> Outcome:
     outcome.summary = f"{counted(result['modules'], 'module')} of hybridkv fit this vLLM"
     for area, problems in result["problems"].items():
         outcome.add(
-            "warning" if area == "faults" else "error",
+            "warning" if area in _ONE_COMMAND else "error",
             f"{_NEEDED_FOR[area]} needs internals that this vLLM lacks.",
             hint,
             code="vllm-internals-missing",
