@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from hybridkv.compat.releases import is_tested
 from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv.faults.switch import planted_in
 from hybridkv.launch import Attached, Deployment, Pair, PairConfig, PairPlan
@@ -19,7 +20,6 @@ from hybridkv.launch.connector_table import connector_name
 from hybridkv.launch.engine import SECRET_FLAGS
 from hybridkv.launch.flags import Flags
 from hybridkv.launch.models import TOY_PREFIX
-from hybridkv.launch.plan import is_tested_vllm
 from hybridkv.launch.secrecy import masked_words
 from hybridkv_checks.text_files import read_text
 from hybridkv_checks.wording import listed
@@ -204,7 +204,7 @@ def attached_environment(attached: Attached) -> dict[str, Any]:
         "device": named(found.device for found in facts.values()),
         "kernels": named(found.kernels for found in facts.values()),
         "vllm": named(sorted(filter(None, versions))),
-        "vllm_tested": all(version and is_tested_vllm(version) for version in versions),
+        "vllm_tested": all(map(is_tested, versions)),
         **_by_role({name: {"tp": f.tp, "flags": f.flags} for name, f in facts.items()}),
         **({"draft_models": drafters} if drafters else {}),
     }

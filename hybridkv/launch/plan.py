@@ -1,16 +1,15 @@
 """Turn a `PairConfig` into exact commands, refusing whatever is already known to fail."""
 
-import importlib.metadata
 import json
 import math
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from hybridkv.errors import EngineError, HybridKVError, UsageError
+from hybridkv.compat.releases import installed_vllm, is_tested, refuse_if_too_old
+from hybridkv.errors import EngineError, UsageError
 from hybridkv.host import host_environment, platform_plugin
 from hybridkv.launch import connector_limits, connectors, devices
 from hybridkv.launch.command import Command
@@ -30,7 +29,6 @@ from hybridkv.launch.network import network_environment, own_address
 from hybridkv.launch.ports import Port, claim_ports
 from hybridkv.probe.settings import TOKEN_VARIABLE, probe_environment, probe_flags
 
-TESTED_VLLM = (0, 35)
 # Two of these leave room on one GPU for both CUDA contexts.
 _SHARED_GPU_MEMORY = "0.4"
 _MEMORY_FLAG = "--gpu-memory-utilization"
@@ -61,8 +59,8 @@ class PairPlan:
 
     @property
     def vllm_is_tested(self) -> bool:
-        """Whether the installed vLLM is the release that hybridkv is tested with."""
-        return is_tested_vllm(self.vllm_version)
+        """Whether the installed vLLM is a release that hybridkv is tested with."""
+        return is_tested(self.vllm_version)
 
     @property
     def commands(self) -> tuple[Command, ...]:
@@ -152,6 +150,7 @@ def plan_pair(config: PairConfig) -> PairPlan:
     Raises `UsageError` for bad input. For a hub model, config.json is fetched unless cached.
     """
     vllm_version = installed_vllm()
+    refuse_if_too_old(vllm_version)
     names = config.engines
     given = {name: user_flags(config, name) for name in names}
     model = find_model(config.model, given[names[0]])
@@ -208,23 +207,8 @@ def plan_pair(config: PairConfig) -> PairPlan:
         tp=tp,
         _engines=engines,
         _ports=_choose_ports(config, engines),
-        _limits=connector_limits.limits_of(model, engines.values(), is_tested_vllm(vllm_version)),
+        _limits=connector_limits.limits_of(model, engines.values(), is_tested(vllm_version)),
     )
-
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
-
-
-def is_tested_vllm(version: str) -> bool:
-    return _release(version) == TESTED_VLLM and "dev" not in version
-
-
-def installed_vllm() -> str:
-    try:
-        return importlib.metadata.version("vllm")
-    except importlib.metadata.PackageNotFoundError:
-        raise HybridKVError("vLLM is not installed.", "Run `pip install vllm`.") from None
 
 
 def _assign_gpus(config: PairConfig, flags: Mapping[str, Flags]) -> dict[str, list[str]]:

@@ -34,7 +34,7 @@ def examine(part, **options):
         ({"lm-eval": None}, ("pass", "versions: package-missing")),
         ({"vllm": "0.34.2"}, ("fail", "versions: vllm-too-old")),
         ({"vllm": "0.1.dev1+gabc"}, ("pass", "versions: version-untested")),
-        ({"vllm": "0.36.0"}, ("pass", "versions: version-untested")),
+        ({"vllm": "0.37.0"}, ("pass", "versions: version-untested")),
         ({"nixl": "0.9.0"}, ("pass", "versions: version-untested")),
         ({"transformers": "4.57.0"}, ("pass", "versions: version-conflict")),
     ],

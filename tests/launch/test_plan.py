@@ -153,7 +153,8 @@ def test_engines_share_imports_only_where_that_changes_nothing(plan_for, decode_
 
 
 @pytest.mark.parametrize(
-    ("version", "tested"), [("0.35.1+cu130", True), ("0.36.0", False), ("0.35.1.dev7+gabc", False)]
+    ("version", "tested"),
+    [("0.35.1+cu130", True), ("0.36.0", True), ("0.37.0", False), ("0.35.1.dev7+gabc", False)],
 )
 def test_another_vllm_is_marked_untested(plan_for, monkeypatch, version, tested):
     monkeypatch.setattr(importlib.metadata, "version", lambda name: version)

@@ -14,8 +14,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from hybridkv import plugins
+from hybridkv.compat.releases import OLDEST
 from hybridkv.faults import plugin
-from hybridkv.launch.plan import TESTED_VLLM
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -47,7 +47,7 @@ def test_the_only_bound_on_what_an_engine_imports_is_the_oldest_usable_vllm():
     engine = {"vllm", "torch", "transformers", "triton", "nixl"}
     direct = {canonicalize_name(need.name) for need in requirements_of(Requirement("vllm"))}
     bounded = [str(r) for r in OURS if r.specifier and canonicalize_name(r.name) in engine | direct]
-    assert bounded == ["vllm>={}.{}".format(*TESTED_VLLM)]
+    assert bounded == [f"vllm>={OLDEST}"]
 
     # Nor does anything that hybridkv brings along. What vLLM itself needs is there already.
     waiting, seen = list(OURS), set()

@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
+from hybridkv.compat.releases import is_tested
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.launch.attach import attach, endpoints_of, token_of
 from hybridkv.launch.config import LOOPBACK
 from hybridkv.launch.deployment import Endpoint
-from hybridkv.launch.plan import is_tested_vllm
 from hybridkv_checks.doctor import PARTS, machine
 from hybridkv_checks.doctor.agreement import check_agreement
 from hybridkv_checks.doctor.outcome import Outcome
@@ -116,7 +116,7 @@ def _report(outcomes: list[Outcome], device: str | None) -> Report:
     checks = [outcome.check() for outcome in outcomes]
     environment = base_environment()
     if device and (vllm := installed("vllm")):
-        environment |= {"device": device, "vllm": vllm, "vllm_tested": is_tested_vllm(vllm)}
+        environment |= {"device": device, "vllm": vllm, "vllm_tested": is_tested(vllm)}
     passed = f"{counted(sum(check.status == 'pass' for check in checks), 'check')} passed"
     if findings:
         passed += f", with {counted(len(findings), 'warning')}"

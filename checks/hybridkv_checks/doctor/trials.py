@@ -11,9 +11,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from hybridkv.compat.releases import INSTALL_HINT
 from hybridkv.host import host_environment
 from hybridkv.launch.network import network_environment
-from hybridkv.launch.plan import TESTED_VLLM
 from hybridkv_checks.doctor.outcome import Outcome
 from hybridkv_checks.wording import counted
 
@@ -96,8 +96,7 @@ def judge_nixl(trial: Trial) -> Outcome:
 
 def judge_internals(trial: Trial) -> Outcome:
     outcome = Outcome("internals")
-    tested = ".".join(map(str, TESTED_VLLM))
-    hint = f"Install the tested vLLM in a new environment: `pip install 'vllm=={tested}.*'`."
+    hint = INSTALL_HINT
     result, failure = trial.finish()
     if not result:
         message = f"vLLM does not load: {failure}."

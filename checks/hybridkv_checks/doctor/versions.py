@@ -9,10 +9,10 @@ import sys
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
+from hybridkv.compat.releases import SUPPORTED_TEXT, is_tested, refuse_if_too_old
 from hybridkv.errors import HybridKVError
 from hybridkv.launch.connector_limits import check_mooncake_installed
 from hybridkv.launch.engine import program
-from hybridkv.launch.plan import TESTED_VLLM, is_tested_vllm
 from hybridkv_checks.doctor.outcome import Outcome
 
 TESTED = {"nixl": "1.5.1", "vllm-router": "0.1.17", "lm-eval": "0.4.13"}
@@ -82,24 +82,20 @@ def _release(version: str) -> tuple[int, ...]:
 
 
 def _judge_vllm(outcome: Outcome, present: dict[str, str]) -> None:
-    version, tested = present["vllm"], ".".join(map(str, TESTED_VLLM))
-    install = f"run `pip install 'vllm=={tested}.*'`, best in an environment of its own"
-    # A build from a clone without tags calls itself 0.1.dev1, however new it is.
-    if (0, 2) <= _release(version) < TESTED_VLLM and "dev" not in version:
-        outcome.add(
-            "error",
-            f"vLLM is {version}, and hybridkv needs {tested} or later.",
-            f"To upgrade, {install}.",
-            code="vllm-too-old",
-        )
-    elif not is_tested_vllm(version):
-        outcome.add(
-            "warning",
-            f"vLLM is {version}, and hybridkv is tested with {tested}.",
-            f"`hybridkv selftest` shows whether the checks work with it. If not, {install}.",
-            code="version-untested",
-            package="vllm",
-        )
+    version = present["vllm"]
+    try:
+        refuse_if_too_old(version)
+    except HybridKVError as refusal:
+        outcome.add("error", refusal.message, refusal.hint, code="vllm-too-old")
+    else:
+        if not is_tested(version):
+            outcome.add(
+                "warning",
+                f"vLLM is {version}, and hybridkv is tested with {SUPPORTED_TEXT}.",
+                "`hybridkv selftest` shows whether the checks work with it.",
+                code="version-untested",
+                package="vllm",
+            )
     for need in map(Requirement, importlib.metadata.requires("vllm") or ()):
         have = present.get(need.name)
         applies = have and _release(have) and (not need.marker or need.marker.evaluate())

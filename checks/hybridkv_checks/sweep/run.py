@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from hybridkv.compat.releases import installed_vllm, is_tested
 from hybridkv.faults.switch import planted_in
 from hybridkv.launch.models import TOY_PREFIX
-from hybridkv.launch.plan import installed_vllm, is_tested_vllm
 from hybridkv_checks.report import Report, attached_environment, base_environment
 from hybridkv_checks.sweep.baselines import Baselines
 from hybridkv_checks.sweep.exam import Exam
@@ -116,7 +116,7 @@ def sweep_environment(plan: SweepPlan) -> dict[str, Any]:
         "stand_ins": {r.stands_in_for: r.row.config.model for r in plan.rows if r.stands_in_for},
         "planted": next(filter(None, map(planted_in, configs)), None),
         "vllm": installed_vllm(),
-        "vllm_tested": is_tested_vllm(installed_vllm()),
+        "vllm_tested": is_tested(installed_vllm()),
         "lm_eval": importlib.metadata.version("lm-eval"),
         "rows": {row.row.name: row.settings() | {"task": plan.task} for row in plan.rows},
     }
