@@ -40,7 +40,7 @@ def examine(part, **options):
     ],
 )
 def test_versions(monkeypatch, changed, expected):
-    installed, changed = versions.installed, {"vllm": "0.35.0"} | changed
+    installed = versions.installed
     monkeypatch.setattr(versions, "installed", lambda name: changed.get(name, installed(name)))
     assert examine("versions") == expected
 
