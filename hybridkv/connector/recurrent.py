@@ -9,9 +9,9 @@ from vllm.model_executor.layers.mamba.mamba_utils import (
 )
 from vllm.v1.kv_cache_interface import MambaSpec
 
+from hybridkv.compat.differences import state_offsets
 from hybridkv.connector.addresses import Part, conv_parts, dtype_name, shard, ssm_part
 from hybridkv.connector.families import family_of
-from hybridkv.vllm_names import state_alignment
 
 
 def opaque_terms(mixer: Any, spec: MambaSpec, tp: int) -> str | None:
@@ -29,12 +29,8 @@ def parts(mixer: Any, spec: MambaSpec, rank: int, tp: int) -> tuple[Part, ...]:
 
 def _places(spec: MambaSpec) -> list[tuple[int, int]]:
     """Each state tensor's offset in the page, and its bytes."""
-    places, offset = [], 0
-    for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True):
-        size = prod(shape) * dtype.itemsize
-        places.append((offset, size))
-        offset += size + -size % state_alignment(spec)
-    return places
+    tensors = zip(state_offsets(spec), spec.shapes, spec.dtypes, strict=True)
+    return [(offset, prod(shape) * dtype.itemsize) for offset, shape, dtype in tensors]
 
 
 def _split(mixer: Any, spec: MambaSpec, rank: int, tp: int) -> tuple[Part, ...] | None:

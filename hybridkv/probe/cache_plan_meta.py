@@ -1,6 +1,6 @@
 """Has vLLM plan an engine's cache, from a model built on the meta device.
 
-The steps and their order are those of `EngineCore._initialize_kv_caches`.
+The engine core's own start-up does the planning, with a worker that allocates nothing.
 """
 
 import re
@@ -16,11 +16,11 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
-from vllm.v1.core import kv_cache_planning as planning
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor.abstract import Executor
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.utils import AttentionGroup, prepare_kernel_block_sizes
-from vllm.v1.worker.worker_base import get_current_attn_backends, get_supported_kv_cache_layouts
+from vllm.v1.worker.worker_base import WorkerBase
 
 from hybridkv.probe.cache_plan import CachePlan
 from hybridkv.probe.cache_plan_platform import NothingOnTheGpu, become_rank_zero, unquantize_weights
@@ -91,19 +91,50 @@ def _build(config: Any, model_config: Any) -> None:
         initialize_model(config, model_config=model_config)
 
 
+class _Planned(Exception):
+    """Ends the engine core's start-up at the point where the cache would be allocated."""
+
+    def __init__(self, cache: Any) -> None:
+        self.cache = cache
+
+
+class _WeightlessWorker(WorkerBase):
+    def get_kv_cache_layer_configs(self) -> Any:
+        return get_kv_cache_layer_configs(self.vllm_config)
+
+    def extensible_kv_cache_unsupported_reason(self) -> None:
+        """Such a cache has the same pages, and only settles their number later."""
+
+    def determine_available_memory(self) -> int:
+        return self.cache_config.kv_cache_memory_bytes or _AMPLE_MEMORY
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        """The worker shares the core's config, which has the new length already."""
+
+    def initialize_from_config(self, caches: list[Any]) -> None:
+        raise _Planned(caches[0])
+
+
+class _WeightlessExecutor(Executor):
+    def _init_executor(self) -> None:
+        self._worker = _WeightlessWorker(self.vllm_config, 0, 0, "")
+
+    def collective_rpc(
+        self, method: str, timeout: Any = None, args: Any = (), kwargs: Any = None, **_: Any
+    ) -> list[Any]:
+        return [getattr(self._worker, method)(*args, **kwargs or {})]
+
+    def check_health(self) -> None: ...
+
+
 def _plan(config: Any) -> Any:
-    layers = get_kv_cache_layer_configs(config)
-    if size := planning.resolve_mamba_block_size(config, [layers]):
-        config.cache_config.mamba_block_size = size
-        layers = get_kv_cache_layer_configs(config)
-    layouts = get_supported_kv_cache_layouts(get_current_attn_backends(config))
-    layout = resolve_kv_cache_layout(config, [[one.name for one in layouts]], layers.values())
-    groups = planning.get_global_kv_cache_groups(config, [layers])
-    memory = config.cache_config.kv_cache_memory_bytes or _AMPLE_MEMORY
-    (cache,) = planning.get_kv_cache_configs(config, [layers], [memory], groups)
-    cache.kv_cache_layout = layout.name
-    cache.pipeline_stages = planning.get_pipeline_stages(config, [cache])
-    return cache
+    core = EngineCore.__new__(EngineCore)
+    core.vllm_config, core.model_executor = config, _WeightlessExecutor(config)
+    try:
+        core._initialize_kv_caches(config)
+    except _Planned as planned:
+        return planned.cache
+    raise RuntimeError("vLLM's engine core started without allocating a cache.")
 
 
 def _kernel_block_sizes(config: Any, cache: Any) -> list[int]:

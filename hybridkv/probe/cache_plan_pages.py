@@ -18,8 +18,8 @@ from vllm.v1.kv_cache_interface import (
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.worker.utils import select_common_block_size
 
+from hybridkv.compat.differences import state_offsets
 from hybridkv.probe.cache_plan import Page, PagePart
-from hybridkv.vllm_names import state_alignment
 
 # These keep K and then V in the last axis. Others pack the same shape differently.
 _K_THEN_V = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN")
@@ -177,15 +177,14 @@ def _total_heads(config: Any, layer: Any, spec: AttentionSpec) -> int:
 
 
 def _state_tensors(spec: MambaSpec) -> list[PagePart]:
-    """As `MambaBase.bind_kv_cache` cuts them from the page."""
-    parts, offset = [], 0
-    for index, (shape, dtype) in enumerate(zip(spec.shapes, spec.dtypes, strict=True)):
+    parts = []
+    tensors = zip(state_offsets(spec), spec.shapes, spec.dtypes, strict=True)
+    for index, (offset, shape, dtype) in enumerate(tensors):
         axes = {
             f"axis {axis}": (size, prod(shape[axis + 1 :]) * dtype.itemsize)
             for axis, size in enumerate(shape)
         }
         parts.append(_part(f"state{index}", dtype, axes, offset))
-        offset += parts[-1].bytes + -parts[-1].bytes % state_alignment(spec)
     return parts
 
 

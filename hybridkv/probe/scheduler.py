@@ -6,6 +6,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
+from hybridkv.compat.differences import chunk_limiter
 from hybridkv.probe.members import loads_from_a_cache
 from hybridkv.probe.messages import Load
 from hybridkv.probe.port import serve_own_port
@@ -13,9 +14,8 @@ from hybridkv.probe.samples.core import serve_sample_calls
 from hybridkv.probe.samples.sampler import Sampler
 from hybridkv.probe.tables.core import serve_table_calls
 from hybridkv.probe.watch import Watch, watch_of
-from hybridkv.vllm_names import CHUNK_LIMITERS, spelling
 
-_CHUNK_LIMITER = spelling(Scheduler, CHUNK_LIMITERS)
+_CHUNK_LIMITER = chunk_limiter(Scheduler)
 
 
 class ProbeScheduler(Scheduler):

@@ -7,6 +7,7 @@ from vllm.distributed import get_tensor_model_parallel_rank, get_tp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from hybridkv.compat.differences import chunk_limiter
 from hybridkv.probe.cache_plan_reader import describe_running
 from hybridkv.probe.facts import DescribeEngine, describe_engine
 from hybridkv.probe.hooks import install_hooks
@@ -25,14 +26,13 @@ from hybridkv.probe.samples.digester import Digester
 from hybridkv.probe.settings import SCHEDULER_CLASS
 from hybridkv.probe.tables.calls import Refusal
 from hybridkv.probe.tables.tracer import Tracer
-from hybridkv.vllm_names import CHUNK_LIMITERS, spelling
 
 _PARALLELISM = {
     "pipeline_parallel_size": "pipeline parallelism",
     "decode_context_parallel_size": "context parallelism",
     "prefill_context_parallel_size": "context parallelism",
 }
-_SCHEDULER_INTERNALS = ("_connector_finished", spelling(Scheduler, CHUNK_LIMITERS))
+_SCHEDULER_INTERNALS = ("_connector_finished", chunk_limiter(Scheduler))
 _RUNNER_INTERNALS = ("block_tables", "execute_model_state", "kv_caches_by_layer", "kv_connector")
 
 

@@ -6,6 +6,7 @@ follows the last accepted token.
 """
 
 from hybridkv.probe.tables.records import Forward, Schedule, StateRead, Table, TableRead, Verified
+from hybridkv_checks.tables.owners import NULL_BLOCK
 from hybridkv_checks.tables.scene import Scene
 from hybridkv_checks.wording import counted
 
@@ -28,10 +29,15 @@ class StateRules:
         self._stops: dict[str, int] = {}
         # Requests that were under way when the trace began, until their first traced step.
         self._joined: set[str] = set()
+        # By request, the block set aside for this step's checkpoint. None if tables hold them.
+        self._checkpoints: dict[str, int] | None = None
 
     def follow(self, step: Schedule) -> None:
         if step.step == 1 and self._scene.layout.draft_tokens:
             self._joined = {edit[0] for edit in step.edits} - {one[0] for one in step.admitted}
+        if step.checkpoints is not None:
+            group = self._table.group
+            self._checkpoints = {name: block for name, at, block in step.checkpoints if at == group}
         absorbed = self._absorbed
         for request in step.released:
             self._stops.pop(request, None)
@@ -69,10 +75,8 @@ class StateRules:
         if self._scene.layout.draft_tokens:
             self._stops.update(zip(forward.requests, forward.stops, strict=True))
         for row, queries, block in state.checkpoints:
-            column = self._column(forward.stops[row]) - 1
-            # Kernels skip the null block, which is how the scheduler declines a checkpoint.
-            if block or self._scene.owners.entry(forward.requests[row], self._table.group, column):
-                self._judge_written(forward, row, column, block)
+            self._judge_checkpoint(forward, row, block)
+            if block != NULL_BLOCK:
                 self._absorbed[block] = forward.starts[row] + queries
         counts = self._scene.counts
         counts["entries"] += len(forward.requests)
@@ -153,6 +157,32 @@ class StateRules:
             if self._column(boundary) == column - 1:
                 self._judge_written(forward, row, column - 1, block := verified.boundary_block)
             self._absorbed[block] = boundary
+
+    def _judge_checkpoint(self, forward: Forward, row: int, block: int) -> None:
+        scene, request = self._scene, forward.requests[row]
+        column = self._column(forward.stops[row]) - 1
+        if self._checkpoints is None:
+            # Kernels skip the null block, which is how the scheduler declines a checkpoint.
+            if block or scene.owners.entry(request, self._table.group, column):
+                self._judge_written(forward, row, column, block)
+            return
+        planned = self._checkpoints.get(request, NULL_BLOCK)
+        where = scene.where(forward, self._table, row, block=block)
+        if block != planned:
+            scene.sightings.add(
+                "live-entry-null" if block == NULL_BLOCK else "live-entry-foreign",
+                f"A step from token {forward.starts[row]:,} writes a checkpoint to block {block}, "
+                f"and the scheduler has set aside {f'block {planned}' if planned else 'none'}.",
+                where,
+                f"Block {block} {scene.owners.text(block)}.",
+            )
+        elif owner := next(scene.owners.of(block), None):
+            scene.sightings.add(
+                "block-two-owners",
+                f"Block {block} is given a checkpoint while a request's table holds it.",
+                where | {"other": owner.request},
+                f"It is in {owner.text()}.",
+            )
 
     def _judge_target(self, forward: Forward, state: StateRead, row: int) -> None:
         stop, column = forward.stops[row], state.target_columns[row]

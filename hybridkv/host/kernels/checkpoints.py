@@ -25,7 +25,7 @@ def store_checkpoints(
     NULL_STATE_IDX: int,
     HAS_RECURRENT: bool,
     HAS_RECURRENT_ROWS: bool,
-    HAS_TOKEN_MAP: bool,
+    has_token_map: bool,
 ) -> None:
     wanted = zip(
         checkpoint_state_indices_ptr.tolist(), checkpoint_offsets_ptr.tolist(), strict=False
@@ -36,7 +36,7 @@ def store_checkpoints(
         if offset >= STATE_LEN:
             end = int(query_start_loc_ptr[sequence]) + offset
             span = slice(end - STATE_LEN, end)
-            inputs = x_ptr[token_indices_ptr[span]] if HAS_TOKEN_MAP else x_ptr[span]
+            inputs = x_ptr[token_indices_ptr[span]] if has_token_map else x_ptr[span]
             conv_state_ptr[block, :, :STATE_LEN] = inputs.T
         if HAS_RECURRENT:
             row = int(recurrent_rows_ptr[sequence]) if HAS_RECURRENT_ROWS else sequence

@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 from vllm.logger import init_logger
 from vllm.triton_utils.dispatcher import register_kernels
 
+from hybridkv.compat.differences import renamed_parameters
+
 logger = init_logger("vllm.hybridkv.host")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -65,7 +67,10 @@ class Dispatcher:
         self._ignoring = frozenset((*replacement.ignoring, *replacement.only))
         self._only, self._always = replacement.only, replacement.always
         self._wanted = frozenset(inspect.signature(self._function).parameters)
-        parameters = inspect.signature(_python_function(self._original)).parameters
+        self._renamed = renamed_parameters(target)
+        parameters = self._by_newest_names(
+            inspect.signature(_python_function(self._original)).parameters
+        )
         self._names = tuple(parameters)
         self._defaults = {n: p.default for n, p in parameters.items() if p.default is not p.empty}
         self._neutral = {**self._defaults, **replacement.assuming}
@@ -78,7 +83,8 @@ class Dispatcher:
         return functools.partial(self._dispatch, grid)
 
     def _dispatch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        arguments = {**self._defaults, **dict(zip(self._names, args, strict=False)), **kwargs}
+        by_position = dict(zip(self._names, args, strict=False))
+        arguments = {**self._defaults, **by_position, **self._by_newest_names(kwargs)}
         reason = self._unsupported(arguments)
         if reason is None:
             arguments["grid"] = grid
@@ -87,6 +93,9 @@ class Dispatcher:
             raise NotImplementedError(f"The host platform cannot run {self._target}: {reason}.")
         logger.warning_once("%s runs under Triton's interpreter: %s.", self._target, reason)
         return (self._original if grid is None else self._original[grid])(*args, **kwargs)
+
+    def _by_newest_names(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        return {self._renamed.get(name, name): value for name, value in named.items()}
 
     def _unsupported(self, arguments: dict[str, Any]) -> str | None:
         if not self._fits:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from hybridkv.compat.differences import planned_checkpoints
 from hybridkv.probe.tables.calls import GUEST_LEASE_SECONDS, Start, StepOrder
 from hybridkv.probe.tables.deltas import edit_of_blocks
 from hybridkv.probe.tables.records import Drain, Schedule
@@ -171,6 +172,7 @@ class Books:
         record.tokens = output.total_num_scheduled_tokens
         record.preempted = len(output.preempted_req_ids or ())
         record.copies = [(source, target) for source, target in output.kv_cache_block_copies or ()]
+        record.checkpoints = planned_checkpoints(output)
         self._note_changes(record)
         for request, _, _ in record.admitted:
             if self._is_loading(request):

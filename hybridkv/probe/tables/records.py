@@ -97,6 +97,11 @@ class Schedule(msgspec.Struct, array_like=True, gc=False, tag="s"):
     """Requests that from this step on wait for a connector to fill their blocks."""
     aborted_loads: list[str] = []
     """Requests that were aborted while they did."""
+    checkpoints: list[tuple[str, Index, int]] | None = None
+    """By request and cache group, the block outside its table that is set aside for a checkpoint.
+
+    None where the engine writes checkpoints to a column of the table.
+    """
 
 
 class Verified(msgspec.Struct, array_like=True, gc=False):

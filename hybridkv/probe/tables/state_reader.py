@@ -37,7 +37,7 @@ class StateReader:
         saved = getattr(metadata, "checkpoint_meta", None) or getattr(metadata, "checkpoint", None)
         checkpoints = [
             to_host(getattr(saved, name))
-            for name in ("request_rows", "checkpoint_offsets", "state_indices")
+            for name in ("checkpoint_offsets", "state_indices")
             if saved is not None
         ]
         if lasting.is_cuda:
@@ -45,7 +45,7 @@ class StateReader:
 
         def finish(forward: Forward) -> TableRead:
             rows = len(batch.memories)
-            by_row, verified = _in_batch_order(decode, other, accepted, indices.is_decode)
+            by_row, decode_rows = _in_batch_order(decode, other, indices.is_decode)
             if not lasting.is_cuda and max(map(max, by_row), default=0) >= self._num_blocks:
                 self._fence(indices)
             idle = [block for blocks in by_row[rows:] for block in blocks if block > NULL_BLOCK]
@@ -53,11 +53,18 @@ class StateReader:
                 return TableRead(idle_writes=idle)
             own = [blocks[0] for blocks in by_row[:rows]]
             state = StateRead(own, [0] * rows, own, [0] * rows, own)
-            state.verified = [one for one in verified if one.row < rows]
+            counts = [] if accepted is None else accepted.tolist()
+            state.verified = [
+                Verified(row, count, by_row[row][1:])
+                for row, count in zip(decode_rows, counts, strict=False)
+                if row < rows
+            ]
             if table is not None:
                 _note_copies(state, batch, table)
             if checkpoints:
-                listed = zip(*(column.tolist() for column in checkpoints), strict=True)
+                # The kernels take a checkpoint's place for each row that is not a decode row.
+                other_rows = sorted(set(range(len(by_row))).difference(decode_rows))
+                listed = zip(other_rows, *(column.tolist() for column in checkpoints), strict=True)
                 state.checkpoints = [(row, at, block) for row, at, block in listed if at]
             return TableRead(state=state, idle_writes=idle)
 
@@ -79,12 +86,9 @@ def _indices(metadata: Any) -> _Indices:
 
 
 def _in_batch_order(
-    decode: np.ndarray | None,
-    other: np.ndarray | None,
-    accepted: np.ndarray | None,
-    is_decode: list[bool] | None,
-) -> tuple[list[list[int]], list[Verified]]:
-    """Each row's blocks, and the rows that verify drafts."""
+    decode: np.ndarray | None, other: np.ndarray | None, is_decode: list[bool] | None
+) -> tuple[list[list[int]], list[int]]:
+    """Each row's blocks, and the rows for the decode kernels."""
     first = [] if decode is None else (decode[:, None] if decode.ndim == 1 else decode).tolist()
     second = [] if other is None else other[:, None].tolist()
     by_row, decode_rows = first + second, list(range(len(first)))
@@ -92,9 +96,7 @@ def _in_batch_order(
         sources = iter(second), iter(first)
         by_row = [next(sources[flag]) for flag in is_decode]
         decode_rows = [row for row, flag in enumerate(is_decode) if flag]
-    counts = [] if accepted is None else accepted.tolist()
-    pairs = zip(decode_rows, counts, strict=False)
-    return by_row, [Verified(row, count, by_row[row][1:]) for row, count in pairs]
+    return by_row, decode_rows
 
 
 def _note_copies(state: StateRead, batch: Batch, table: np.ndarray) -> None:
