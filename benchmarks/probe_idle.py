@@ -14,6 +14,7 @@ import statistics
 import time
 from typing import Any
 
+from hybridkv.compat.differences import chunk_limiter
 from hybridkv.host import host_environment
 from hybridkv.probe.settings import SCHEDULER_CLASS, probe_environment
 from hybridkv.toys import get_toy
@@ -37,19 +38,17 @@ def start() -> Any:
 
 class Switch:
     def __init__(self, engine: Any) -> None:
-        from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-
         core = engine.engine_core.engine_core
         runner = core.model_executor.driver_worker.model_runner
         self._places = [
             (runner, "execute_model"),
             (runner, "sample_tokens"),
             (runner.kv_connector, "pre_forward"),
-            (core.scheduler, "__class__"),
+            (core.scheduler, "schedule"),
+            (core.scheduler, chunk_limiter(core.scheduler)),
         ]
-        plain = [getattr(*place) for place in self._places]
-        assert isinstance(core.scheduler, AsyncScheduler)
-        plain[-1] = AsyncScheduler
+        plain = [getattr(*place).__wrapped__ for place in self._places[-2:]]
+        plain[:0] = [getattr(*place) for place in self._places[:-2]]
         engine.collective_rpc("hybridkv_probe", args=('{"type": "Describe"}',))
         probed = [getattr(*place) for place in self._places]
         assert all(a != b for a, b in zip(plain, probed, strict=True)), "the probe is not installed"

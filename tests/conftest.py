@@ -4,6 +4,8 @@ from fnmatch import fnmatch
 import pytest
 from hypothesis import HealthCheck, settings
 
+from hybridkv.probe.guard import guard
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -76,6 +78,14 @@ def pytest_collection_modifyitems(config, items):
         items.sort(key=lambda item: group_of(item) != ENGINES)
         for item in items:
             item.add_marker(pytest.mark.xdist_group(group_of(item)))
+
+
+@pytest.fixture(autouse=True)
+def probe_is_on():
+    """The guard swallows the errors of hooks, so a test that did not expect one must hear of it."""
+    yield
+    problem, guard.problem = guard.problem, None
+    assert problem is None
 
 
 def pytest_runtest_setup(item):

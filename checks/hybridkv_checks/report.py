@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from hybridkv.compat.inspection import MissingInternals
 from hybridkv.compat.releases import is_tested
 from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv.faults.switch import planted_in
@@ -58,6 +59,8 @@ def gap_for(error: HybridKVError | KeyboardInterrupt) -> Finding:
     """Why a run ended early."""
     if isinstance(error, KeyboardInterrupt):
         return warning("interrupted", "The run was interrupted.")
+    if isinstance(error, MissingInternals):
+        return warning("vllm-internals-missing", error.message, error.hint)
     code = "engine-error" if isinstance(error, EngineError) else "run-error"
     return warning(code, error.message, error.hint)
 

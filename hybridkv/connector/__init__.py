@@ -6,6 +6,8 @@ protocol load without it.
 
 from typing import TYPE_CHECKING, Any
 
+from hybridkv.compat.releases import installed_vllm, refuse_if_too_old
+
 if TYPE_CHECKING:
     from hybridkv.connector.connector import HybridKVConnector
 
@@ -14,6 +16,7 @@ __all__ = ["HybridKVConnector"]
 
 def __getattr__(name: str) -> Any:
     if name == "HybridKVConnector":
+        refuse_if_too_old(installed_vllm())
         from hybridkv.connector.connector import HybridKVConnector
 
         return HybridKVConnector

@@ -3,15 +3,19 @@
 import functools
 import importlib
 import os
+import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from hybridkv.launch.config import ROLE_VARIABLE
+from hybridkv.compat.contract import FEATURES
+from hybridkv.compat.inspection import MissingInternals, as_loaded
+from hybridkv.compat.pieces import Piece, pieces_of, problems_of
+from hybridkv.errors import EngineError
+from hybridkv.launch.config import PLANT_VARIABLE, ROLE_VARIABLE, SWITCH_PREFIX
 
 PLUGIN_NAME = "hybridkv_faults"
-PLANT_VARIABLE = "HYBRIDKV_PLANT"
-SWITCH_PREFIX = "@"
 _AREAS = ("transfer", "tables")
 
 Role = Literal["prefill", "decode"]
@@ -34,9 +38,9 @@ def register() -> None:
         _install("scheduler", vllm_config)
         init_scheduler(self, vllm_config, *args, **kwargs)
 
-    def start_worker(self: Any) -> None:
+    def start_worker(self: Any, *args: Any, **kwargs: Any) -> None:
         _install("worker", self.vllm_config)
-        init_device(self)
+        init_device(self, *args, **kwargs)
 
     Scheduler.__init__ = start_scheduler
     WorkerWrapperBase.init_device = start_worker
@@ -69,18 +73,87 @@ def breaks(
     """
 
     def install(mechanism: Mechanism) -> Mechanism:
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def choose(*args: Any, **kwargs: Any) -> Any:
-            if is_planted(fault, role):
-                return mechanism(original, *args, **kwargs)
-            return original(*args, **kwargs)
-
-        setattr(owner, name, choose)
+        _replace(owner, name, mechanism, lambda: is_planted(fault, role), fault)
         return mechanism
 
     return install
+
+
+def breaks_vllm(
+    method: str, fault: str, role: Role | None = None, *, always: bool = False
+) -> Callable[[Mechanism], Mechanism]:
+    """As `breaks`, for the "Class.method" that the contract lists for `fault`.
+
+    A class's name alone stands for its one method there, whatever this release calls it. With
+    `always`, the mechanism also runs while the fault is not planted, in order to undo its damage.
+    """
+
+    def install(mechanism: Mechanism) -> Mechanism:
+        try:
+            owner, name = _listed(method, fault).resolve()
+        except MissingInternals as error:
+            _give_up(fault, error.message)
+        else:
+            _replace(owner, name, mechanism, lambda: always or is_planted(fault, role), fault)
+        return mechanism
+
+    return install
+
+
+def unplantable_path(switch: Path) -> Path:
+    """Where engines list the faults that their vLLM has no place for, each with the reason."""
+    return switch.with_name(f"{switch.name}.unplantable")
+
+
+def _listed(method: str, fault: str) -> Piece:
+    (need,) = (
+        need
+        for need in FEATURES[fault].needs
+        if any(method in (piece.name, piece.name.partition(".")[0]) for piece in pieces_of(need))
+    )
+    if found := problems_of(need, _after_importing):
+        raise MissingInternals(fault, found)
+    return next(piece for piece in pieces_of(need) if not _after_importing(piece))
+
+
+def _after_importing(piece: Piece) -> str | None:
+    try:
+        importlib.import_module(piece.module)
+    except ImportError:
+        return piece.absence
+    return as_loaded(piece)
+
+
+def _give_up(fault: str, reason: str) -> None:
+    """An engine that was started for this very fault must not pass for one that has it."""
+    value = os.environ.get(PLANT_VARIABLE, "")
+    if value.startswith(SWITCH_PREFIX):
+        with unplantable_path(Path(value.removeprefix(SWITCH_PREFIX))).open("a") as reasons:
+            print(fault, reason, file=reasons)
+    elif is_planted(fault):
+        raise EngineError(reason)
+
+
+def _replace(
+    owner: Any, name: str, mechanism: Mechanism, is_due: Callable[[], bool], fault: str
+) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        if not is_due():
+            return original(*args, **kwargs)
+        try:
+            return mechanism(original, *args, **kwargs)
+        except (AttributeError, ImportError, TypeError) as error:
+            # The mechanism does not fit what it breaks. Raised in one of the connector's threads,
+            # that would leave a request waiting for ever. A dead engine is noticed at once.
+            traceback.print_exc()
+            message = f"RuntimeError: The planted fault {fault} does not fit {name}: {error}"
+            print(message, file=sys.stderr, flush=True)
+            os._exit(1)
+
+    setattr(owner, name, choose)
 
 
 def _install(process: str, vllm_config: Any) -> None:

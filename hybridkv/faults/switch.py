@@ -5,12 +5,12 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from hybridkv.errors import UsageError
+from hybridkv.errors import EngineError, UsageError
 from hybridkv.faults.catalogue import FAULTS
-from hybridkv.faults.plugin import PLANT_VARIABLE, PLUGIN_NAME, SWITCH_PREFIX
+from hybridkv.faults.plugin import PLUGIN_NAME, unplantable_path
 from hybridkv.files import replace_when_done
 from hybridkv.launch import PairConfig
-from hybridkv.launch.config import ROLE_VARIABLE, role_of
+from hybridkv.launch.config import PLANT_VARIABLE, ROLE_VARIABLE, SWITCH_PREFIX, role_of
 from hybridkv.launch.engine import carrier_name
 
 
@@ -45,6 +45,7 @@ class FaultSwitch:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).absolute()
         self.plant(None)
+        unplantable_path(self._path).unlink(missing_ok=True)
 
     def wire(self, config: PairConfig) -> PairConfig:
         """The same pair, listening to this switch."""
@@ -54,10 +55,23 @@ class FaultSwitch:
         """Takes effect at once, so call it while the pair is idle.
 
         A transfer fault also turns the bundled connector's own checks off, unless `guarded`.
+        Raises `EngineError` if an engine has found no place for the fault in its vLLM.
         """
-        words = [] if fault is None else [known_fault(fault), *["guarded"] * guarded]
+        words = [] if fault is None else [known_fault(fault)]
+        if fault and (reason := self.why_unplantable(fault)):
+            raise EngineError(reason)
+        if fault and guarded:
+            words.append("guarded")
         with replace_when_done(self._path) as draft:
             draft.write_text(" ".join(words))
+
+    def why_unplantable(self, fault: str) -> str | None:
+        path = unplantable_path(self._path)
+        for line in path.read_text().splitlines() if path.exists() else ():
+            name, _, reason = line.partition(" ")
+            if name == fault:
+                return reason
+        return None
 
 
 def known_fault(fault: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from hybridkv.compat.inspection import as_loaded, problems
 from hybridkv.host.environment import selected_kernels
 
 _NAP_MILLISECONDS = 3
@@ -21,7 +22,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 @functools.cache
 def patch_front_end() -> None:
     """The patches that must be in place before an engine is configured."""
-    _inspect_models_in_process()
+    inspect_models_in_process()
     _let_queue_readers_sleep()
 
 
@@ -65,11 +66,12 @@ def starting_polite_threads() -> Iterator[None]:
             os.sched_setscheduler(0, policy, parameters)
 
 
-def _inspect_models_in_process() -> None:
+def inspect_models_in_process() -> None:
     """vLLM imports a new architecture in a subprocess, only to keep CUDA uninitialised."""
     from vllm.model_executor.models import registry
 
-    registry._run_in_subprocess = lambda inspect: inspect()
+    if not problems("model-inspection", as_loaded):
+        registry._run_in_subprocess = lambda inspect: inspect()
 
 
 def _let_queue_readers_sleep() -> None:

@@ -14,6 +14,9 @@ DEFAULT_CONNECTOR = "bundled"
 # Long enough for a large model's first download and compilation. A death is noticed at once.
 DEFAULT_STARTUP_TIMEOUT = 1800.0
 
+# It names the fault to plant in an engine or, after the prefix, a file that does.
+PLANT_VARIABLE = "HYBRIDKV_PLANT"
+SWITCH_PREFIX = "@"
 # A `kv_both` engine cannot tell which side it serves, and a planted fault must know.
 ROLE_VARIABLE = "HYBRIDKV_PLANT_ROLE"
 LOOPBACK = "127.0.0.1"

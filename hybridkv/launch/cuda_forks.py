@@ -9,6 +9,8 @@ import importlib
 import os
 from collections.abc import Mapping
 
+from hybridkv.compat.inspection import as_loaded, problems
+
 START_METHOD_VARIABLE = "VLLM_WORKER_MULTIPROC_METHOD"
 _COMPATIBILITY_VARIABLE = "VLLM_ENABLE_CUDA_COMPATIBILITY"
 _CUDA_ERROR_NOT_INITIALIZED = 3
@@ -40,6 +42,8 @@ def vllm_would_fork() -> bool:
     that without torch, now or while an engine starts, and so can NVML under some drivers.
     """
     processes = vars(importlib.import_module("vllm.utils.system_utils"))
+    if problems("gpu-forks", as_loaded):
+        return False
     by_torch = processes["cuda_is_initialized"]
     processes["cuda_is_initialized"] = lambda: by_torch() or driver_is_initialized()
     method = processes["get_mp_context"]().get_start_method()

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from hybridkv.compat.inspection import require
 from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv.launch import deaths, fork_server, logs
 from hybridkv.launch.command import Command
@@ -259,9 +260,10 @@ def launch_pair(
     """Start the pair, and give it once every process answers. Leaving the block stops them all.
 
     So does the death of this process, however it dies. Raises `UsageError` if vLLM refuses a flag
-    and `EngineError` if a process does not come up. A port that was taken since the plan was made
-    is replaced, unless the user chose it; `Pair.plan` has the commands that ran. Another thread
-    can give up a launch that is not yet ready by setting `stop`, which raises `EngineError` here.
+    and `EngineError` if this vLLM lacks internals that the pair needs, or a process does not come
+    up. A port that was taken since the plan was made is replaced, unless the user chose it;
+    `Pair.plan` has the commands that ran. Another thread can give up a launch that is not yet
+    ready by setting `stop`, which raises `EngineError` here.
     """
     progress = progress or (lambda _: None)
     with _unstarted(plan, log_dir, progress, stop or threading.Event()) as pair:
@@ -290,6 +292,7 @@ def _unstarted(
     plan: PairPlan, log_dir: str | os.PathLike[str], progress: Progress, stop: threading.Event
 ) -> Iterator[Pair]:
     plan.check_connector(progress)
+    require(*plan._features)
     log_dir = Path(log_dir).absolute()
     with ExitStack() as stack:
         _claim_log_dir(log_dir, stack)

@@ -25,6 +25,7 @@ from hybridkv.launch.engine import (
 )
 from hybridkv.launch.flags import Flags
 from hybridkv.launch.models import ALLOW_LONG_VARIABLE, find_model
+from hybridkv.launch.needs import features_of
 from hybridkv.launch.network import network_environment, own_address
 from hybridkv.launch.ports import Port, claim_ports
 from hybridkv.probe.settings import TOKEN_VARIABLE, probe_environment, probe_flags
@@ -54,6 +55,7 @@ class PairPlan:
     shares_gpus: bool
     tp: Mapping[str, int]
     _engines: Mapping[str, EnginePlan] = field(repr=False)
+    _features: tuple[str, ...] = field(repr=False)
     _ports: Mapping[str, Port] = field(repr=False)
     _limits: tuple[connector_limits.Limit, ...] = field(default=(), repr=False)
 
@@ -205,6 +207,11 @@ def plan_pair(config: PairConfig) -> PairPlan:
         vllm_version=vllm_version,
         shares_gpus=shares_gpus,
         tp=tp,
+        _features=tuple(
+            feature
+            for engine in engines.values()
+            for feature in features_of(engine, model, on_host=not gpus, probe=config.probe)
+        ),
         _engines=engines,
         _ports=_choose_ports(config, engines),
         _limits=connector_limits.limits_of(model, engines.values(), is_tested(vllm_version)),

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from hybridkv.host import patches
+
 # They link against the CUDA driver. Planning calls none of their kernels.
 _EXTENSIONS = (
     "vllm._C_stable_libtorch",
@@ -28,15 +30,9 @@ def choose_platform(capability: tuple[int, int] | None) -> None:
     if capability:
         _stand_in_for_kernels()
     else:
-        from hybridkv.host import patches
-
         # Some layers are refused by the platform's name as they are built.
         patches.patch_worker()
-
-    from vllm.model_executor.models import registry
-
-    # The subprocess only keeps CUDA uninitialised, and would import all of vLLM again.
-    registry._run_in_subprocess = lambda inspect: inspect()
+    patches.inspect_models_in_process()
 
 
 def _host() -> Any:

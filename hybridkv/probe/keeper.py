@@ -1,11 +1,12 @@
 """Hands out one rank's captures by their tags, and drops those that nobody has come for."""
 
+import math
 import threading
 import time
 
+from hybridkv.probe.guard import Refusal, guard
 from hybridkv.probe.messages import GetDigests, GetTrace, GetValues, Release
 from hybridkv.probe.recorder import Recorder
-from hybridkv.probe.tables.calls import Refusal
 from hybridkv.state.values import as_bytes
 
 _EXPIRY_PERIOD_SECONDS = 2.0
@@ -23,7 +24,8 @@ class Keeper:
         def expire() -> None:
             while True:
                 time.sleep(_EXPIRY_PERIOD_SECONDS)
-                self._recorder.expire(time.monotonic())
+                # Captures that nobody can fetch any more go at once.
+                self._recorder.expire(math.inf if guard.problem else time.monotonic())
 
         threading.Thread(target=expire, name="hybridkv-expiry", daemon=True).start()
 

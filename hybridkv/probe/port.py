@@ -5,11 +5,10 @@ replica has a core of its own, and listens one port further on, as NIXL's side c
 """
 
 import asyncio
-import logging
 import os
 import socket
 import threading
-from collections.abc import Callable
+from collections import deque
 from concurrent.futures import Future
 from typing import Any
 
@@ -21,35 +20,39 @@ from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from hybridkv.errors import UsageError
-from hybridkv.probe.protocol import Answer
+from hybridkv.probe.core import serve
+from hybridkv.probe.guard import Refusal, guard, logger
+from hybridkv.probe.protocol import refuse_unless_supported, refused
 from hybridkv.probe.route import CALLS, respond
 from hybridkv.probe.settings import HOST_VARIABLE, PORT_VARIABLE, TOKEN_VARIABLE
-from hybridkv.probe.tables.calls import ENGINE_METHOD, Read, TableCall
-
-# Under vLLM's name, so that the engine's log shows it.
-logger = logging.getLogger("vllm.hybridkv.probe")
+from hybridkv.probe.tables.calls import TABLES_ROUTE, Read, TableCall
 
 MAX_CONNECTIONS = 256
 IDLE_SECONDS = 10.0
-_OUR_INPUT = object()
+_STARTING = "the start of its own port"
 
 
-def serve_own_port(replica: int) -> None:
-    """Call while the engine core is being built. Without the variable it does nothing."""
-    if (listener := listen(replica)) is None:
-        return
+def serve_own_port(vllm_config: Any) -> None:
+    """Call while the engine core is being built. Without the variable it does nothing.
+
+    A port that cannot be opened raises `UsageError`, since the user has asked for it.
+    """
+    replica = guard.run(_STARTING, lambda: vllm_config.parallel_config.data_parallel_index)
+    if replica is not None and (listener := listen(replica)):
+        guard.run(_STARTING, lambda: _serve_from_the_loop(listener))
+
+
+def _serve_from_the_loop(listener: socket.socket) -> None:
+    refuse_unless_supported("probe-port")
+    from vllm.v1.engine import EngineCoreRequestType
     from vllm.v1.engine.core import DPEngineCoreProc, EngineCoreProc
 
+    def start(core: Any, *_: Any, **__: Any) -> None:
+        OwnPort(core, (EngineCoreRequestType.WAKEUP, None)).start(listener)
+
     # A scheduler is not told of its core, which first shows itself when it enters its loop.
-    def serving(run_busy_loop: Callable[[Any], None]) -> Callable[[Any], None]:
-        def run(core: Any) -> None:
-            OwnPort(core).start(listener)
-            run_busy_loop(core)
-
-        return run
-
     for kind in (EngineCoreProc, DPEngineCoreProc):
-        kind.run_busy_loop = serving(kind.run_busy_loop)
+        guard.wrap(kind, "run_busy_loop", before=start, even_when_off=True)
     logger.info("The hybridkv probe listens on %s, port %d", *listener.getsockname()[:2])
 
 
@@ -73,20 +76,16 @@ def listen(replica: int) -> socket.socket | None:
 
 
 class OwnPort:
-    """Calls wait in the core's input queue. So they wake an idle loop, and run between steps."""
+    """Each call wakes the core's loop through its input queue, and so runs between steps.
 
-    def __init__(self, core: Any) -> None:
-        self._core = core
-        handle = core._handle_client_request
+    vLLM's own utility calls would answer to a front end, which has asked nothing.
+    """
 
-        # vLLM's own utility calls would answer to a front end, which has asked nothing.
-        def handle_ours_too(kind: Any, request: Any) -> None:
-            if kind is _OUR_INPUT:
-                self._run(*request)
-            else:
-                handle(kind, request)
-
-        core._handle_client_request = handle_ours_too
+    def __init__(self, core: Any, wake_up: object) -> None:
+        self._core, self._wake_up = core, wake_up
+        self._waiting: deque[tuple[Future[list[bytes]], str, str]] = deque()
+        # A probe that is off still says so.
+        guard.wrap(core, "_handle_client_request", before=self._answer, even_when_off=True)
 
     def start(self, listener: socket.socket) -> uvicorn.Server:
         config = uvicorn.Config(
@@ -112,12 +111,13 @@ class OwnPort:
             response = await respond(Request(scope, receive), self._ask)
         await response(scope, receive, send)
 
-    async def _ask(self, method: str, *args: Any) -> list[Any]:
-        if method == ENGINE_METHOD and self._needs_every_replica(*args):
+    async def _ask(self, route: str, call: str) -> list[list[bytes]]:
+        if route == TABLES_ROUTE and self._needs_every_replica(call):
             reason = "an idle batch needs all replicas at once, and this port reaches one"
-            return [msgspec.msgpack.encode(Answer(error=reason))]
-        result: Future[Any] = Future()
-        self._core.input_queue.put_nowait((_OUR_INPUT, (result, method, args)))
+            return [[refused(Refusal(reason))]]
+        result: Future[list[bytes]] = Future()
+        self._waiting.append((result, route, call))
+        self._core.input_queue.put_nowait(self._wake_up)
         return [await asyncio.wrap_future(result)]
 
     def _needs_every_replica(self, table_call: str) -> bool:
@@ -126,12 +126,11 @@ class OwnPort:
         in_lockstep = self._core.vllm_config.parallel_config.data_parallel_size > 1
         return in_lockstep and isinstance(call, Read) and call.idle_batch
 
-    def _run(self, result: Future[Any], method: str, args: tuple[Any, ...]) -> None:
-        if result.set_running_or_notify_cancel():
-            try:
-                result.set_result(getattr(self._core, method)(*args))
-            except Exception as error:  # Raised into vLLM's loop, it would end the engine.
-                result.set_exception(error)
+    def _answer(self, *_: Any, **__: Any) -> None:
+        while self._waiting:
+            result, route, call = self._waiting.popleft()
+            if result.set_running_or_notify_cancel():
+                result.set_result(serve(self._core, route, call))
 
 
 class _BoundedProtocol(H11Protocol):

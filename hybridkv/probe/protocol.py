@@ -1,20 +1,21 @@
 """How a call reaches the probe, and how its answers come back. Imports nothing heavy."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from hybridkv.errors import EngineError
-from hybridkv.probe.tables.calls import Refusal
-
-logger = logging.getLogger(__name__)
+from hybridkv.compat.inspection import as_loaded, require
+from hybridkv.compat.releases import refuse_if_too_old
+from hybridkv.errors import EngineError, HybridKVError
+from hybridkv.probe.guard import Refusal, logger
 
 # The path holds the version of the calls.
 ROUTE = "/hybridkv/probe/v1"
 TOKEN_HEADER = "x-hybridkv-probe-token"
 MAX_CALL_BYTES = 1 << 20
+# The method that the probe gives the engine core.
+CORE_METHOD = "hybridkv_call"
 
 
 class Answer(msgspec.Struct):
@@ -25,13 +26,28 @@ class Answer(msgspec.Struct):
 def answered(work: Callable[[], object]) -> bytes:
     """The packed `Answer` of `work`. An error raised into vLLM's RPC loop could end the engine."""
     try:
-        answer = Answer(msgspec.Raw(msgspec.msgpack.encode(work())))
-    except Refusal as refusal:
-        answer = Answer(error=str(refusal))
+        return msgspec.msgpack.encode(Answer(msgspec.Raw(msgspec.msgpack.encode(work()))))
     except Exception as error:
-        logger.exception("A call to the probe failed")
-        answer = Answer(error=f"{type(error).__name__}: {error}")
-    return msgspec.msgpack.encode(answer)
+        return refused(error)
+
+
+def refused(error: Exception) -> bytes:
+    """The packed `Answer` to a call that ended in `error`."""
+    if isinstance(error, Refusal):
+        return msgspec.msgpack.encode(Answer(error=str(error)))
+    logger.error("A call to the probe failed", exc_info=error)
+    return msgspec.msgpack.encode(Answer(error=f"{type(error).__name__}: {error}"))
+
+
+def refuse_unless_supported(*features: str) -> None:
+    """Holds the vLLM of this engine to the contract."""
+    import vllm
+
+    try:
+        refuse_if_too_old(vllm.__version__, "its vLLM")
+        require(*features, inspector=as_loaded)
+    except HybridKVError as error:
+        raise Refusal(error.message.removesuffix(".")) from None
 
 
 def unpack(packed: bytes, answer_type: Any) -> Any:

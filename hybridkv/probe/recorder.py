@@ -1,6 +1,5 @@
 """Follows watched requests through one rank's steps, and captures their state at each stage."""
 
-import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,8 +14,6 @@ from hybridkv.probe.watch import Stage, Watch
 from hybridkv.state.address import NULL_BLOCK, Part, Span
 from hybridkv.state.paged import PagedPart
 from hybridkv.state.values import dtype_name
-
-logger = logging.getLogger(__name__)
 
 
 class _OverBudget(Exception):
@@ -107,7 +104,7 @@ class Recorder:
         self.follow(request_id, watch, load.prompt_tokens)
         if request_id not in self.by_request:
             return
-        with self._guarded(request_id) as followed:
+        with self._within_budget(request_id) as followed:
             if followed.trace.steps:
                 return
             followed.trace.load, followed.trace.load_failed = load, False
@@ -120,7 +117,7 @@ class Recorder:
                     paged.poison([NULL_BLOCK if b in shared else b for b in blocks], span)
 
     def after_load(self, request_id: str, *, failed: bool) -> None:
-        with self._guarded(request_id) as followed:
+        with self._within_budget(request_id) as followed:
             load = followed.trace.load
             followed.trace.load_failed = failed
             if load is not None and not failed and followed.wants("arrived"):
@@ -131,7 +128,7 @@ class Recorder:
                 self._capture(followed, "arrived", load.stop, reads)
 
     def before_forward(self, row: Row) -> None:
-        with self._guarded(row.request_id) as followed:
+        with self._within_budget(row.request_id) as followed:
             steps = followed.trace.steps
             if steps and steps[-1].stop != row.start:
                 steps.clear()  # Preempted: the earlier steps left nothing behind.
@@ -152,7 +149,7 @@ class Recorder:
 
     def after_forward(self, row: Row, hidden_states: torch.Tensor) -> None:
         """Call before sampling: a drafter's CUDA graph may reuse the memory of `hidden_states`."""
-        with self._guarded(row.request_id) as followed:
+        with self._within_budget(row.request_id) as followed:
             if followed.wants("stepped"):
                 last = row.first_token_index + followed.trace.steps[-1].stop - row.start - 1
                 followed.output = hidden_states[last].clone()
@@ -162,7 +159,7 @@ class Recorder:
 
         Placeholder drafts are never accepted, so the live state is that of the prompt's last token.
         """
-        with self._guarded(row.request_id) as followed:
+        with self._within_budget(row.request_id) as followed:
             stop = followed.trace.steps[-1].stop
             resumed = followed.captures.get("resumed")
             if resumed and followed.wants("stepped") and stop >= followed.watch.step_to:
@@ -177,8 +174,8 @@ class Recorder:
                     self._capture(followed, "prefilled", stop, self._live(row, stop))
 
     @contextmanager
-    def _guarded(self, request_id: str) -> Iterator[Followed]:
-        """Whatever goes wrong in the probe ends the watch, and not the engine."""
+    def _within_budget(self, request_id: str) -> Iterator[Followed]:
+        """A request that goes over the budget is still followed, with no captures."""
         followed = self.by_request[request_id]
         followed.used_at = time.monotonic()
         try:
@@ -187,12 +184,6 @@ class Recorder:
             followed.trace.problem, followed.trace.over_budget = str(error), True
             followed.watch = msgspec.structs.replace(followed.watch, stages=())
             followed.captures.clear()
-        except Exception as error:
-            logger.exception("The probe gave up on request %s", request_id)
-            followed.trace.over_budget = False
-            followed.trace.problem = str(error) or type(error).__name__
-            followed.captures.clear()
-            self.by_request.pop(request_id, None)
 
     def _owned_by(self, owner: str) -> list[Followed]:
         return [one for one in self.by_tag.copy().values() if one.watch.owner == owner]

@@ -10,17 +10,17 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from hybridkv.probe.guard import Refusal
 from hybridkv.probe.messages import Call
-from hybridkv.probe.protocol import MAX_CALL_BYTES, ROUTE, TOKEN_HEADER
-from hybridkv.probe.samples.calls import SAMPLES_METHOD, SAMPLES_ROUTE, SampleCall
-from hybridkv.probe.settings import TOKEN_VARIABLE
-from hybridkv.probe.tables.calls import ENGINE_METHOD, TABLES_ROUTE, TableCall
+from hybridkv.probe.protocol import CORE_METHOD, MAX_CALL_BYTES, ROUTE, TOKEN_HEADER, refused
+from hybridkv.probe.samples.calls import SAMPLES_ROUTE, SampleCall
+from hybridkv.probe.settings import SCHEDULER_CLASS, TOKEN_VARIABLE
+from hybridkv.probe.tables.calls import TABLES_ROUTE, TableCall
 
 CALLS: dict[str, Any] = {ROUTE: Call, TABLES_ROUTE: TableCall, SAMPLES_ROUTE: SampleCall}
-_CORE_METHODS = {TABLES_ROUTE: ENGINE_METHOD, SAMPLES_ROUTE: SAMPLES_METHOD}
 
-AskCores = Callable[..., Awaitable[list[Any]]]
-"""Calls a method of the engine core by name. It returns the result of each replica."""
+AskCores = Callable[[str, str], Awaitable[list[list[bytes]]]]
+"""Takes a route and a call to the engine core. It returns the answers of each replica."""
 
 
 class ProbeRoute:
@@ -30,9 +30,10 @@ class ProbeRoute:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def ask(*call: Any) -> Any:
+        async def ask(route: str, call: str) -> Any:
             # vLLM's own collective_rpc keeps the answers of the first data-parallel replica alone.
-            return await scope["app"].state.engine_client.engine_core.call_utility_all_async(*call)
+            cores = scope["app"].state.engine_client.engine_core
+            return await cores.call_utility_all_async(CORE_METHOD, route, call)
 
         is_ours = scope["type"] == "http" and scope["path"] in CALLS
         responder = await respond(Request(scope, receive), ask) if is_ours else self._app
@@ -55,11 +56,11 @@ async def respond(request: Request, ask: AskCores) -> Response:
         call = msgspec.json.encode(msgspec.json.decode(body, type=CALLS[path])).decode()
     except (msgspec.DecodeError, UnicodeError, RecursionError, ClientDisconnect) as error:
         return PlainTextResponse(f"Not a call to the probe: {str(error)[:200]}", 400)
-    if path == ROUTE:
-        replicas = await ask("collective_rpc", "hybridkv_probe", None, (call,), None)
-        answers = [answer for ranks in replicas for answer in ranks]
-    else:
-        answers = await ask(_CORE_METHODS[path], call)
+    try:
+        answers = [answer for replica in await ask(path, call) for answer in replica]
+    except Exception as error:
+        reason = f"the engine core, which must run {SCHEDULER_CLASS}, did not answer ({error})"
+        answers = [refused(Refusal(reason))]
     return Response(msgspec.msgpack.encode(answers), media_type="application/msgpack")
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hybridkv.vllm_names import CHUNK_LIMITERS, spelling
+from hybridkv.compat.differences import chunk_limiter
 from hybridkv_checks.doctor.run import run_doctor
 from hybridkv_checks.doctor.trials import judge_internals, judge_nixl
 from tests.doctor.stand_ins import outcome
@@ -64,23 +64,43 @@ def test_internals_that_vllm_has_lost_are_named():
     from hybridkv_checks.doctor.internals_trial import survey
 
     del kv_transfer.KVCacheAccess
-    delattr(Scheduler, spelling(Scheduler, CHUNK_LIMITERS))
-    connector, probe, *_ = judge_internals(finished(survey("cpu"))).findings
+    delattr(Scheduler, chunk_limiter(Scheduler))
+    connector, probe = judge_internals(finished(survey("cpu"))).findings
     assert (connector.severity, probe.severity) == ("error", "error")
-    assert "cannot import name 'KVCacheAccess'" in connector.details[0]
-    assert probe.details == ["Scheduler has no _reserve_prefill_lookahead"]
+    assert connector.details == ["vllm.config.kv_transfer.KVCacheAccess is missing"]
+    assert probe.details == [
+        "vllm.v1.core.sched.scheduler.Scheduler._clip_prefill_chunk_end is missing"
+    ]
 
 
 @on_host
-def test_internals_that_one_command_needs_are_a_warning():
-    from vllm.model_executor.layers.mamba import checkpoint
-    from vllm.v1.core import kv_cache_planning
+def test_internals_that_one_feature_needs_are_a_warning():
+    from vllm.model_executor.layers.attention import chunked_local_attention
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.worker.utils import KVBlockZeroer
 
     from hybridkv_checks.doctor.internals_trial import survey
 
-    vars(kv_cache_planning).pop("get_kv_cache_configs", None)
-    checkpoint.MambaPrefillCheckpointMetadata = type("Metadata", (), {})
-    layout, scan = judge_internals(finished(survey("cpu"))).findings
-    assert (layout.severity, scan.severity) == ("warning", "warning")
-    assert layout.details == ["vllm.v1.core.kv_cache_planning has no get_kv_cache_configs"]
-    assert scan.details == ["Metadata has no request_rows"]
+    del chunked_local_attention.ChunkedLocalAttention
+    del EngineCore._initialize_kv_caches
+    KVBlockZeroer.zero_block_ids = lambda self, block_ids, stream: None
+    findings = judge_internals(finished(survey("cpu"))).findings
+    assert {finding.severity for finding in findings} == {"warning"}
+    by_feature = {finding.where["area"]: finding.details for finding in findings}
+    assert list(by_feature) == ["scan-tables", "planner", "hit-block-zeroed", "leftover-nan"]
+    assert by_feature["planner"] == [
+        "vllm.v1.engine.core.EngineCore._initialize_kv_caches is missing"
+    ]
+    assert "takes (block_ids, stream)" in by_feature["leftover-nan"][0]
+
+
+@on_host
+def test_a_failed_import_that_the_contract_does_not_explain_is_named():
+    import sys
+
+    from hybridkv_checks.doctor.internals_trial import survey
+
+    sys.modules["hybridkv.connector.wire"] = None
+    finding, *_ = judge_internals(finished(survey("cpu"))).findings
+    assert (finding.severity, finding.where["area"]) == ("error", "connector")
+    assert "hybridkv.connector.wire" in finding.details[0]

@@ -63,7 +63,7 @@ class Engine:
         if path == ROUTE:
             answers = [answered(lambda rank=rank: _describe(rank)) for rank in self.ranks]
         else:
-            answers = [core.serve(self, body)]
+            answers = [answered(lambda: core.answer(self, body))]
         self.sent += answers
         return msgspec.msgpack.encode(answers)
 

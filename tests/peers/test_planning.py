@@ -9,9 +9,8 @@ import pytest
 
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.faults import planting
-from hybridkv.faults.plugin import PLANT_VARIABLE
 from hybridkv.launch import PairConfig, fork_server, launch_pair, plan_pair
-from hybridkv.launch.config import ROLE_VARIABLE
+from hybridkv.launch.config import PLANT_VARIABLE, ROLE_VARIABLE
 from hybridkv.launch.connector_limits import State, check_mooncake_installed
 from hybridkv.launch.connector_table import CARRIERS, EXTRA, connector_name, lease_seconds
 from hybridkv.launch.connectors import BOOTSTRAP_PORT_VARIABLE, KV_TRANSFER_FLAG, named_connector

@@ -34,15 +34,6 @@ def test_a_request_preempted_in_its_last_step_is_captured_again():
     assert [(step.start, step.stop) for step in followed.trace.steps] == [(4, 9)]
 
 
-def test_an_error_in_the_probe_ends_the_watch_and_not_the_step():
-    (rank,) = engine(Model(), Layout())
-    rank.tables[1] = [10_000]
-    recorder = Recorder(rank.parts, 0, prefix_caching=False)
-    followed = prefill(recorder, rank, "request")
-    assert "out of range" in followed.trace.problem
-    assert (followed.captures, recorder.by_request) == ({}, {})
-
-
 def test_a_second_request_under_a_tag_is_noted_for_good():
     (rank,) = engine(Model(), Layout())
     recorder = Recorder(rank.parts, 0, prefix_caching=False)

@@ -12,9 +12,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hybridkv.errors import UsageError
+from hybridkv.errors import EngineError, UsageError
 from hybridkv.probe import port as own_port
-from hybridkv.probe.protocol import MAX_CALL_BYTES, ROUTE, TOKEN_HEADER
+from hybridkv.probe.core import serve
+from hybridkv.probe.protocol import MAX_CALL_BYTES, ROUTE, TOKEN_HEADER, read_answers
 from hybridkv.probe.route import CALLS, ProbeRoute
 from hybridkv.probe.settings import HOST_VARIABLE, PORT_VARIABLE, TOKEN_VARIABLE
 from tests.probe.fuzzing import near
@@ -35,23 +36,19 @@ class Core:
             self._handle_client_request(*request)
 
     def _handle_client_request(self, kind, request):
-        self.inputs.append(request)
+        if kind != "wake up":
+            self.inputs.append(request)
 
-    def collective_rpc(self, method, timeout, args, kwargs):
-        return [self.hybridkv_tables(*args)]
-
-    def hybridkv_tables(self, call):
-        self.calls.append(call)
-        if "explode" in call:
+    def collective_rpc(self, method, args):
+        self.calls.append(args[0])
+        if "explode" in args[0]:
             raise RuntimeError("Executor failed.")
-        return b"answer"
-
-    hybridkv_samples = hybridkv_tables
+        return [b"answer"]
 
 
 class InApiServer(own_port.OwnPort):
     async def __call__(self, scope, receive, send):
-        cores = SimpleNamespace(call_utility_all_async=self._ask)
+        cores = SimpleNamespace(call_utility_all_async=lambda _, *call: self._ask(*call))
         state = SimpleNamespace(engine_client=SimpleNamespace(engine_core=cores))
         app = ProbeRoute(super().__call__)
         await app(scope | {"app": SimpleNamespace(state=state)}, receive, send)
@@ -61,9 +58,11 @@ class InApiServer(own_port.OwnPort):
 def served(request):
     core, listener = Core(), socket.create_server(("127.0.0.1", 0))
     address = listener.getsockname()
-    server = request.param(core).start(listener)
+    server = request.param(core, ("wake up", None)).start(listener)
     options = {"base_url": f"http://127.0.0.1:{address[1]}", "trust_env": False, "verify": False}
-    with httpx.Client(**options, timeout=60) as http:
+    with httpx.Client(**options, timeout=60) as http, pytest.MonkeyPatch.context() as patch:
+        # Every route's call goes to the stand-in's workers.
+        patch.setattr(own_port, "serve", lambda core, _, call: serve(core, ROUTE, call))
         yield SimpleNamespace(core=core, http=http, address=address)
     server.should_exit = True
     core.input_queue.put(None)
@@ -130,8 +129,9 @@ def test_only_a_valid_call_reaches_the_core(served, data, route):
 
 def test_an_error_in_the_core_does_not_end_its_loop(served, caplog):
     explode = b'{"type":"GetTrace","tag":"explode"}'
-    closing = SIGNED | {"Connection": "close"}
-    assert served.http.post(ROUTE, content=explode, headers=closing).status_code == 500
+    response = served.http.post(ROUTE, content=explode, headers=SIGNED)
+    with pytest.raises(EngineError, match="refused: RuntimeError: Executor failed"):
+        read_answers(response.content, None, "decode")
     assert served.http.post(ROUTE, content=DESCRIBE, headers=SIGNED).status_code == 200
     assert TOKEN not in caplog.text
 

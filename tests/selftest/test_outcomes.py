@@ -6,8 +6,9 @@ import pytest
 
 from hybridkv.errors import UsageError
 from hybridkv.faults import FAULTS, FaultSwitch, planting
-from hybridkv.faults.plugin import PLANT_VARIABLE, breaks
+from hybridkv.faults.plugin import breaks
 from hybridkv.launch import PairConfig
+from hybridkv.launch.config import PLANT_VARIABLE
 from hybridkv_checks import Finding
 from hybridkv_checks.report import conclude
 from hybridkv_checks.selftest.outcomes import Outcomes

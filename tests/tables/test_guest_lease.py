@@ -4,9 +4,10 @@ from unittest.mock import MagicMock
 
 import pytest
 
+from hybridkv.probe.guard import Refusal
 from hybridkv.probe.tables import books, tracer
-from hybridkv.probe.tables.calls import Read, Refusal, Start
-from hybridkv.probe.tables.core import _Session
+from hybridkv.probe.tables.calls import Read, Start
+from hybridkv.probe.tables.core import Session
 
 
 class Output:
@@ -18,7 +19,7 @@ def test_a_silent_guest_loses_its_trace_and_its_place(monkeypatch):
     core = MagicMock()
     core.collective_rpc.return_value = []
     core.scheduler.schedule = Output
-    session = _Session(core)
+    session = Session(core)
     session.answer(Start(None, guest_mark="first"))
     assert hasattr(core.scheduler.schedule(), "hybridkv_step")
     with pytest.raises(Refusal, match="another scan is under way"):
@@ -29,8 +30,6 @@ def test_a_silent_guest_loses_its_trace_and_its_place(monkeypatch):
     with pytest.raises(Refusal, match="nobody read it"):
         session.answer(Read(guest_mark="first"))
 
-    # A mock has no methods of its own to fall back on, once the hooks are gone.
-    core.scheduler = MagicMock()
     session.answer(Start(None, guest_mark="second"))
     with pytest.raises(Refusal, match="another has taken its place"):
         session.answer(Read(guest_mark="first"))

@@ -1,4 +1,4 @@
-"""A process that loads every module of hybridkv that stands on vLLM, and says which do not fit."""
+"""A process that holds vLLM to the contract, and loads every module that stands on vLLM."""
 
 import gc
 import importlib
@@ -11,30 +11,40 @@ from pathlib import Path
 from typing import Any
 
 import hybridkv
+from hybridkv.compat.contract import FEATURES
+from hybridkv.compat.inspection import as_loaded, installed_source, problems
+from hybridkv.compat.pieces import Piece
 
 _IMPORTS_VLLM = re.compile(r"^(from|import) vllm\b", re.MULTILINE)
 
 
 def survey(device: str) -> dict[str, Any]:
     importlib.import_module("vllm.config")
-    # The host platform's patches come before the modules that they change, and the faults' last.
-    areas = [*["host"] * (device == "cpu"), "connector", "probe", "faults"]
-    problems: dict[str, list[str]] = {area: [] for area in areas}
-    count = 0
-    for area in areas:
-        for module in _modules_of(area):
-            count += 1
-            try:
-                importlib.import_module(module)
-            except Exception as error:
-                problems[area].append(f"{type(error).__name__}: {error}")
-    if not problems["connector"]:
+    # The host platform's patches come before the modules that they change.
+    areas = ["host", "connector", "probe"] if device == "cpu" else ["connector", "probe"]
+    import_errors = {area: _import_errors(area) for area in areas}
+    features = [name for name in FEATURES if device == "cpu" or not name.startswith("host")]
+    found = {name: lines for name in features if (lines := problems(name, _in_source_or_loaded))}
+    # A piece that the contract names explains a failed import better, and blames fewer features.
+    found = found or {area: errors for area, errors in import_errors.items() if errors}
+    return {"features": len(features), "problems": found}
+
+
+def _in_source_or_loaded(piece: Piece) -> str | None:
+    return installed_source().problem(piece) or as_loaded(piece)
+
+
+def _import_errors(area: str) -> list[str]:
+    errors = set()
+    for module in _modules_of(area):
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            errors.add(f"{type(error).__name__}: {error}")
+    if area == "connector" and not errors:
         connector = pkgutil.resolve_name("hybridkv.connector:HybridKVConnector")
-        problems["connector"] += [
-            f"vLLM wants a method {name}" for name in connector.__abstractmethods__
-        ]
-    found = {area: sorted(set(lines)) for area, lines in problems.items() if lines}
-    return {"modules": count, "problems": found}
+        errors = {f"vLLM wants a method {name}" for name in connector.__abstractmethods__}
+    return sorted(errors)
 
 
 def _modules_of(area: str) -> list[str]:

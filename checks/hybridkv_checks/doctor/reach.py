@@ -106,6 +106,8 @@ def _visit(endpoint: Endpoint, token: str | None) -> Sighting | _Problem | None:
             return _Problem("roles", "role-mismatch", message, hint)
         if "probe's token" in message:
             return _Problem("probe", "probe-token-refused", message, hint)
+        if message.startswith("The probe on"):
+            return _Problem("probe", "probe-refused", message, hint)
         return _Problem("http", "not-an-engine", message, hint)
     sighting = alone.sightings[endpoint.role]
     if sighting.facts and not sighting.facts.transfer.get("kv_connector"):

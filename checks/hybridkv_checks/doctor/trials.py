@@ -11,24 +11,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from hybridkv.compat.releases import INSTALL_HINT
+from hybridkv.compat.contract import FEATURES
+from hybridkv.compat.releases import INSTALL_HINT, SUPPORTED_TEXT
 from hybridkv.host import host_environment
 from hybridkv.launch.network import network_environment
 from hybridkv_checks.doctor.outcome import Outcome
-from hybridkv_checks.wording import counted
 
 # A first import of vLLM compiles its bytecode, perhaps on a network disk.
 _SECONDS = 300.0
 _LOG_LINES = 6
-_NEEDED_FOR = {
-    "connector": "The bundled connector",
-    "probe": "The probe, which every check uses,",
-    "host": "The CPU platform",
-    "faults": "selftest",
-    "layout": "layout, without running engines,",
-    "scan-tables": "scan-tables, on recurrent layers,",
-}
-_ONE_COMMAND = ("faults", "layout", "scan-tables")
 
 
 class Trial:
@@ -96,17 +87,18 @@ def judge_nixl(trial: Trial) -> Outcome:
 
 def judge_internals(trial: Trial) -> Outcome:
     outcome = Outcome("internals")
-    hint = INSTALL_HINT
+    hint = f"hybridkv works with vLLM {SUPPORTED_TEXT}. {INSTALL_HINT}"
     result, failure = trial.finish()
     if not result:
         message = f"vLLM does not load: {failure}."
         outcome.add("error", message, hint, code="vllm-broken", details=trial.last_lines())
         return outcome
-    outcome.summary = f"{counted(result['modules'], 'module')} of hybridkv fit this vLLM"
+    fitting = result["features"] - len(result["problems"])
+    outcome.summary = f"this vLLM has all that {fitting} of {result['features']} features need"
     for area, problems in result["problems"].items():
         outcome.add(
-            "warning" if area in _ONE_COMMAND else "error",
-            f"{_NEEDED_FOR[area]} needs internals that this vLLM lacks.",
+            "error" if FEATURES[area].essential else "warning",
+            f"{FEATURES[area].title} needs internals that this vLLM lacks.",
             hint,
             code="vllm-internals-missing",
             details=problems,

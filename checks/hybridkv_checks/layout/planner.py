@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from hybridkv.compat.inspection import require
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.launch import Command, PairConfig, logs
 from hybridkv.launch.engine import SECRET_FLAGS, user_flags
@@ -36,6 +37,7 @@ def plan_engines(
     setup: Setup, log_dir: Path, progress: Callable[[str], None]
 ) -> dict[str, CachePlan]:
     """Raises `UsageError` if vLLM refuses a flag, and `NotPlanned` with any other cause."""
+    require("layout", "planner", *([] if setup.capability else ["host"]))
     if setup.config.model.startswith(TOY_PREFIX):
         get_toy(setup.config.model.removeprefix(TOY_PREFIX)).build()
     progress(f"planning for {setup.platform}")

@@ -142,7 +142,7 @@ def examine(match: Match, largest_block: int, draft_tokens: int) -> Outcome | Co
     outcome = Outcome(match=match, status="not-applicable")
     if decode.sample.stand != "ready":
         return unfinished(match)
-    if not decode.ranks or any(rank.problem and not rank.over_budget for rank in decode.ranks):
+    if not decode.ranks:
         return replace(outcome, status="skipped", reason="lost")
     trace = merged_trace(decode.place[1], decode.ranks)
     if trace.load and not trace.load.is_async:

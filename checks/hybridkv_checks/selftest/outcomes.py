@@ -79,7 +79,9 @@ class Outcomes:
         return report.verdict == "pass"
 
     def add_gap(self, code: str, message: str, hint: str = "") -> None:
-        self.gaps.append(Finding(code=code, severity="warning", message=message, hint=hint))
+        gap = Finding(code=code, severity="warning", message=message, hint=hint)
+        if gap not in self.gaps:
+            self.gaps.append(gap)
 
     def report(self, environment: dict[str, Any], wanted: list[str]) -> Report:
         gaps = list(self.gaps)

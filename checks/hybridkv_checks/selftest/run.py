@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hybridkv.compat.contract import features_of_fault
+from hybridkv.compat.inspection import MissingInternals, require
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.faults import FAULTS, FaultSwitch
 from hybridkv.faults.switch import known_fault
@@ -48,6 +50,7 @@ class SelfTest:
         """Logs and each fault's own report go into `folder`."""
         self._folder, self._progress = folder, progress
         self._switch = FaultSwitch(folder / "planted")
+        self._plantable = [name for name in self._wanted if self._has_its_internals(name)]
         benches = self._wired_benches()
         share = -(-self._healthy // len(HEALTHY_SETUPS))
         setups = HEALTHY_SETUPS if share else ()
@@ -63,6 +66,20 @@ class SelfTest:
                     for report in setup.reports(pair, share):
                         self.outcomes.add_healthy(_name(pair), report)
 
+    def _has_its_internals(self, fault: str) -> bool:
+        """A fault that this vLLM has no place for is named before any engine starts."""
+        scans = ["scan-tables"] if FAULTS[fault].command == "scan-tables" else []
+        try:
+            require(*scans, *features_of_fault(fault))
+        except MissingInternals as error:
+            self._pass_over(fault, error.message, error.hint)
+            return False
+        return True
+
+    def _pass_over(self, fault: str, reason: str, hint: str = "") -> None:
+        self._progress(f"{fault} cannot be tried. {reason}")
+        self.outcomes.add_gap("vllm-internals-missing", reason, hint)
+
     def _wired_benches(self) -> list[Bench]:
         """Empty where no fault can be planted, which the report then tells."""
         with self._surviving():
@@ -70,7 +87,7 @@ class SelfTest:
         return []
 
     def _due(self, bench: Bench) -> list[Trial]:
-        return [trial for trial in bench.trials if trial.fault in self._wanted]
+        return [trial for trial in bench.trials if trial.fault in self._plantable]
 
     def _try(self, trials: list[Trial], launch: AbstractContextManager[Pair]) -> list[Trial]:
         """Returns the trials that need a new pair, since an engine died under an earlier one."""
@@ -79,6 +96,9 @@ class SelfTest:
             answers: dict[object, tuple[object, object]] = {}
             while left:
                 trial = left[0]
+                if reason := self._switch.why_unplantable(trial.fault):
+                    self._pass_over(left.pop(0).fault, reason)
+                    continue
                 # Without a pass just before it, a failure could be left over from the last fault.
                 if not self.outcomes.add_healthy(_name(pair), trial.check(pair)):
                     break
@@ -92,6 +112,9 @@ class SelfTest:
         try:
             self._switch.plant(fault.name)
             report = trial.check(pair)
+            if report.verdict == "inconclusive":
+                # An engine that the mechanism has ended says nothing of what the check can catch.
+                pair.raise_if_dead()
             try:
                 changed: bool | None = trial.outputs(pair) not in healthy_answers
                 if changed and healthy_answers[0] != healthy_answers[1]:
@@ -120,7 +143,9 @@ class SelfTest:
         try:
             yield
         except (EngineError, UsageError) as error:
-            self.outcomes.add_gap("engine-error", error.message, error.hint)
+            is_missing = isinstance(error, MissingInternals)
+            code = "vllm-internals-missing" if is_missing else "engine-error"
+            self.outcomes.add_gap(code, error.message, error.hint)
 
 
 def _name(pair: Pair) -> str:

@@ -6,10 +6,9 @@ from typing import Any
 
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.faults import planting
-from hybridkv.faults.plugin import PLANT_VARIABLE
 from hybridkv.faults.switch import known_fault
 from hybridkv.launch import Attached, PairConfig, PairPlan, find_gpus, plan_pair
-from hybridkv.launch.config import ENGINE_ROLES
+from hybridkv.launch.config import ENGINE_ROLES, PLANT_VARIABLE
 from hybridkv.launch.connectors import KV_TRANSFER_FLAG
 from hybridkv.launch.engine import DRAFTS_FLAG, user_flags
 from hybridkv.launch.models import TOY_PREFIX

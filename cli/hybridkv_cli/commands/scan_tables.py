@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from hybridkv.compat.inspection import require
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.host.traits import trait_environment
 from hybridkv.launch import PairConfig, plan_pair
@@ -141,6 +142,8 @@ def scan_tables(
     scan = Scan(target.engines, scan_options, folder / _TRACE_FILE if save else None, progress)
     target.announce(folder, progress)
     try:
+        if not running:
+            require("scan-tables")
         with target.open(folder, progress) as pair:
             scan.drive(pair)
     except (EngineError, KeyboardInterrupt) as error:

@@ -3,14 +3,7 @@
 import itertools
 from typing import Any
 
-from vllm.v1.core.block_pool import BlockPool
-from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import MambaManager, SlidingWindowManager
-from vllm.v1.outputs import KVConnectorOutput
-from vllm.v1.request import RequestStatus
-
-from hybridkv.faults.plugin import breaks, is_planted
+from hybridkv.faults.plugin import breaks_vllm, is_planted
 
 # Enough to be found, and too few to stall a small pool.
 _MOST_LEAKED = 3
@@ -23,12 +16,12 @@ _allocations = itertools.count(1)
 _latest: list[Any] = []
 
 
-@breaks(SlidingWindowManager, "remove_skipped_blocks", "window-early-free", "decode")
+@breaks_vllm("SlidingWindowManager.remove_skipped_blocks", "window-early-free", "decode")
 def _free_a_block_early(original: Any, self: Any, request: str, done: int, prompt: int) -> None:
     original(self, request, done + self.block_size * (done > prompt), prompt)
 
 
-@breaks(BlockPool, "get_new_blocks", "double-allocation")
+@breaks_vllm("BlockPool.get_new_blocks", "double-allocation")
 def _hand_out_a_held_block(original: Any, self: Any, count: int) -> Any:
     if count == 1 and next(_allocations) % _ALLOCATIONS_PER_MISTAKE == 0:
         for block in _latest:
@@ -40,7 +33,7 @@ def _hand_out_a_held_block(original: Any, self: Any, count: int) -> Any:
     return blocks
 
 
-@breaks(BlockPool, "cache_full_blocks", "double-allocation")
+@breaks_vllm("BlockPool.cache_full_blocks", "double-allocation")
 def _cache_for_the_last_owner(original: Any, self: Any, **given: Any) -> None:
     """vLLM would assert on a block that both owners fill, and end the engine."""
     for block in given["blocks"][given["num_cached_blocks"] : given["num_full_blocks"]]:
@@ -48,16 +41,16 @@ def _cache_for_the_last_owner(original: Any, self: Any, **given: Any) -> None:
     original(self, **given)
 
 
-@breaks(Scheduler, "_free_request_blocks", "block-leak")
+@breaks_vllm("Scheduler._free_request_blocks", "block-leak")
 def _keep_a_reference(original: Any, self: Any, request: Any) -> None:
-    if request.status == RequestStatus.FINISHED_ABORTED and len(_leaked) < _MOST_LEAKED:
+    if request.status.name == "FINISHED_ABORTED" and len(_leaked) < _MOST_LEAKED:
         last = self.kv_cache_manager.get_blocks(request.request_id).blocks[0][-1:]
         self.kv_cache_manager.block_pool.touch(last)
         _leaked.extend(last)
     original(self, request)
 
 
-@breaks(Scheduler, "_update_from_kv_xfer_finished", "lease-leak", "prefill")
+@breaks_vllm("Scheduler._update_from_kv_xfer_finished", "lease-leak", "prefill")
 def _lose_a_completion(original: Any, self: Any, news: Any) -> None:
     if news.finished_sending and not _unreported:
         _unreported[min(news.finished_sending)] = "lease-leak"
@@ -65,7 +58,7 @@ def _lose_a_completion(original: Any, self: Any, news: Any) -> None:
     original(self, news)
 
 
-@breaks(Scheduler, "_update_from_kv_xfer_finished", "aborted-load-leak", "decode")
+@breaks_vllm("Scheduler._update_from_kv_xfer_finished", "aborted-load-leak", "decode")
 def _forget_an_aborted_load(original: Any, self: Any, news: Any) -> None:
     aborted = [name for name in news.finished_recving or () if self.requests[name].is_finished()]
     if aborted and not _unreported:
@@ -74,44 +67,38 @@ def _forget_an_aborted_load(original: Any, self: Any, news: Any) -> None:
     original(self, news)
 
 
-def _release_leaks_once_unplanted() -> None:
-    schedule = Scheduler.schedule
-
-    def release_first(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _leaked and not is_planted("block-leak"):
-            self.kv_cache_manager.block_pool.free_blocks(_leaked)
-            _leaked.clear()
-        if _unreported and not any(map(is_planted, _unreported.values())):
-            request, fault = _unreported.popitem()
-            kind = "finished_sending" if fault == "lease-leak" else "finished_recving"
-            self._update_from_kv_xfer_finished(KVConnectorOutput(**{kind: {request}}))
-        return schedule(self, *args, **kwargs)
-
-    Scheduler.schedule = release_first
+@breaks_vllm("Scheduler.schedule", "block-leak", always=True)
+def _release_leaked_blocks_once_unplanted(original: Any, self: Any, *args: Any, **kw: Any) -> Any:
+    if _leaked and not is_planted("block-leak"):
+        self.kv_cache_manager.block_pool.free_blocks(_leaked)
+        _leaked.clear()
+    return original(self, *args, **kw)
 
 
-_release_leaks_once_unplanted()
+@breaks_vllm("Scheduler.schedule", "lease-leak", always=True)
+@breaks_vllm("Scheduler.schedule", "aborted-load-leak", always=True)
+def _report_completions_once_unplanted(original: Any, self: Any, *args: Any, **kw: Any) -> Any:
+    if _unreported and not any(map(is_planted, _unreported.values())):
+        from vllm.v1.outputs import KVConnectorOutput
+
+        request, fault = _unreported.popitem()
+        kind = "finished_sending" if fault == "lease-leak" else "finished_recving"
+        self._update_from_kv_xfer_finished(KVConnectorOutput(**{kind: {request}}))
+    return original(self, *args, **kw)
 
 
-@breaks(KVCacheManager, "allocate_slots", "no-lookahead", "decode")
+@breaks_vllm("KVCacheManager.allocate_slots", "no-lookahead", "decode")
 def _allocate_nothing_ahead(original: Any, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs | {"num_lookahead_tokens": 0})
 
 
-@breaks(Scheduler, "_mamba_block_aligned_split", "state-wrong-position")
-def _end_chunks_anywhere(original: Any, self: Any, request: Any, tokens: int, *_: Any) -> int:
-    return tokens
+@breaks_vllm("Scheduler._mamba_block_aligned_split", "state-wrong-position")
+def _end_chunks_anywhere(
+    original: Any, self: Any, request: Any, num_new_tokens: int, *_: Any, **__: Any
+) -> int:
+    return num_new_tokens
 
 
-# vLLM 0.35 records mid-block states in a method of their own, and 0.36 beside its checkpoints.
-if hasattr(MambaManager, "_record_mid_block_states"):
-
-    @breaks(MambaManager, "_record_mid_block_states", "state-wrong-position")
-    def _take_every_state_for_a_boundary(original: Any, self: Any, *_: Any) -> None:
-        """With nothing recorded, nothing keeps a mid-block state out of the prefix cache."""
-
-else:
-
-    @breaks(MambaManager, "prepare_prefill_checkpoint", "state-wrong-position")
-    def _prepare_nothing(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-        """The same, and the chunk leaves no checkpoint."""
+@breaks_vllm("MambaManager", "state-wrong-position")
+def _take_every_state_for_a_boundary(*_: Any, **__: Any) -> None:
+    """With no mid-block state recorded, nothing keeps one out of the prefix cache."""

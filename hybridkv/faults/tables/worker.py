@@ -5,35 +5,34 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from vllm.v1.kv_cache_interface import AttentionSpec
-from vllm.v1.worker.gpu.block_table import BlockTables
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
-from vllm.v1.worker.utils import AttentionGroup, KVBlockZeroer
 
-from hybridkv.faults.plugin import breaks, is_planted
+from hybridkv.faults.plugin import breaks_vllm, is_planted
 
 _ATTENTION_BLOCK_SIZE = 16
 
+_is_null_block_written = False
+
 
 def _attention_groups(runner: Any) -> Iterator[Any]:
+    from vllm.v1.kv_cache_interface import AttentionSpec
+
     for groups in runner.attn_groups:
         yield from (group for group in groups if isinstance(group.kv_cache_spec, AttentionSpec))
 
 
-@breaks(BlockTables, "gather_block_tables", "stale-window")
+@breaks_vllm("BlockTables.gather_block_tables", "stale-window")
 def _gather_unmasked(original: Any, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs | {"num_computed_tokens": None})
 
 
-@breaks(BlockTables, "gather_block_tables", "window-cutoff")
+@breaks_vllm("BlockTables.gather_block_tables", "window-cutoff")
 def _mask_a_token_late(original: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("num_computed_tokens") is not None:
         kwargs["num_computed_tokens"] = kwargs["num_computed_tokens"] + 1
     return original(*args, **kwargs)
 
 
-@breaks(GPUModelRunner, "prepare_attn", "rows-out-of-order", "decode")
+@breaks_vllm("GPUModelRunner.prepare_attn", "rows-out-of-order", "decode")
 def _gather_by_request_slot(original: Any, self: Any, batch: Any) -> Any:
     tables, slots = original(self, batch)
     table = tables[next(_attention_groups(self)).kv_cache_group_id]
@@ -41,7 +40,7 @@ def _gather_by_request_slot(original: Any, self: Any, batch: Any) -> Any:
     return tables, slots
 
 
-@breaks(GPUModelRunner, "prepare_attn", "foreign-pool-ids")
+@breaks_vllm("GPUModelRunner.prepare_attn", "foreign-pool-ids")
 def _use_ids_of_a_larger_pool(original: Any, self: Any, batch: Any) -> Any:
     tables, slots = original(self, batch)
     table = tables[next(_attention_groups(self)).kv_cache_group_id]
@@ -52,16 +51,16 @@ def _use_ids_of_a_larger_pool(original: Any, self: Any, batch: Any) -> Any:
     return tables, slots
 
 
-@breaks(AttentionGroup, "map_to_kernel_block_table", "kernel-block-size")
-def _pass_the_logical_table(original: Any, self: Any, table: Any, *args: Any) -> Any:
+@breaks_vllm("AttentionGroup.map_to_kernel_block_table", "kernel-block-size")
+def _pass_the_logical_table(original: Any, self: Any, table: Any, *args: Any, **kw: Any) -> Any:
     """In the kernel table's own buffer, so that the kernel reads wrong blocks and not past it."""
-    mapped = original(self, table, *args)
+    mapped = original(self, table, *args, **kw)
     if mapped is not table:
         mapped.zero_()[:, : table.shape[1]] = table
     return mapped
 
 
-@breaks(GPUModelRunner, "prepare_attn", "slot-block-size")
+@breaks_vllm("GPUModelRunner.prepare_attn", "slot-block-size")
 def _count_slots_in_kernel_blocks(original: Any, self: Any, batch: Any) -> Any:
     tables, slots = original(self, batch)
     for group in _attention_groups(self):
@@ -71,7 +70,7 @@ def _count_slots_in_kernel_blocks(original: Any, self: Any, batch: Any) -> Any:
     return tables, slots
 
 
-@breaks(MambaHybridModelState, "add_request", "resume-column")
+@breaks_vllm("MambaHybridModelState.add_request", "resume-column")
 def _seed_by_attention_blocks(original: Any, self: Any, slot: int, request: Any) -> None:
     original(self, slot, request)
     if self.prefix_caching:
@@ -81,7 +80,7 @@ def _seed_by_attention_blocks(original: Any, self: Any, slot: int, request: Any)
         self._mamba_state_idx_gpu[slot].fill_(min(column, last))
 
 
-@breaks(MambaHybridModelState, "prepare_attn", "placeholder-in-state")
+@breaks_vllm("MambaHybridModelState.prepare_attn", "placeholder-in-state")
 def _run_padded_tails_as_prefills(
     original: Any, self: Any, batch: Any, *args: Any, **kw: Any
 ) -> Any:
@@ -90,13 +89,13 @@ def _run_padded_tails_as_prefills(
     return original(self, batch, *args, **kw)
 
 
-@breaks(MambaHybridModelState, "postprocess_state", "accepted-count-lost")
-def _keep_the_neutral_count(original: Any, self: Any, *args: Any) -> None:
-    original(self, *args)
+@breaks_vllm("MambaHybridModelState.postprocess_state", "accepted-count-lost")
+def _keep_the_neutral_count(original: Any, self: Any, *args: Any, **kw: Any) -> None:
+    original(self, *args, **kw)
     self.num_accepted_tokens_gpu.fill_(1)
 
 
-@breaks(GPUModelRunner, "update_requests", "hit-block-zeroed")
+@breaks_vllm("GPUModelRunner.update_requests", "hit-block-zeroed")
 def _take_a_hit_for_a_new_block(original: Any, self: Any, scheduler_output: Any) -> None:
     original(self, scheduler_output)
     size = self.kv_cache_config.kv_cache_groups[0].block_size
@@ -106,32 +105,24 @@ def _take_a_hit_for_a_new_block(original: Any, self: Any, scheduler_output: Any)
             self.kv_block_zeroer.zero_block_ids([request.block_ids[0][column]])
 
 
-@breaks(BlockTables, "get_dummy_block_tables", "stale-table-row")
+@breaks_vllm("BlockTables.get_dummy_block_tables", "stale-table-row")
 def _leave_rows_as_they_are(original: Any, self: Any, rows: int) -> Any:
     return tuple(table[:rows] for table in self.input_block_tables)
 
 
-@breaks(KVBlockZeroer, "zero_block_ids", "leftover-nan")
+@breaks_vllm("KVBlockZeroer.zero_block_ids", "leftover-nan")
 def _zero_nothing(original: Any, self: Any, blocks: list[int]) -> None:
     """The blocks keep what their last owner left."""
 
 
-def _write_to_the_null_block_while_planted() -> None:
+@breaks_vllm("GPUModelRunner.update_requests", "null-block-nan", always=True)
+def _write_to_the_null_block(original: Any, self: Any, scheduler_output: Any) -> None:
     """Nothing in vLLM ever clears the null block, so unplanting has to."""
-    update_requests = GPUModelRunner.update_requests
-    is_written = False
-
-    def write_first(self: Any, scheduler_output: Any) -> None:
-        nonlocal is_written
-        if is_written != is_planted("null-block-nan"):
-            is_written = not is_written
-            for group in _attention_groups(self):
-                for name in group.layer_names:
-                    token = self.kv_caches_by_layer[name][0, :, 0]
-                    token.view(torch.uint8).fill_(0xFF if is_written else 0)
-        update_requests(self, scheduler_output)
-
-    GPUModelRunner.update_requests = write_first
-
-
-_write_to_the_null_block_while_planted()
+    global _is_null_block_written
+    if _is_null_block_written != is_planted("null-block-nan"):
+        _is_null_block_written = not _is_null_block_written
+        for group in _attention_groups(self):
+            for name in group.layer_names:
+                token = self.kv_caches_by_layer[name][0, :, 0]
+                token.view(torch.uint8).fill_(0xFF if _is_null_block_written else 0)
+    original(self, scheduler_output)

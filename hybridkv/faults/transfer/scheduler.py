@@ -2,29 +2,24 @@
 
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_scheduler import (
-    NixlBaseConnectorScheduler,
-)
-from vllm.v1.core.sched.scheduler import Scheduler
-
 from hybridkv.connector import connector, wire
 from hybridkv.connector.decode import DecodeSide
 from hybridkv.connector.failures import LoadFailure
 from hybridkv.connector.leases import Lease, LeaseTable
 from hybridkv.connector.lessor import Lessor
-from hybridkv.faults.plugin import Mechanism, breaks
+from hybridkv.faults.plugin import Mechanism, breaks, breaks_vllm
 from hybridkv.faults.transfer import is_unguarded
 
 _ended_early: dict[str, Lease] = {}
 
 
-@breaks(Scheduler, "add_request", "transfer-bypassed", "decode")
+@breaks_vllm("Scheduler.add_request", "transfer-bypassed", "decode")
 def _drop_the_parameters(add_request: Mechanism, scheduler: Any, request: Any) -> None:
     request.kv_transfer_params = None
     add_request(scheduler, request)
 
 
-@breaks(NixlBaseConnectorScheduler, "_prefill_backoff", "state-step-count")
+@breaks_vllm("NixlBaseConnectorScheduler._prefill_backoff", "state-step-count")
 def _hold_no_token_back(*_: Any) -> int:
     return 0
 

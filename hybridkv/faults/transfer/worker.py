@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from hybridkv.connector import loader as loader_module
 from hybridkv.connector.addresses import Extent, Ints, Page, Part
@@ -21,7 +20,7 @@ from hybridkv.connector.peers import Peer, Peers
 from hybridkv.connector.plan import Plan, Route, Runs
 from hybridkv.connector.push.writer import Writer
 from hybridkv.connector.transport import Transport
-from hybridkv.faults.plugin import Mechanism, breaks, is_draft_layer
+from hybridkv.faults.plugin import Mechanism, breaks, breaks_vllm, is_draft_layer
 from hybridkv.faults.transfer import TRANSFER_FAULTS, is_unguarded
 
 # The two page sizes of a case seen in vLLM.
@@ -156,7 +155,7 @@ def _queue_a_zero_fill(start: Mechanism, loader: Loader, order: LoadOrder, *args
     start(loader, order, *args)
 
 
-@breaks(GPUModelRunner, "update_requests", "reused-block-race", "decode")
+@breaks_vllm("GPUModelRunner.update_requests", "reused-block-race", "decode")
 def _run_the_zero_fill_late(update_requests: Mechanism, runner: Any, step: Any) -> None:
     update_requests(runner, step)
     for request in step.scheduled_new_reqs:

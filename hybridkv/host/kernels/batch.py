@@ -96,11 +96,14 @@ def get_num_sampled_and_rejected(
     cu_num_logits: Tensor,
     idx_mapping: Tensor,
     prefill_len: Tensor,
+    single_token: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """A row that is still in its prompt samples nothing and rejects nothing."""
     rows = len(idx_mapping)
     prefilling = seq_lens.numpy()[:rows] < prefill_len.numpy()[idx_mapping.numpy()]
     sampled = num_sampled.numpy()[:rows]
+    if single_token:
+        sampled[:] = 1
     sampled[prefilling] = 0
     num_rejected = torch.empty_like(num_sampled)
     logits = np.diff(cu_num_logits.numpy()[: rows + 1])

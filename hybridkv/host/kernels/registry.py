@@ -1,7 +1,8 @@
 """Puts torch functions in the place of vLLM's Triton kernels, or of the functions that launch them.
 
 A replacement names the arguments that it implements, by vLLM's names. A call that sets any other
-goes to vLLM's own code under the interpreter, so an option is never dropped silently.
+goes to vLLM's own code under the interpreter, so an option is never dropped silently. A parameter
+with a default is one that vLLM need not have.
 """
 
 import functools
@@ -66,12 +67,16 @@ class Dispatcher:
         self._function = replacement.function
         self._ignoring = frozenset((*replacement.ignoring, *replacement.only))
         self._only, self._always = replacement.only, replacement.always
-        self._wanted = frozenset(inspect.signature(self._function).parameters)
         self._renamed = renamed_parameters(target)
         parameters = self._by_newest_names(
             inspect.signature(_python_function(self._original)).parameters
         )
         self._names = tuple(parameters)
+        self._wanted = frozenset(
+            name
+            for name, ours in inspect.signature(self._function).parameters.items()
+            if name in parameters or ours.default is ours.empty
+        )
         self._defaults = {n: p.default for n, p in parameters.items() if p.default is not p.empty}
         self._neutral = {**self._defaults, **replacement.assuming}
         self._fits = self._wanted <= {*self._names, "grid"}

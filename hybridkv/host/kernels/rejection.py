@@ -37,9 +37,10 @@ def gather_drafts(
 
 @replaces(
     f"{_GPU}.spec_decode.rejection_sampler_utils.rejection_sample",
-    # The entropy options apply only under a fly_window_size, which is not covered.
+    # The entropy options apply only under a fly_window_size, and draft_temperature only to a
+    # drafter's own logits. Neither of those is covered.
     ignoring="""expanded_idx_mapping expanded_local_pos skip_masked_vocab_blocks
-        fly_entropy_threshold fly_entropy_top_k""",
+        fly_entropy_threshold fly_entropy_top_k draft_temperature""",
 )
 def verify_drafts(
     target_logits: Tensor,

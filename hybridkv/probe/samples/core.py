@@ -1,26 +1,41 @@
-"""Answers the sampler's calls in the engine core, which alone sees scheduler and workers."""
+"""Answers the sampler's calls in the engine core."""
 
 from typing import Any
 
 import msgspec
 
-from hybridkv.probe.protocol import answered, unpack
+from hybridkv.probe.guard import Refusal, guard
+from hybridkv.probe.protocol import unpack
 from hybridkv.probe.samples.calls import SAMPLES_METHOD, News, Poll, RankNews, SampleCall
 from hybridkv.probe.samples.sampler import Sampler
-from hybridkv.probe.tables.calls import Refusal
 
 
-def serve_sample_calls() -> None:
-    from vllm.v1.engine.core import EngineCore
+def install_hooks(scheduler: Any) -> None:
+    """These are needed only once a client samples, so an engine that has none runs without them."""
 
-    setattr(EngineCore, SAMPLES_METHOD, serve)
+    def consider(request: Any, *_: Any, **__: Any) -> None:
+        if sampler := scheduler.hybridkv_sampler:
+            if sampler.lapsed:
+                scheduler.hybridkv_sampler = None
+            else:
+                sampler.consider(request)
+
+    def note_end(result: tuple[bool, Any], request: Any, *_: Any, **__: Any) -> None:
+        if sampler := scheduler.hybridkv_sampler:
+            _holds_blocks, reply = result
+            sampler.finished(request, reply)
+
+    def note_loads(_result: None, kv_connector_output: Any, *_: Any, **__: Any) -> None:
+        if sampler := scheduler.hybridkv_sampler:
+            sampler.loads_ended(kv_connector_output.finished_recving or ())
+
+    guard.wrap(scheduler, "add_request", before=consider)
+    guard.wrap(scheduler, "_connector_finished", after=note_end)
+    guard.wrap(scheduler, "_update_from_kv_xfer_finished", after=note_loads)
 
 
-def serve(core: Any, call: str) -> bytes:
-    return answered(lambda: _answer(core, msgspec.json.decode(call, type=SampleCall)))
-
-
-def _answer(core: Any, call: SampleCall) -> News | None:
+def answer(core: Any, text: str) -> News | None:
+    call = msgspec.json.decode(text, type=SampleCall)
     scheduler = core.scheduler
     sampler: Sampler | None = scheduler.hybridkv_sampler
     is_callers = sampler is not None and sampler.order.key == call.key

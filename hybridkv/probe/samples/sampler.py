@@ -1,7 +1,6 @@
 """Chooses requests in the scheduler. It only reads them."""
 
 import hashlib
-import logging
 import math
 import re
 import secrets
@@ -15,8 +14,6 @@ from blake3 import blake3
 
 from hybridkv.probe.samples.calls import MAX_HELD, News, Poll, Sample, Stand
 from hybridkv.probe.watch import Watch, watch_of
-
-logger = logging.getLogger(__name__)
 
 # What NixlConnector, the bundled connector and MooncakeConnector name a transfer by.
 _REQUEST_LINK = "remote_request_id"
@@ -65,10 +62,31 @@ class Sampler:
 
     def consider(self, request: Any) -> None:
         """Call before the connector sees the request: on P it cuts the prompt."""
-        try:
-            self._consider(request)
-        except Exception:  # Raised into the scheduler, it would end the engine.
-            logger.exception("The probe could not sample a request")
+        params = request.kv_transfer_params
+        params = params if isinstance(params, dict) else {}
+        is_ours = watch_of(request.sampling_params) is not None
+        if is_ours or request.resumable or request.request_id in self._running:
+            return
+        if self.order.role == "prefill" and not params.get("do_remote_decode"):
+            return
+        self._requests += 1
+        prompt = self._hash_prompt(request)
+        if int(prompt[:12], 16) >= self.order.share * 16**12:
+            return
+        if len(self._held) >= MAX_HELD:
+            self._passed_over += 1
+            return
+        sample = Sample(
+            id=secrets.token_hex(8),
+            prompt=prompt,
+            name=self._hash(_ENGINE_SUFFIX.sub("", request.request_id)),
+            family=self._hash(_SIBLING_PREFIX.sub("", request.request_id)),
+            links=[],
+            may_load=not request.skip_reading_external_kv,
+        )
+        self._note_transfer(sample, params)
+        self._held[sample.id] = request.request_id
+        self._running[request.request_id] = self._changed[sample.id] = sample
 
     def watch_for(self, request_id: str) -> Watch | None:
         if (sample := self._running.get(request_id)) is None:
@@ -111,33 +129,6 @@ class Sampler:
             is_ready = request.status.name in ("FINISHED_LENGTH_CAPPED", "FINISHED_STOPPED")
             sample.declined = is_ready and (reply or {}).get("remote_num_tokens") == 0
         self._settle(request.request_id, "ready" if is_ready else "abandoned")
-
-    def _consider(self, request: Any) -> None:
-        params = request.kv_transfer_params
-        params = params if isinstance(params, dict) else {}
-        is_ours = watch_of(request.sampling_params) is not None
-        if is_ours or request.resumable or request.request_id in self._running:
-            return
-        if self.order.role == "prefill" and not params.get("do_remote_decode"):
-            return
-        self._requests += 1
-        prompt = self._hash_prompt(request)
-        if int(prompt[:12], 16) >= self.order.share * 16**12:
-            return
-        if len(self._held) >= MAX_HELD:
-            self._passed_over += 1
-            return
-        sample = Sample(
-            id=secrets.token_hex(8),
-            prompt=prompt,
-            name=self._hash(_ENGINE_SUFFIX.sub("", request.request_id)),
-            family=self._hash(_SIBLING_PREFIX.sub("", request.request_id)),
-            links=[],
-            may_load=not request.skip_reading_external_kv,
-        )
-        self._note_transfer(sample, params)
-        self._held[sample.id] = request.request_id
-        self._running[request.request_id] = self._changed[sample.id] = sample
 
     def _settle(self, request_id: str, stand: Stand) -> None:
         if request_id in self._loading_since:

@@ -4,17 +4,15 @@ Tables are read from the cache managers at each step, and never rebuilt from wha
 tells the workers: that message is one of the things under test.
 """
 
-import logging
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from hybridkv.compat.differences import planned_checkpoints
+from hybridkv.probe.guard import guard
 from hybridkv.probe.tables.calls import GUEST_LEASE_SECONDS, Start, StepOrder
 from hybridkv.probe.tables.deltas import edit_of_blocks
 from hybridkv.probe.tables.records import Drain, Schedule
-
-logger = logging.getLogger(__name__)
 
 # Bounds the memory that a trace takes if its reader has gone.
 _MOST_UNREAD_STEPS = 50_000
@@ -45,8 +43,10 @@ class Books:
         self._unread: list[Schedule] = []
         self._last_read = time.monotonic()
         self.problem: str | None = None
-        self._hooked: list[tuple[Any, str]] = []
-        self._install_hooks()
+        self._planning_began = 0.0
+        self._ending_loads: list[str] = []
+        self._unhooks: list[Callable[[], None]] = []
+        guard.run("its start of a scan", self._install_hooks)
 
     @property
     def is_guest(self) -> bool:
@@ -89,8 +89,8 @@ class Books:
 
     def close(self) -> list[int]:
         """Gives the pool back. Returns the free blocks that were in play, now uncached."""
-        for owner, name in self._hooked:
-            delattr(owner, name)
+        for unhook in self._unhooks:
+            unhook()
         if self.is_guest:
             return []
         used = [block.block_id for block in self._in_play() if not block.ref_cnt]
@@ -115,59 +115,63 @@ class Books:
         return [b for b in self._pool.blocks if not b.is_null and b.block_id not in withheld]
 
     def _install_hooks(self) -> None:
-        def allocate(original: Any, *args: Any, **kwargs: Any) -> Any:
-            blocks = original(*args, **kwargs)
-            self._next.allocated += [block.block_id for block in blocks]
-            return blocks
+        def hook(owner: Any, name: str, **hooks: Any) -> None:
+            self._unhooks.append(guard.wrap(owner, name, lists_iterators=True, **hooks))
 
-        def recount(original: Any, blocks: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
-            blocks = list(blocks)
-            self._touched.update(block.block_id for block in blocks)
-            return original(blocks, *args, **kwargs)
+        scheduler, pool = self._scheduler, self._pool
+        hook(pool, "get_new_blocks", after=self._note_allocation)
+        hook(pool, "free_blocks", before=self._note_release)
+        hook(pool, "touch", before=self._note_references)
+        hook(pool, "unpin_blocks", before=self._note_references)
+        coordinator = scheduler.kv_cache_manager.coordinator
+        hook(coordinator, "allocate_new_computed_blocks", before=self._note_admission)
+        hook(scheduler, "finish_requests", before=self._note_loading, after=self._note_aborts)
+        hook(scheduler, "schedule", before=self._note_planning, after=self._note_plan)
 
-        def admit(original: Any, **given: Any) -> Any:
-            tokens = given["num_local_computed_tokens"], given["num_external_computed_tokens"]
-            self._next.admitted.append((given["request_id"], *tokens))
-            return original(**given)
+    def _note_allocation(self, blocks: list[Any], *_: Any, **__: Any) -> None:
+        self._next.allocated += [block.block_id for block in blocks]
 
-        def finish(original: Any, request_ids: Any, status: Any) -> Any:
-            ids = [request_ids] if isinstance(request_ids, str) else list(request_ids or ())
-            loading = list(filter(self._is_loading, ids))
-            finished = original(None if request_ids is None else ids, status)
-            if status.name == "FINISHED_ABORTED":
-                self._next.aborted += len(finished)
-                self._next.aborted_loads += loading
-            return finished
+    def _note_release(self, ordered_blocks: Iterable[Any], *_: Any, **__: Any) -> None:
+        self._note_references(ordered_blocks)
 
-        def schedule(original: Any, *args: Any, **kwargs: Any) -> Any:
-            began = time.perf_counter()
-            output = original(*args, **kwargs)
-            if self.problem is None and self.has_lapsed:
-                self.problem, self._unread = f"nobody read it for {GUEST_LEASE_SECONDS:g} s", []
-            if self.problem is None:
-                try:
-                    self._note_step(output, began)
-                except Exception as error:  # It ends the trace, and not the engine.
-                    logger.exception("The probe could not record a step")
-                    self.problem = f"{type(error).__name__}: {error}"
-            else:
-                self._next = Schedule(self._next.step)
-            return output
+    def _note_references(self, blocks: Iterable[Any], *_: Any, **__: Any) -> None:
+        self._touched.update(block.block_id for block in blocks)
 
-        self._hook(self._pool, "get_new_blocks", allocate)
-        for name in ("free_blocks", "touch", "unpin_blocks"):
-            self._hook(self._pool, name, recount)
-        coordinator = self._scheduler.kv_cache_manager.coordinator
-        self._hook(coordinator, "allocate_new_computed_blocks", admit)
-        self._hook(self._scheduler, "finish_requests", finish)
-        self._hook(self._scheduler, "schedule", schedule)
+    def _note_admission(
+        self,
+        request_id: str,
+        new_computed_blocks: Any,
+        num_local_computed_tokens: int,
+        num_external_computed_tokens: int,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        tokens = num_local_computed_tokens, num_external_computed_tokens
+        self._next.admitted.append((request_id, *tokens))
 
-    def _hook(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-        setattr(owner, name, lambda *args, **kwargs: hook(original, *args, **kwargs))
-        self._hooked.append((owner, name))
+    def _note_loading(self, request_ids: Any, *_: Any, **__: Any) -> None:
+        ids = [request_ids] if isinstance(request_ids, str) else request_ids or ()
+        self._ending_loads = list(filter(self._is_loading, ids))
 
-    def _note_step(self, output: Any, planning_began: float) -> None:
+    def _note_aborts(
+        self, finished: list[Any], request_ids: Any, finished_status: Any, *_: Any, **__: Any
+    ) -> None:
+        if finished_status.name == "FINISHED_ABORTED":
+            self._next.aborted += len(finished)
+            self._next.aborted_loads += self._ending_loads
+
+    def _note_planning(self, *_: Any, **__: Any) -> None:
+        self._planning_began = time.perf_counter()
+
+    def _note_plan(self, output: Any, *_: Any, **__: Any) -> None:
+        if self.problem is None and self.has_lapsed:
+            self.problem, self._unread = f"nobody read it for {GUEST_LEASE_SECONDS:g} s", []
+        if self.problem is None:
+            self._note_step(output)
+        else:
+            self._next = Schedule(self._next.step)
+
+    def _note_step(self, output: Any) -> None:
         began, record = time.perf_counter(), self._next
         record.tokens = output.total_num_scheduled_tokens
         record.preempted = len(output.preempted_req_ids or ())
@@ -190,7 +194,7 @@ class Books:
         if len(self._unread) > _MOST_UNREAD_STEPS:
             self.problem = f"nobody read the last {_MOST_UNREAD_STEPS:,} steps"
         ended = time.perf_counter()
-        record.seconds, record.probe_seconds = ended - planning_began, ended - began
+        record.seconds, record.probe_seconds = ended - self._planning_began, ended - began
 
     def _note_changes(self, record: Schedule) -> None:
         touched = self._touched

@@ -63,7 +63,3 @@ class StepOrder(msgspec.Struct):
     step: int
     poison: list[int]
     clear: list[int]
-
-
-class Refusal(Exception):
-    """The probe cannot do what it was asked. The message says why."""

@@ -1,11 +1,9 @@
-"""Answers the table probe's calls in the engine core, which alone sees scheduler and workers."""
+"""Answers the table probe's calls in the engine core."""
 
-import logging
 from typing import Any
 
-import msgspec
-
-from hybridkv.probe.protocol import Answer
+from hybridkv.probe.guard import Refusal, guard
+from hybridkv.probe.protocol import unpack
 from hybridkv.probe.tables.books import Books
 from hybridkv.probe.tables.calls import (
     ENGINE_METHOD,
@@ -13,43 +11,22 @@ from hybridkv.probe.tables.calls import (
     GetLayout,
     News,
     Read,
-    Refusal,
     Start,
     Stop,
     TableCall,
 )
 from hybridkv.probe.tables.records import Forward, Layout, Schedule, StepRecord
 
-logger = logging.getLogger(__name__)
 
-
-def serve_table_calls() -> None:
-    """The API server can call any method of the engine core, but none of its scheduler."""
-    from vllm.v1.engine.core import EngineCore
-
-    setattr(EngineCore, ENGINE_METHOD, _serve)
-
-
-def _serve(core: Any, call: str) -> bytes:
-    try:
-        if not hasattr(core, "_hybridkv_session"):
-            core._hybridkv_session = _Session(core)
-        value = core._hybridkv_session.answer(msgspec.json.decode(call, type=TableCall))
-        answer = Answer(msgspec.Raw(msgspec.msgpack.encode(value)))
-    except Refusal as refusal:
-        answer = Answer(error=str(refusal))
-    except Exception as error:
-        logger.exception("A call to the table probe failed")
-        answer = Answer(error=f"{type(error).__name__}: {error}")
-    return msgspec.msgpack.encode(answer)
-
-
-class _Session:
+class Session:
     def __init__(self, core: Any) -> None:
         self._core = core
         self._books: Books | None = None
 
     def answer(self, call: TableCall) -> object:
+        if guard.problem:
+            self._close()
+            guard.refuse_if_off()
         if isinstance(call, GetLayout):
             return self._ask_workers("layout", Layout)[0]
         if isinstance(call, Start):
@@ -99,10 +76,5 @@ class _Session:
             self._ask_workers("stop", None, books.close())
 
     def _ask_workers(self, action: str, answer_type: Any, *args: Any) -> list[Any]:
-        values = []
-        for packed in self._core.collective_rpc(ENGINE_METHOD, args=(action, *args)):
-            answer = msgspec.msgpack.decode(packed, type=Answer)
-            if answer.error is not None:
-                raise Refusal(answer.error)
-            values.append(msgspec.msgpack.decode(answer.value, type=answer_type))
-        return values
+        answers = self._core.collective_rpc(ENGINE_METHOD, args=(action, *args))
+        return [unpack(answer, answer_type) for answer in answers]

@@ -1,6 +1,5 @@
 """Records each forward pass of one rank, while the scheduler marks its steps as traced."""
 
-import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -9,14 +8,13 @@ from typing import Any
 import torch
 from vllm.forward_context import get_forward_context, is_forward_context_available
 
-from hybridkv.probe.tables.calls import GUEST_LEASE_SECONDS, Refusal, StepOrder
+from hybridkv.probe.guard import Refusal, guard
+from hybridkv.probe.tables.calls import GUEST_LEASE_SECONDS, StepOrder
 from hybridkv.probe.tables.layout import find_tables, kernel_table
 from hybridkv.probe.tables.pages import POISON_BYTE, Blocks, to_host
 from hybridkv.probe.tables.readers import AttentionReader, Batch, Finish, Memory
 from hybridkv.probe.tables.records import Forward, Layout, TableRead
 from hybridkv.probe.tables.state_reader import StateReader
-
-logger = logging.getLogger(__name__)
 
 
 class Tracer:
@@ -32,7 +30,8 @@ class Tracer:
             caches = self._runner.kv_caches_by_layer.values()
             self._blocks = Blocks(caches, self._layout.num_blocks)
         self._reset(active=False)
-        self._install_hooks()
+        self._is_traced, self._began = False, 0.0
+        guard.run("its start of a scan", self._install_hooks)
 
     def layout(self) -> Layout:
         return self._layout
@@ -49,7 +48,7 @@ class Tracer:
         is_alone = self._runner.parallel_config.data_parallel_size == 1
         if idle_batch and is_alone and self._runner.execute_model_state is None:
             self._worker.execute_dummy_batch()
-        self._guarded(self._settle, True)
+        self._record(self._settle, True)
         if self._problem:
             raise Refusal(f"the trace broke off: {self._problem}")
         self._last_read = time.monotonic()
@@ -81,69 +80,77 @@ class Tracer:
         ]
 
     def _install_hooks(self) -> None:
-        """All lie outside CUDA graphs, and call the original with its arguments unchanged."""
+        """All of them lie outside CUDA graphs."""
         runner = self._runner
-        execute_model, pre_forward = runner.execute_model, runner.kv_connector.pre_forward
-        sample_tokens = runner.sample_tokens
-        traced = False
-
-        def execute(output: Any, *args: Any, **kwargs: Any) -> Any:
-            nonlocal traced
-            order = getattr(output, "hybridkv_step", None)
-            self._is_idle_batch = bool(kwargs.get("dummy_run"))
-            # The scheduler's lease cannot stop idle batches, which do not come from it.
-            if self._is_guest and time.monotonic() > self._last_read + GUEST_LEASE_SECONDS:
-                self._reset(active=False)
-                self._problem = f"nobody read it for {GUEST_LEASE_SECONDS:g} s"
-            traced = self._active and (order is not None or self._is_idle_batch)
-            if not traced:
-                return execute_model(output, *args, **kwargs)
-            began, self._probe_seconds, self._current = time.perf_counter(), 0.0, None
-            if order is not None:
-                self._guarded(self._begin, order, output)
-            result = execute_model(output, *args, **kwargs)
-            if self._current is not None:
-                forward, batch = self._current
-                self._guarded(self._read_output, forward, batch)
-                forward.probe_seconds = self._probe_seconds
-                forward.seconds = time.perf_counter() - began
-            return result
-
-        def before_forward(output: Any, input_batch: Any = None, **kwargs: Any) -> None:
-            pre_forward(output, input_batch, **kwargs)
-            if traced and input_batch is not None:
-                self._guarded(self._read_tables, input_batch, kwargs.get("attn_metadata"))
-
-        def sample(*args: Any, **kwargs: Any) -> Any:
-            began = time.perf_counter()
-            result = sample_tokens(*args, **kwargs)
-            if traced and self._current is not None:
-                forward = self._current[0]
-                forward.probe_seconds = self._probe_seconds
-                forward.seconds += time.perf_counter() - began
-            return result
-
-        def propose(input_batch: Any, *args: Any, **kwargs: Any) -> Any:
-            drafts = propose_drafts(input_batch, *args, **kwargs)
-            if traced and self._current is not None:
-                self._guarded(self._read_drafts, input_batch, kwargs.get("num_speculative_tokens"))
-            return drafts
-
-        runner.execute_model, runner.sample_tokens = execute, sample
+        guard.wrap(runner, "execute_model", before=self._before_step, after=self._after_forward)
+        guard.wrap(runner.kv_connector, "pre_forward", after=self._before_forward)
+        guard.wrap(runner, "sample_tokens", before=self._start_clock, after=self._after_sampling)
         if runner.speculator is not None:
-            propose_drafts, runner.speculator.propose = runner.speculator.propose, propose
-        runner.kv_connector.pre_forward = before_forward
+            guard.wrap(runner.speculator, "propose", after=self._after_drafting)
 
-    def _guarded(self, action: Callable[..., None], *args: Any) -> None:
-        """Whatever goes wrong in the probe ends the trace, and not the engine."""
+    def _before_step(
+        self, scheduler_output: Any, *_: Any, dummy_run: bool = False, **__: Any
+    ) -> None:
+        order = getattr(scheduler_output, "hybridkv_step", None)
+        self._is_idle_batch = dummy_run
+        # The scheduler's lease cannot stop idle batches, which do not come from it.
+        if self._is_guest and time.monotonic() > self._last_read + GUEST_LEASE_SECONDS:
+            self._reset(active=False)
+            self._problem = f"nobody read it for {GUEST_LEASE_SECONDS:g} s"
+        self._is_traced = self._active and (order is not None or dummy_run)
+        if self._is_traced:
+            self._began, self._probe_seconds, self._current = time.perf_counter(), 0.0, None
+            if order is not None:
+                self._record(self._begin, order, scheduler_output)
+
+    def _before_forward(
+        self,
+        _result: None,
+        scheduler_output: Any,
+        input_batch: Any = None,
+        *_: Any,
+        attn_metadata: dict[str, Any] | None = None,
+        **__: Any,
+    ) -> None:
+        if self._is_traced and input_batch is not None:
+            self._record(self._read_tables, input_batch, attn_metadata)
+
+    def _after_forward(self, *_: Any, **__: Any) -> None:
+        if self._is_traced and self._current is not None:
+            self._record(self._read_output, *self._current)
+            self._stop_clock(self._current[0])
+
+    def _after_drafting(
+        self,
+        _drafts: Any,
+        input_batch: Any,
+        *_: Any,
+        num_speculative_tokens: int | None = None,
+        **__: Any,
+    ) -> None:
+        if self._is_traced and self._current is not None:
+            self._record(self._read_drafts, input_batch, num_speculative_tokens)
+
+    def _after_sampling(self, *_: Any, **__: Any) -> None:
+        if self._is_traced and self._current is not None:
+            self._stop_clock(self._current[0])
+
+    def _start_clock(self, *_: Any, **__: Any) -> None:
+        self._began = time.perf_counter()
+
+    def _stop_clock(self, forward: Forward) -> None:
+        forward.seconds += time.perf_counter() - self._began
+        forward.probe_seconds = self._probe_seconds
+
+    def _record(self, action: Callable[..., None], *args: Any) -> None:
+        """A step that the probe knows it cannot read ends the trace, and leaves the probe on."""
         if self._problem:
             return
         began = time.perf_counter()
         try:
             action(*args)
-        except Exception as error:
-            logger.exception("The probe could not record a step")
-            self._problem = f"{type(error).__name__}: {error}"
+        except Refusal as refusal:
+            self._problem = str(refusal)
         self._probe_seconds += time.perf_counter() - began
 
     def _begin(self, order: StepOrder, output: Any) -> None:

@@ -1,0 +1,50 @@
+"""Answers every call to the probe in the engine core, which alone sees scheduler and workers."""
+
+import functools
+from typing import Any
+
+import msgspec
+
+from hybridkv.probe.guard import guard
+from hybridkv.probe.protocol import CORE_METHOD, ROUTE, answered, refuse_unless_supported, refused
+from hybridkv.probe.samples import core as samples
+from hybridkv.probe.tables.calls import TABLES_ROUTE, TableCall
+from hybridkv.probe.tables.core import Session
+
+
+def serve_calls() -> None:
+    """The API server can call any method of the engine core, but none of its scheduler."""
+    from vllm.v1.engine.core import EngineCore
+
+    setattr(EngineCore, CORE_METHOD, serve)
+
+
+def serve(core: Any, route: str, call: str) -> list[bytes]:
+    """Packed `Answer`s: one from each rank under `ROUTE`, and else the core's own."""
+    if route == TABLES_ROUTE:
+        # A scan is answered even while the probe is off, so that it can give its pool back.
+        return [answered(lambda: _session(core).answer(msgspec.json.decode(call, type=TableCall)))]
+    if route != ROUTE:
+        return [answered(functools.partial(_sample, core, call))]
+    try:
+        guard.refuse_if_off()
+        return list(core.collective_rpc("hybridkv_probe", args=(call,)))
+    except Exception as error:
+        return [refused(error)]
+
+
+def _session(core: Any) -> Session:
+    if not hasattr(core, "_hybridkv_session"):
+        refuse_unless_supported("scan-tables")
+        core._hybridkv_session = Session(core)
+    session: Session = core._hybridkv_session
+    return session
+
+
+def _sample(core: Any, call: str) -> object:
+    if not hasattr(core, "_hybridkv_samples"):
+        refuse_unless_supported("watch")
+        core._hybridkv_samples = True
+        guard.run("its start of sampling", lambda: samples.install_hooks(core.scheduler))
+    guard.refuse_if_off()
+    return samples.answer(core, call)
