@@ -19,6 +19,7 @@ OPT_IN = ("gpu", "matrix")
 ENGINES = "engines"
 # Slow tests that start no engine. All others are taken to start one.
 WITHOUT_ENGINES = (
+    "tests/compat/test_contract.py",
     "tests/connector/test_attention.py",
     "tests/connector/test_digest.py",
     "tests/connector/test_families.py",

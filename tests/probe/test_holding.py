@@ -43,8 +43,12 @@ def order(key, **fields):
     return msgspec.json.encode(Poll(key=key, **settings, **fields))
 
 
+def serve(engine, body):
+    return answered(lambda: core.answer(engine, body))
+
+
 def poll(engine, key="key"):
-    return unpack(core.serve(engine, order(key)), News)
+    return unpack(serve(engine, order(key)), News)
 
 
 def test_each_client_has_its_own_budget_and_can_release_all_of_it():
@@ -78,12 +82,12 @@ def test_one_client_samples_at_a_time_and_a_dead_one_gives_way(monkeypatch):
     engine.prefill(1)
     with pytest.raises(Refusal, match="another client"):
         poll(engine, "next")
-    core.serve(engine, msgspec.json.encode(Stop("stranger")))
+    serve(engine, msgspec.json.encode(Stop("stranger")))
     assert engine.recorders[0].by_tag and not engine.sampler.lapsed
     world.now += 31
     assert poll(engine, "next").samples == []
     assert not engine.recorders[0].by_tag
-    core.serve(engine, msgspec.json.encode(Stop("next")))
+    serve(engine, msgspec.json.encode(Stop("next")))
     with pytest.raises(Refusal, match="has been stopped"):
         poll(engine, "next")
 
@@ -138,7 +142,7 @@ def test_any_call_for_a_capture_is_answered_or_refused(busy, body):
 def test_any_call_to_the_sampler_is_answered_or_refused(busy, body):
     if decoded(body, SampleCall):
         busy.scheduler.hybridkv_sampler = None
-        assert_answered_or_refused(core.serve(busy, body))
+        assert_answered_or_refused(serve(busy, body))
 
 
 @FUZZ
