@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from hybridkv.compat.pieces import Either, Need, Piece
 
+Needs = tuple[Need, ...]
+
 
 class Feature(NamedTuple):
     title: str
     """The subject of a sentence about it."""
-    needs: tuple[Need, ...]
+    needs: Needs
     essential: bool = False
     """Whether the default check stands on it."""
 
@@ -53,7 +55,7 @@ _CACHE_CONFIG = (
     *_of(_MANAGERS, "FullAttentionManager", "MambaManager", "SlidingWindowManager"),
     *_of(f"{_LAYERS}.mamba.mamba_utils", "is_conv_state_dim_first(...)"),
 )
-_PAGE_LAYOUT = (
+_PAGE_LAYOUT: Needs = (
     *_of(
         _SPECS,
         "MLAAttentionSpec",
@@ -124,7 +126,7 @@ _HOST = (
 )
 _HOST_MLA = _of("v1.attention.backends.mla.prefill.cpu_sdpa", "CPUSDPAMLAPrefillBackend")
 
-_HOST_OFFLOADING = (
+_HOST_OFFLOADING: Needs = (
     *_of("platforms", "current_platform"),
     _either(
         (
@@ -152,7 +154,7 @@ _HOST_OFFLOADING = (
     ),
 )
 
-_CONNECTOR = (
+_CONNECTOR: Needs = (
     *_CACHE_CONFIG,
     *_PAGE_LAYOUT,
     *_of("config", "VllmConfig"),
@@ -204,7 +206,7 @@ _CONNECTOR = (
     *_of(f"{_MANAGERS}:SingleTypeKVCacheManager", "num_cached_block"),
 )
 
-_PROBE = (
+_PROBE: Needs = (
     *_CACHE_CONFIG,
     *_FORWARD_HOOKS,
     *_of("config.scheduler:SchedulerConfig", "get_scheduler_cls(...)", "scheduler_cls"),
@@ -260,7 +262,7 @@ _WATCH = (
     *_of(_REQUEST, "_all_token_ids", "resumable", "skip_reading_external_kv"),
 )
 
-_SCAN_TABLES = (
+_SCAN_TABLES: Needs = (
     *_CACHE_CONFIG,
     *_FORWARD_HOOKS,
     *_of(f"{_CORE}:EngineCoreProc", "_send_abort_outputs(aborted_reqs, ...)", "aborts_queue"),
@@ -323,7 +325,7 @@ _SCAN_TABLES = (
     ),
 )
 
-_LAYOUT = (
+_LAYOUT: Needs = (
     *_CACHE_CONFIG,
     *_PAGE_LAYOUT,
     *_of(_SPECS, "KVQuantMode", "KVCacheConfig.pipeline_stages"),
@@ -387,7 +389,7 @@ _ATTENTION_SPEC = _of(_SPECS, "AttentionSpec")
 _ZERO_BLOCKS = _of("v1.worker.utils:KVBlockZeroer", "zero_block_ids(block_ids)")
 
 # What a planted fault breaks or calls in vLLM. The others break only the bundled connector.
-_FAULTS: dict[str, tuple[Need, ...]] = {
+_FAULTS: dict[str, Needs] = {
     "reused-block-race": _UPDATE_REQUESTS,
     "state-step-count": _of(
         f"{_CONNECTORS}.nixl.base_scheduler:NixlBaseConnectorScheduler", "_prefill_backoff()"

@@ -148,9 +148,9 @@ def _replace(
         except (AttributeError, ImportError, TypeError) as error:
             # The mechanism does not fit what it breaks. Raised in one of the connector's threads,
             # that would leave a request waiting for ever. A dead engine is noticed at once.
-            traceback.print_exc()
-            message = f"RuntimeError: The planted fault {fault} does not fit {name}: {error}"
-            print(message, file=sys.stderr, flush=True)
+            misfit = RuntimeError(f"The planted fault {fault} does not fit {name}: {error}")
+            lines = traceback.format_exception(misfit.with_traceback(error.__traceback__))
+            print("".join(lines), file=sys.stderr, flush=True)
             os._exit(1)
 
     setattr(owner, name, choose)

@@ -46,5 +46,7 @@ def _sample(core: Any, call: str) -> object:
         refuse_unless_supported("watch")
         core._hybridkv_samples = True
         guard.run("its start of sampling", lambda: samples.install_hooks(core.scheduler))
-    guard.refuse_if_off()
+    if guard.problem:
+        core.scheduler.hybridkv_sampler = None
+        guard.refuse_if_off()
     return samples.answer(core, call)

@@ -10,7 +10,7 @@ SLOTS = 8
 def test_a_step_from_inputs_to_sampled_tokens():
     import torch
 
-    from tests.host.twins import assert_twins, ints, starts_of, vllm
+    from tests.host.twins import assert_twins, if_taken, ints, starts_of, vllm
 
     def noise(*shape, dtype=torch.int32):
         return torch.randint(1, 50, shape, dtype=dtype)
@@ -46,7 +46,8 @@ def test_a_step_from_inputs_to_sampled_tokens():
             *(logits, int(logits[-1]), new_tokens),
         )
         sampled, rejected = batch.get_num_sampled_and_rejected(
-            ints(1, 2, 1, 1, 3), lengths, logits, slots, prompt_lengths
+            *(ints(1, 2, 1, 1, 3), lengths, logits, slots, prompt_lengths),
+            **if_taken(f"{GPU}.input_batch.get_num_sampled_and_rejected", single_token=not extras),
         )
         slots[0] = 5 if extras else -1
         batch.post_update(

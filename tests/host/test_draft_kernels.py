@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from tests.host.forking import on_host
 
 GPU = "v1.worker.gpu"
+SAMPLE = f"{GPU}.spec_decode.rejection_sampler_utils.rejection_sample"
 DRAFTER = f"{GPU}.spec_decode.target_dependent_ar.speculator"
 
 
@@ -12,7 +13,7 @@ DRAFTER = f"{GPU}.spec_decode.target_dependent_ar.speculator"
 def test_a_seed_accepts_the_same_drafts():
     import torch
 
-    from tests.host.twins import assert_twins, ints, starts_of, vllm
+    from tests.host.twins import assert_twins, if_taken, ints, starts_of, vllm
 
     def case(trial):
         slots, counts = ints(2, 0, 3, 1, 4), (4, 4, 1, 3, 4)
@@ -29,9 +30,10 @@ def test_a_seed_accepts_the_same_drafts():
             places,
             ints(*[1] * 4, 99),
         )
-        sampled, kept = vllm(f"{GPU}.spec_decode.rejection_sampler_utils.rejection_sample")(
+        sampled, kept = vllm(SAMPLE)(
             *(logits, None, drafts, starts, positions, slots, row_slots, places),
             *(torch.tensor([1.0, 1, 0, 1, 1]), torch.randint(-(2**62), 2**62, (5,)), 3),
+            **if_taken(SAMPLE, draft_temperature=torch.full((5,), 0.3)),
         )
         flat = torch.zeros(rows, dtype=torch.int64)
         sampler._flatten_sampled_kernel[(5,)](flat, sampled, sampled.stride(0), kept, starts)

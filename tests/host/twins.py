@@ -8,6 +8,8 @@ import pkgutil
 
 import torch
 
+from hybridkv.compat.inspection import installed_source
+from hybridkv.compat.pieces import Piece
 from tests.host.forking import use_torch_kernels
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2**-8, torch.bfloat16: 2**-6}
@@ -61,3 +63,10 @@ def assert_twins(case, exact=(), **axes):
                 msg=lambda text, where=(name, setting): f"{where}: {text}",
             )
     return twins
+
+
+def if_taken(function, **options):
+    """The options that this release's function has."""
+    module, _, name = f"vllm.{function}".rpartition(".")
+    piece = Piece(module, name, (*(f"{option}=" for option in options), "*args"))
+    return {} if installed_source().problem(piece) else options

@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from hybridkv import plugins
-from hybridkv.compat.releases import OLDEST
+from hybridkv.compat.releases import NEWEST, OLDEST, SUPPORTED, release_of
 from hybridkv.faults import plugin
 
 ROOT = Path(__file__).parents[2]
@@ -60,6 +60,16 @@ def test_the_only_bound_on_what_an_engine_imports_is_the_oldest_usable_vllm():
             assert not (need.specifier and need.name in engine), f"{requirement} needs {need}"
             waiting.append(need)
     assert {"datasets", "evaluate", "nixl-cu13"} <= {requirement.name for requirement in seen}
+
+
+def test_each_supported_release_has_its_group_and_a_clone_gets_the_newest():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    names = {release: f"vllm-{release.major}-{release.minor}" for release in SUPPORTED}
+    groups = {k: pins for k, pins in settings["dependency-groups"].items() if k.startswith("vllm")}
+    assert {k: release_of(pin.removeprefix("vllm==")) for k, (pin,) in groups.items()} == {
+        name: release for release, name in names.items()
+    }
+    assert settings["tool"]["uv"]["default-groups"] == ["dev", names[NEWEST]]
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ def soak(folder, fault=None, connector="bundled", **options):
     return run_soak(plan_soak(planting(config, fault) if fault else config, wanted), wanted, folder)
 
 
+@pytest.mark.every_release
 def test_a_short_soak_loses_nothing(tmp_path):
     report = soak(tmp_path)
     assert report.verdict == "pass", [finding.text() for finding in report.findings]

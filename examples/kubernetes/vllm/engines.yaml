@@ -14,7 +14,7 @@ spec:
         - {name: shm, emptyDir: {medium: Memory}}
       containers:
         - name: vllm
-          image: vllm/vllm-openai:v0.35.0
+          image: vllm/vllm-openai:v0.36.0
           command: [vllm, serve]
           args:
             - ibm-granite/granite-4.0-h-350m
@@ -44,7 +44,7 @@ spec:
         - {name: shm, emptyDir: {medium: Memory}}
       containers:
         - name: vllm
-          image: vllm/vllm-openai:v0.35.0
+          image: vllm/vllm-openai:v0.36.0
           command: [vllm, serve]
           args:
             - ibm-granite/granite-4.0-h-350m
