@@ -19,8 +19,6 @@ class Connector:
     """The extra config that sets it apart from another use of the same class."""
     protocol: Literal["nixl", "mooncake"] | None = "nixl"
     """vllm-router's name for the way a request's legs are sent. None: a cache within one engine."""
-    hybrid: bool = True
-    """Whether it works with vLLM's hybrid cache manager, which recurrent state needs."""
     lease_seconds: float = 30.0
     """How long P holds state that nobody fetches, unless the extra config says."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -53,10 +51,9 @@ _OTHERS = (
     Connector(class_name="SimpleCPUOffloadConnector", protocol=None),
     Connector(class_name="MooncakeStoreConnector", protocol=None),
     *(
-        Connector(class_name=name, protocol=None, hybrid=False)
+        Connector(class_name=name, protocol=None)
         for name in ("ExampleConnector", "FlexKVConnectorV1", "HF3FSKVConnector")
     ),
-    Connector(class_name="LMCacheConnectorV1", hybrid=False),
 )
 
 CARRIERS = tuple(name for name, connector in CONNECTORS.items() if connector.protocol)

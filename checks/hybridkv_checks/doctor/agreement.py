@@ -1,17 +1,19 @@
 """Whether engines that each answer also fit together."""
 
+import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 
+from hybridkv.compat.known_bugs import Match, PairFacts, Side, matches
 from hybridkv.launch.attach import Attached
 from hybridkv.launch.connector_table import CARRIERS, carrier, connector_name, extra_of
-from hybridkv.launch.engine import DRAFTS_FLAG
+from hybridkv.launch.engine import DRAFTS_FLAG, TP_FLAG
 from hybridkv.launch.flags import Flags
 from hybridkv.probe.facts import EngineFacts
 from hybridkv_checks.doctor.outcome import Outcome
 from hybridkv_checks.wording import listed
 
 _TYPE_FLAGS = ("--dtype", "--kv-cache-dtype", "--mamba-ssm-cache-dtype", "--quantization")
-_HASHED_BY_NIXL = ("--dtype", "--kv-cache-dtype")
 
 
 def check_agreement(engines: Attached) -> Outcome:
@@ -28,24 +30,22 @@ def check_agreement(engines: Attached) -> Outcome:
         }
     }
     compared = ["the served name"]
-    compared += ["vLLM's version"] * (len(versions) == len(names))
-    compared += ["the model", "the connector", "the cache's types"] * (len(facts) == len(names))
+    if len(versions) == len(names):
+        compared.append("vLLM's version")
+    if len(facts) == len(names):
+        compared += ["the model", "the connector", "the cache's types"]
     outcome.summary = f"compared {listed(compared)}"
     if len(names) < 2:
         outcome.status, outcome.summary = "not-applicable", "there is one engine"
 
     decodes = [name for name in facts if engines.endpoints[name].role == "decode"]
-    is_refused = any(
-        connectors[name] in ("nixl", "nixl-push")
-        and extra_of(carriers[name]).get("enforce_handshake_compat", True)
-        for name in decodes
-    )
     is_bundled = any(connectors[name].startswith("bundled") for name in decodes)
     if split := _split(versions):
-        outcome.add(
-            "error" if is_refused else "warning",
+        _add_difference(
+            outcome,
             f"The engines run different versions of vLLM: {split}.",
-            "Run one version everywhere. NixlConnector refuses a peer of another.",
+            "Run one version everywhere.",
+            _refusal(engines, {name: Side(vllm=version) for name, version in versions.items()}),
             code="versions-differ",
         )
     if split := _split(connectors):
@@ -62,38 +62,102 @@ def check_agreement(engines: Attached) -> Outcome:
         for name, found in facts.items()
     }
     if split := _split(models):
-        outcome.add(
-            "error" if is_refused or is_bundled else "warning",
+        _add_difference(
+            outcome,
             f"The engines have loaded different models: {split}.",
             "Give the same weights the same name or path. The bundled connector also takes one "
             "model_id for them.",
+            _refusal(engines, _having("MODEL", models)),
+            is_error=is_bundled,
             code="settings-differ",
             flag="MODEL",
         )
     given = {name: Flags.of_words(found.flags) for name, found in facts.items()}
     for flag in _TYPE_FLAGS:
-        is_hashed = is_refused and flag in _HASHED_BY_NIXL
         spelled = {name: str(given[name].value(flag)) for name in facts}
         meant = {name: _setting(given[name], flag) for name in facts}
-        if (split := _split(spelled)) and (is_hashed or _split(meant)):
-            outcome.add(
-                "error" if is_bundled or is_hashed else "warning",
+        refusal = _refusal(engines, _having(flag, spelled))
+        if (split := _split(spelled)) and (refusal or _split(meant)):
+            _add_difference(
+                outcome,
                 f"The engines differ in {flag}: {split}.",
                 "Give them the same: a connector moves bytes, and converts none.",
+                refusal,
+                is_error=is_bundled,
                 code="settings-differ",
                 flag=flag,
             )
-    drafters = {n: _drafter(f) for n, f in facts.items() if f.drafts_from_hidden_states is not None}
-    if is_refused and (split := _split(drafters)):
-        outcome.add(
-            "error",
-            f"The engines differ in a drafter that reads the model's hidden states: {split}.",
-            f"Give them the same method and model in {DRAFTS_FLAG}. "
-            "NixlConnector refuses any other.",
+    drafters = {name: _drafter(found) for name, found in facts.items()}
+    if refusal := _refusal(engines, _having(DRAFTS_FLAG, drafters)):
+        _add_difference(
+            outcome,
+            "The engines differ in a drafter that reads the model's hidden states: "
+            f"{_split(drafters)}.",
+            f"Give them the same method and model in {DRAFTS_FLAG}.",
+            refusal,
             code="settings-differ",
             flag=DRAFTS_FLAG,
         )
+    sizes = {name: str(found.tp) for name, found in facts.items()}
+    if refusal := _refusal(engines, {name: Side(tp=found.tp) for name, found in facts.items()}):
+        _add_difference(
+            outcome,
+            f"The engines differ in TP: {_split(sizes)}.",
+            refusal.bug.advice,
+            refusal,
+            code="settings-differ",
+            flag=TP_FLAG,
+        )
     return outcome
+
+
+def _having(setting: str, values: Mapping[str, str]) -> dict[str, Side]:
+    return {name: Side(settings={setting: value}) for name, value in values.items()}
+
+
+def _refusal(engines: Attached, sides: Mapping[str, Side]) -> Match | None:
+    """The known limit by which some D's connector refuses a P over what `sides` tell of them."""
+    routes = itertools.product(engines.names("prefill"), engines.names("decode"))
+    for prefill, decode in routes:
+        facts = engines.sightings[decode].facts
+        if facts is None or prefill not in sides or decode not in sides:
+            continue
+        member = carrier(facts.transfer)
+        checks_hash = bool(extra_of(member).get("enforce_handshake_compat", True))
+        pair = PairFacts(
+            # With D's version on both sides, unequal versions are no cause of any other finding.
+            prefill=replace(sides[prefill], vllm=sides[prefill].vllm or facts.vllm),
+            decode=replace(
+                sides[decode], vllm=sides[decode].vllm or facts.vllm, checks_hash=checks_hash
+            ),
+            connectors=[connector_name(member)],
+        )
+        if found := matches(pair):
+            return found[0]
+    return None
+
+
+def _add_difference(
+    outcome: Outcome,
+    message: str,
+    hint: str,
+    refusal: Match | None,
+    *,
+    is_error: bool = False,
+    code: str,
+    **where: str,
+) -> None:
+    """A refusal that this vLLM may have lifted is no error, and still withholds the pass."""
+    is_error = is_error or (refusal is not None and refusal.is_certain)
+    outcome.add(
+        "error" if is_error else "warning",
+        message,
+        hint,
+        code=code,
+        gap=refusal is not None and not is_error,
+        details=[refusal.text] if refusal else [],
+        **where,
+    )
 
 
 def _drafter(facts: EngineFacts) -> str:

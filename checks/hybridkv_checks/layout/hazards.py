@@ -98,7 +98,7 @@ def replicated_groups(prefill: CachePlan, decode: CachePlan) -> Iterator[Finding
                     f"{wider.tp} hold copies of conv.B and conv.C, and P and D differ in TP.",
                     details=[
                         "A connector that splits conv state evenly gives ranks the wrong channels. "
-                        "vLLM 0.35's NixlConnector does; the bundled connector copies them."
+                        "The bundled connector copies them."
                     ],
                     hint="Use equal TP, or prove the pair with `hybridkv verify-transfer`.",
                     where={"layer": page.layers[0], "part": "conv.B"},

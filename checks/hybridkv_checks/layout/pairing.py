@@ -1,19 +1,20 @@
 """Whether a connector can move state between two layouts, and how."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 import msgspec
 
+from hybridkv.compat.known_bugs import Match, PairFacts, Side, State, matches
+from hybridkv.compat.known_bugs.conditions import crosses_window_edge, first_window_edge
+from hybridkv.compat.known_bugs.facts import attention_blocks
 from hybridkv.probe.cache_plan import CachePlan, Connector
 from hybridkv_checks.layout.hazards import replicated_groups
-from hybridkv_checks.layout.nixl_rules import pull_refusals, push_refusals
-from hybridkv_checks.layout.traits import attention_blocks, differing, recurrent_families
 from hybridkv_checks.report import Finding
 from hybridkv_checks.wording import listed
 
-_NIXL_PUSH, _MOONCAKE = "NixlPushConnector", "MooncakeConnector"
-_VLLMS_OWN = {"nixl": "NixlConnector", _NIXL_PUSH: _NIXL_PUSH, _MOONCAKE: _MOONCAKE}
+# From the probe's names to those of --connector.
+_VLLMS_OWN = {"nixl": "nixl", "NixlPushConnector": "nixl-push", "MooncakeConnector": "mooncake"}
 
 
 class Pairing(msgspec.Struct, kw_only=True):
@@ -24,44 +25,78 @@ class Pairing(msgspec.Struct, kw_only=True):
     how: list[str] = []
 
 
-def pair_up(prefill: CachePlan, decode: CachePlan) -> tuple[Pairing, list[Finding]]:
-    """The pairing, and its hazards."""
-    ours, theirs = decode.connector, prefill.connector
-    name = " to ".join(dict.fromkeys(c.name if c else "none" for c in (theirs, ours)))
-    hazards = list(replicated_groups(prefill, decode))
+def known_bugs(prefill: CachePlan, decode: CachePlan) -> list[Match]:
+    theirs, ours = prefill.connector, decode.connector
+    if theirs is None or ours is None or theirs.name != ours.name:
+        return []
     # A class of that name in another module may have mended vLLM's faults.
-    known = "" if any(c and c.options.get("module") for c in (theirs, ours)) else name
-    if ours is None or theirs is None:
-        reasons = ["An engine has no connector."]
-    else:
-        rules = {"bundled": _bundled_refusals, "nixl": pull_refusals}.get(name)
-        reasons = list(dict.fromkeys(rules(prefill, decode, theirs, ours))) if rules else []
-        if known == _NIXL_PUSH:
-            reasons = list(push_refusals(prefill, decode, theirs, ours))
-        if theirs.name != ours.name and {theirs.name, ours.name} <= {"bundled", *_VLLMS_OWN}:
-            reasons = ["The two connectors do not speak to each other."]
-    if not reasons and (difference := differing(*map(_state_facts, (prefill, decode)))):
-        reasons = [difference]
-        if name == "nixl":
-            reasons.append("NixlConnector does not check this, and would deliver wrong state.")
-    if reasons:
-        return Pairing(connector=name, outcome="impossible", reasons=reasons), hazards
+    if theirs.options.get("module") or ours.options.get("module"):
+        return []
+    facts = PairFacts(
+        prefill=Side.of_plan(prefill),
+        decode=Side.of_plan(decode),
+        connectors=[_VLLMS_OWN.get(ours.name, ours.name)],
+        state=State.of_plan(decode),
+    )
+    return matches(facts)
+
+
+def pair_up(prefill: CachePlan, decode: CachePlan, bugs: list[Match]) -> Pairing:
+    """`bugs` are the pair's `known_bugs`."""
+    connectors = (prefill.connector, decode.connector)
+    name = " to ".join(dict.fromkeys(c.name if c else "none" for c in connectors))
+    refused = [match for match in bugs if match.bug.effect == "refused"]
+    wrong = [match.text for match in bugs if match.bug.effect == "wrong-state"]
+    reasons = list(dict.fromkeys(_refusals(prefill, decode)))
+    reasons += [match.text for match in refused if match.is_certain]
+    unsure = [match.text for match in refused if not match.is_certain]
+    if not reasons and (difference := _differing(*map(_state_facts, (prefill, decode)))):
+        reasons = [difference, *wrong]
+    # A refusal that may have been lifted must not hide the wrong state that would then follow.
+    if reasons or (unsure and not wrong):
+        return Pairing(connector=name, outcome="impossible", reasons=[*reasons, *unsure])
 
     pairing = Pairing(connector=name, outcome="possible", how=list(_how(prefill, decode, name)))
-    if known in _VLLMS_OWN:
-        hazards += _window_edge(decode, _VLLMS_OWN[name])
-        pairing.reasons = [hazard.message for hazard in hazards]
-    splits_state = prefill.tp != decode.tp and recurrent_families(decode)
-    if known == _MOONCAKE and splits_state and _has_known_faults(decode):
-        pairing.reasons.append(
-            "It cuts recurrent state between unequal TP sizes as if it were K/V."
-        )
-    if pairing.reasons:
-        pairing.outcome = "unsafe"
+    if wrong:
+        pairing.outcome, pairing.reasons = "unsafe", [*wrong, *unsure]
     elif name not in ("bundled", "nixl"):
         pairing.outcome = "unknown"
         pairing.reasons = ["The state has the same shape, but the connector's limits are unknown."]
-    return pairing, hazards
+    return pairing
+
+
+def pair_hazards(prefill: CachePlan, decode: CachePlan, bugs: list[Match]) -> Iterator[Finding]:
+    yield from replicated_groups(prefill, decode)
+    for match in bugs:
+        if match.bug.condition is crosses_window_edge:
+            group, tokens = first_window_edge(decode)
+            yield Finding(
+                code="window-edge-not-sent",
+                severity="warning",
+                message=f"A prompt of {tokens:,} tokens is the shortest at which D lacks the block "
+                f"in which the window of {group.layers[0]} starts ({match.label}).",
+                hint=f"See it with `hybridkv verify-transfer --lengths {tokens}` on this pair.",
+                where={"layer": group.layers[0], "tokens": tokens},
+            )
+
+
+def _refusals(prefill: CachePlan, decode: CachePlan) -> Iterator[str]:
+    """Those that hold on any release of vLLM."""
+    theirs, ours = prefill.connector, decode.connector
+    if theirs is None or ours is None:
+        yield "An engine has no connector."
+    elif theirs.name == ours.name == "bundled":
+        yield from _bundled_refusals(prefill, decode, theirs, ours)
+    elif theirs.name != ours.name and {theirs.name, ours.name} <= {"bundled", *_VLLMS_OWN}:
+        yield "The two connectors do not speak to each other."
+
+
+def _differing(prefill: Mapping[str, str], decode: Mapping[str, str]) -> str:
+    for field in {**prefill, **decode}:
+        theirs, ours = prefill.get(field, "absent"), decode.get(field, "absent")
+        if theirs != ours:
+            return f"{field} is {theirs} on P and {ours} on D."
+    return ""
 
 
 def _state_facts(plan: CachePlan) -> dict[str, str]:
@@ -86,11 +121,10 @@ def _bundled_refusals(
     if refusal := theirs.refusal or ours.refusal:
         yield f"{refusal.removesuffix('.')}."
         return
-    if difference := differing(theirs.must_match, ours.must_match):
+    if difference := _differing(theirs.must_match, ours.must_match):
         yield difference
-    # The probe of an earlier release does not tell the mode.
-    modes = [connector.options.get("transfer_mode") for connector in (theirs, ours)]
-    if all(modes) and modes[0] != modes[1]:
+    modes = [connector.options["transfer_mode"] for connector in (theirs, ours)]
+    if modes[0] != modes[1]:
         yield "transfer_mode is {} on P and {} on D.".format(*modes)
     if ours.options["digest"] and not theirs.options["digest"]:
         yield "digest is off on P and on on D."
@@ -100,28 +134,6 @@ def _bundled_refusals(
 
 def _has_own_scales(plan: CachePlan) -> bool:
     return any(part.name == "k.scale" for _, page in plan.pages for part in page.parts)
-
-
-def _has_known_faults(plan: CachePlan) -> bool:
-    return plan.vllm.startswith("0.35.")
-
-
-def _window_edge(decode: CachePlan, connector: str) -> Iterator[Finding]:
-    # With recurrent state P stops a token early, and so has not yet dropped the block.
-    if any(group.kind == "recurrent" for group in decode.groups):
-        return
-    for group in decode.groups:
-        if group.window and group.kind == "sliding-window" and _has_known_faults(decode):
-            first = group.window - 1 + group.block_size
-            yield Finding(
-                code="window-edge-not-sent",
-                severity="warning",
-                message=f"At prompts of {first:,} tokens, and every {group.block_size:,} from "
-                f"there, {connector} leaves out the block in which D's window starts.",
-                hint="Use --connector bundled, or see it with `hybridkv verify-transfer`.",
-                where={"layer": group.layers[0], "tokens": first},
-            )
-            return
 
 
 def _how(prefill: CachePlan, decode: CachePlan, connector: str) -> Iterator[str]:

@@ -10,13 +10,14 @@ from typing import Any
 
 import msgspec
 
+from hybridkv.compat.known_bugs import Match
 from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv.launch import Attached, Deployment
 from hybridkv.launch.config import ENGINE_ROLES, role_of
 from hybridkv.launch.models import TOY_PREFIX
 from hybridkv.probe.cache_plan import CachePlan
 from hybridkv_checks.layout.hazards import engine_hazards
-from hybridkv_checks.layout.pairing import Pairing, pair_up
+from hybridkv_checks.layout.pairing import Pairing, known_bugs, pair_hazards, pair_up
 from hybridkv_checks.layout.planner import NotPlanned, plan_engines
 from hybridkv_checks.layout.prompts import default_lengths, moved_by
 from hybridkv_checks.layout.running import read_plans
@@ -148,12 +149,18 @@ def layout_report(
     checks = [Check(name="layout", status="pass", summary=_describe(prefill))]
     summary, pairing = f"{'P has ' * (prefill != decode)}{_describe(prefill)}.", None
     if len(engines) == 2:
-        pairing, hazards = pair_up(prefill, decode)
-        findings = [*hazards, *findings]
-        checks.append(_transfer_check(pairing))
-        if pairing.outcome in ("impossible", "unsafe"):
+        bugs = known_bugs(prefill, decode)
+        pairing = pair_up(prefill, decode, bugs)
+        wrong = [match for match in bugs if match.bug.effect == "wrong-state"]
+        findings = [*pair_hazards(prefill, decode, bugs), *findings]
+        checks.append(_transfer_check(pairing, wrong))
+        if pairing.outcome == "unsafe":
+            finding = _transfer_finding(pairing, checks[-1], wrong[0].hint)
+            (findings if finding.severity == "error" else gaps).insert(0, finding)
+        elif pairing.outcome == "impossible":
             # Between equal engines no transfer was asked about, and the layout stands by itself.
-            (findings if prefill == decode else gaps).insert(0, _transfer_finding(pairing))
+            finding = _transfer_finding(pairing, checks[-1])
+            (findings if prefill == decode else gaps).insert(0, finding)
         if pairing.outcome != "possible" or prefill != decode:
             summary += f" {checks[-1].summary}"
     if warnings := sum(finding.severity == "warning" for finding in findings):
@@ -189,24 +196,29 @@ def _describe(plan: CachePlan) -> str:
     )
 
 
-def _transfer_check(pairing: Pairing) -> Check:
+def _transfer_check(pairing: Pairing, wrong: list[Match]) -> Check:
+    """`wrong` has the known bugs that give this pair wrong state."""
+    status: Status = "pass" if pairing.outcome == "possible" else "not-checked"
     summary = {
         "possible": "The {} connector can transfer between P and D.",
-        "unsafe": "The {} connector accepts the pair, and is known to deliver wrong state.",
+        "unsafe": "The {} connector may deliver wrong state on this vLLM.",
         "impossible": "The {} connector cannot transfer between P and D.",
         "unknown": "Whether {} can transfer between P and D is not known.",
-    }[pairing.outcome].format(pairing.connector)
-    status: Status = "pass" if pairing.outcome == "possible" else "not-checked"
-    return Check(name="transfer", status=status, summary=summary)
+    }[pairing.outcome]
+    if pairing.outcome == "unsafe" and any(match.is_certain for match in wrong):
+        status = "fail"
+        summary = "The {} connector accepts the pair, and is known to deliver wrong state."
+    return Check(name="transfer", status=status, summary=summary.format(pairing.connector))
 
 
-def _transfer_finding(pairing: Pairing) -> Finding:
+def _transfer_finding(pairing: Pairing, check: Check, hint: str = "") -> Finding:
     first, *others = pairing.reasons
     return Finding(
         code=f"transfer-{pairing.outcome}",
-        severity="warning",
-        message=f"{_transfer_check(pairing).summary} {first}",
+        severity="error" if check.status == "fail" else "warning",
+        message=f"{check.summary} {first}",
         details=others,
+        hint=hint,
     )
 
 

@@ -1,8 +1,9 @@
 """Turns all the requests that share one fault into one finding."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from hybridkv.compat.known_bugs import PairFacts, Side, State, matches
 from hybridkv.state.address import Part
 from hybridkv_checks.difference_map import WrongHeads, difference_map
 from hybridkv_checks.differences import (
@@ -41,10 +42,6 @@ _HINTS = {
     "state-not-finite": "The fault is not in the transfer. Try a wider --dtype or "
     "--mamba-ssm-cache-dtype, and a plain engine.",
 }
-_PADDED_PROMPT_HINT = (
-    "If D speculates, this is no fault of the transfer: vLLM 0.35 pads a one-token prompt that "
-    "joins a decoding batch, and folds the placeholders into its state. Choose other --lengths."
-)
 _SIDES = {
     "transfer-mismatch": ("P", "D"),
     "overwritten-after-arrival": ("P", "D"),
@@ -73,7 +70,12 @@ class Cause:
             self.parts |= dict.fromkeys(fault.parts)
 
     def finding(
-        self, *, all_requests: int | None, failed_loads: int, compared_all: bool
+        self,
+        *,
+        all_requests: int | None,
+        failed_loads: int,
+        compared_all: bool,
+        decode: Side | None = None,
     ) -> Finding:
         """Without `all_requests`, it does not say how many the fault struck."""
         fault, evidence = self.first, self.first.evidence
@@ -118,15 +120,19 @@ class Cause:
             code=fault.code,
             severity="error",
             message=self._message(failed_loads, compared_all),
-            hint=self._hint(),
+            hint=self._hint(decode or Side()),
             where=where,
             details=details,
         )
 
-    def _hint(self) -> str:
-        is_recurrent = any(part.is_recurrent for part in self.parts)
-        if self.first.code == "continuation-mismatch" and self.lengths == {1} and is_recurrent:
-            return _PADDED_PROMPT_HINT
+    def _hint(self, decode: Side) -> str:
+        # A bug that needs no connector explains the fault only if it explains every length.
+        state = State(recurrent=any(part.is_recurrent for part in self.parts))
+        facts = PairFacts(prefill=decode, decode=decode, state=state)
+        found = [matches(replace(facts, prompt_lengths=[length])) for length in self.lengths]
+        for match in found[0]:
+            if match.bug.finding == self.first.code and all(match in each for each in found):
+                return f"This is no fault of the transfer. {match.text} {match.bug.advice}"
         return _HINTS[self.first.code]
 
     def _account(self) -> str:

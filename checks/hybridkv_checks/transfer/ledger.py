@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from hybridkv.compat.known_bugs import Side
 from hybridkv_checks.report import Check, Finding, Report, Status, conclude, warning
 from hybridkv_checks.transfer.coverage import Coverage
 from hybridkv_checks.transfer.evidence import RequestEvidence
@@ -152,11 +153,14 @@ class Ledger:
             gaps[-1].hint = "Opaque attention is compared in whole blocks: send longer prompts."
         compared_all = not self._out_of_step and all(g.code != "state-not-checked" for g in gaps)
         compared_all &= all(note.code != "state-opaque" for note in self._notes)
+        draft_tokens = (environment.get("decode") or {}).get("draft_tokens")
+        decode = Side(vllm=environment.get("vllm"), draft_tokens=draft_tokens)
         findings = [
             cause.finding(
                 all_requests=self.requests,
                 failed_loads=self._failed_loads,
                 compared_all=compared_all,
+                decode=decode,
             )
             for cause in causes.values()
         ]

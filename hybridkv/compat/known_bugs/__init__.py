@@ -1,0 +1,10 @@
+"""vLLM's known bugs and limits, by release. Imports neither torch nor vLLM.
+
+A caller puts what it knows into `PairFacts`, and `matches` gives the rows that apply.
+"""
+
+from hybridkv.compat.known_bugs.facts import PairFacts, Side, State
+from hybridkv.compat.known_bugs.records import KnownBug, Match
+from hybridkv.compat.known_bugs.table import KNOWN_BUGS, matches
+
+__all__ = ["KNOWN_BUGS", "KnownBug", "Match", "PairFacts", "Side", "State", "matches"]

@@ -1,0 +1,65 @@
+"""A row of the table of known bugs, and a row that applies to a pair."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from hybridkv.compat.known_bugs.facts import PairFacts
+from hybridkv.compat.releases import NEWEST, OLDEST, Release, is_tested, release_of
+
+Condition = Callable[[PairFacts], bool | str]
+"""False or empty where a row does not apply, or its facts are not known. Text gives particulars."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnownBug:
+    name: str
+    connectors: tuple[str, ...]
+    """Empty where the connector plays no part."""
+    first: Release = OLDEST
+    last: Release | None = None
+    """None while the newest release has it."""
+    effect: Literal["wrong-state", "refused"]
+    condition: Condition
+    message: str
+    """{connector} stands for the connector's class."""
+    advice: str
+    command: str
+    """A shell line that shows it. It names module:Class where the launcher would refuse."""
+    server: str = ""
+    """Another, which must be serving meanwhile."""
+    finding: str
+    """The code of the command's first finding."""
+    error: str = ""
+    """A pattern for vLLM's own words in that finding."""
+    error_once_fixed: str = ""
+    """The same for a release without the bug, if the command then lacks another package."""
+
+    def is_in(self, release: Release) -> bool:
+        return self.first <= release <= (self.last or NEWEST)
+
+    def may_be_in(self, version: str | None) -> bool:
+        """A release that is not supported is taken to have the bugs of the newest one."""
+        release = release_of(version) if is_tested(version) else None
+        return self.is_in(release or NEWEST)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Match:
+    bug: KnownBug
+    message: str
+    is_certain: bool
+    """False on a release that is not supported, where the bug may have been fixed."""
+
+    @property
+    def label(self) -> str:
+        return self.bug.name if self.is_certain else f"{self.bug.name}, last seen in {NEWEST}"
+
+    @property
+    def text(self) -> str:
+        return f"{self.message.removesuffix('.')} ({self.label})."
+
+    @property
+    def hint(self) -> str:
+        beside = f" beside `{self.bug.server}`" if self.bug.server else ""
+        return f"{self.bug.advice} To see the bug, run `{self.bug.command}`{beside}."
