@@ -32,8 +32,8 @@ class KnownBug:
     """The code of the command's first finding."""
     error: str = ""
     """A pattern for vLLM's own words in that finding."""
-    error_once_fixed: str = ""
-    """The same for a release without the bug, if the command then lacks another package."""
+    otherwise: str = ""
+    """The same for a release without the bug, where the command still cannot pass."""
 
     def is_in(self, release: Release) -> bool:
         return self.first <= release <= (self.last or NEWEST)

@@ -23,8 +23,10 @@ _SIX_HEADS = (
 )
 _UNEQUAL_DRAFTS = (
     f"{_VERIFY} toy:qwen3.5 --connector nixl --lengths 40 "
-    f"--prefill-args={_DRAFT_COUNT}=1 --decode-args={_DRAFT_COUNT}={{}} -- {_MTP}"
+    f"--prefill-args={_DRAFT_COUNT}=1 --decode-args={_DRAFT_COUNT}=2 -- {_MTP}"
 )
+_TAPS_REFUSED = "not a multiple of the other side"
+_DRAFT_ALIKE = "Draft as many tokens on both sides, or use --connector bundled."
 _USE_BUNDLED = "Use --connector bundled."
 _WINDOW_EDGE = (
     "At some prompt lengths {connector} leaves out the block in which D's sliding window starts, "
@@ -101,9 +103,10 @@ _WRONG_STATE = (
         condition=conditions.conv_widths_differ,
         message="Where P and D draft different numbers of tokens, {connector} puts conv state "
         "into the wrong taps.",
-        advice="Draft as many tokens on both sides, or use --connector bundled.",
-        command=_UNEQUAL_DRAFTS.format(2),
+        advice=_DRAFT_ALIKE,
+        command=_UNEQUAL_DRAFTS,
         finding="transfer-mismatch",
+        otherwise=_TAPS_REFUSED,
     ),
     KnownBug(
         name="padded-one-token-prompt",
@@ -167,7 +170,7 @@ _REFUSED_MODELS = (
         command=f"{_VERIFY} toy:nemotron-h --connector {_V1}.flexkv_connector:FlexKVConnectorV1",
         finding="engine-error",
         error="KV cache specs to one unified type",
-        error_once_fixed="FlexKV is not installed",
+        otherwise="FlexKV is not installed",
     ),
 )
 
@@ -181,7 +184,7 @@ _REFUSED_PAIRS = (
         "drafter, grouping of layers or memory order.",
         advice="Give P and D the same.",
         command=f"{_VERIFY} toy:qwen3 --connector nixl --lengths 40 "
-        "--decode-args=--kv-cache-dtype=float32",
+        "--decode-args=--dtype=bfloat16",
         finding="connector-refused",
         error="compatibility hash mismatch",
     ),
@@ -220,6 +223,19 @@ _REFUSED_PAIRS = (
         "--prefill-args=--block-size=16 --decode-args=--block-size=32",
         finding="connector-refused",
         error="requires identical P/D block sizes",
+    ),
+    KnownBug(
+        name="nixl-draft-counts",
+        connectors=_NIXL,
+        first=Release(0, 36),
+        effect="refused",
+        condition=conditions.conv_widths_differ,
+        message="{connector} moves conv state only where P and D draft as many tokens.",
+        advice=_DRAFT_ALIKE,
+        command=_UNEQUAL_DRAFTS,
+        finding="connector-refused",
+        error=_TAPS_REFUSED,
+        otherwise="D's state differs from P's in conv",
     ),
     KnownBug(
         name="nixl-head-split",

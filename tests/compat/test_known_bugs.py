@@ -1,0 +1,150 @@
+"""Each row of the table against the installed vLLM, by the row's own command."""
+
+import itertools
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+
+from hybridkv.compat.known_bugs import KNOWN_BUGS, Side, State, matches
+from hybridkv.compat.releases import installed_vllm
+from hybridkv.errors import EngineError
+from hybridkv.launch import plan_pair
+from hybridkv.launch.connector_limits import check_mooncake_installed, pair_facts
+from hybridkv.launch.connector_table import connector_name
+from hybridkv.launch.engine import user_flags
+from hybridkv.launch.models import find_model
+from hybridkv.launch.namespaces import NoNamespaces, two_hosts
+from hybridkv.toys import get_toy
+from hybridkv_checks.layout.setup import set_up
+from hybridkv_cli import options
+from hybridkv_cli.main import main
+from tests.layout.support import plan_all
+
+pytestmark = [pytest.mark.slow, pytest.mark.every_release]
+each_row = pytest.mark.parametrize("bug", KNOWN_BUGS.values(), ids=KNOWN_BUGS)
+
+
+def split(line):
+    """A shell line's variables, and its words after `hybridkv`."""
+    words = shlex.split(line)
+    start = words.index("hybridkv")
+    return dict(word.split("=", 1) for word in words[:start]), words[start + 1 :]
+
+
+def start(line, prefix, folder, stack):
+    env, (command, *words) = split(line)
+    argv = [*prefix, sys.executable, "-m", "hybridkv_cli", command, "--json", "--device", "cpu"]
+    process = subprocess.Popen(
+        [*argv, *words], env=os.environ | env, cwd=folder, stdout=subprocess.PIPE
+    )
+    stack.enter_context(process)
+    stack.callback(process.terminate)
+    return process
+
+
+def off_the_network(stack):
+    """The prefix that gives Mooncake, which listens on every interface, a namespace."""
+    try:
+        check_mooncake_installed(os.environ)
+        return stack.enter_context(two_hosts()).prefill.prefix
+    except (EngineError, NoNamespaces) as error:
+        pytest.skip(error.message)
+
+
+def run(bug, folder):
+    with ExitStack() as stack:
+        prefix = off_the_network(stack) if "mooncake" in bug.connectors else ()
+        if bug.server:
+            assert start(bug.server, prefix, folder, stack).stdout.readline()
+        output, _ = start(bug.command, prefix, folder, stack).communicate(timeout=180)
+    return json.loads(output)
+
+
+@pytest.fixture(scope="module")
+def reports():
+    """By command, since rows of different releases may share one."""
+    return {}
+
+
+@each_row
+def test_the_command_shows_the_bug_on_just_the_releases_of_its_row(bug, reports, tmp_path):
+    if bug.command not in reports:
+        reports[bug.command] = run(bug, tmp_path)
+    report = reports[bug.command]
+    if bug.may_be_in(installed_vllm()):
+        assert report["verdict"] != "pass", "vLLM has fixed this: give the row its last release"
+        assert report["findings"][0]["code"] == bug.finding, report["summary"]
+        assert re.search(bug.error, report["summary"]), report["summary"]
+        assert (report["verdict"] == "fail") == (bug.effect == "wrong-state")
+    elif bug.otherwise:
+        assert re.search(bug.otherwise, report["summary"]), report["summary"]
+    else:
+        assert report["verdict"] == "pass", report["summary"]
+
+
+class Parsed(BaseException):
+    """Ends a command as soon as it has read its options, past its own handlers."""
+
+
+def config_of(bug):
+    env, words = split(bug.server or bug.command)
+    read = options.pair_config
+
+    def stop(*args, **kwargs):
+        raise Parsed(read(*args, **kwargs))
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Parsed) as parsed:
+        patch.setattr(options, "pair_config", stop)
+        main(words)
+    return replace(parsed.value.args[0], device="cpu", prefill_env=env, decode_env=env)
+
+
+def launchers_facts(bug):
+    """On a release that has the bug, and with vLLM's class in place of a module:Class."""
+    config = config_of(bug)
+    engines = list(plan_pair(config)._engines.values())
+    model = find_model(config.model, user_flags(config, "prefill"))
+    facts = pair_facts(model, engines[0], engines[-1], f"{bug.first}.0")
+    names = [connector_name({"kv_connector": n.rpartition(":")[2]}) for n in facts.connectors]
+    return replace(facts, connectors=names)
+
+
+def applies(bug, facts):
+    return bug in [match.bug for match in matches(facts)]
+
+
+@pytest.fixture(scope="module")
+def plans(tmp_path_factory):
+    """Of the pairs that config.json and the flags say too little of, from one import of vLLM."""
+    unsettled = [bug for bug in KNOWN_BUGS.values() if not applies(bug, launchers_facts(bug))]
+    commands = {}
+    for bug, config in zip(unsettled, map(config_of, unsettled), strict=True):
+        get_toy(config.model.removeprefix("toy:")).build()
+        commands |= {f"{bug.name}-{it.role}": it for it in set_up(config).commands}
+    return plan_all(commands, None, tmp_path_factory.mktemp("plans"))
+
+
+@each_row
+def test_the_command_meets_the_condition_of_its_row(bug, plans):
+    facts = launchers_facts(bug)
+    if f"{bug.name}-decode" in plans:
+        prefill, decode = (
+            replace(Side.of_plan(plans[f"{bug.name}-{role}"]), vllm=facts.decode.vllm)
+            for role in ("prefill", "decode")
+        )
+        lengths = dict(itertools.pairwise(split(bug.command)[1]))["--lengths"].split(",")
+        facts = replace(
+            facts,
+            prefill=prefill,
+            decode=decode,
+            state=State.of_plan(decode.plan),
+            prompt_lengths=[int(length) for length in lengths],
+        )
+    assert [match.bug.name for match in matches(facts)] == [bug.name]
