@@ -41,11 +41,11 @@ FULL_HIT = replace(CLEAN, local_hit=9, transfer=None, recompute=None)
 FAILED_LOAD = replace(CLEAN, first_query=None, load_failure="HTTP 500: no such layout", **NOTHING)
 
 
-def judge(*requests):
+def judge(*requests, **environment):
     ledger = Ledger()
     for evidence in requests:
         ledger.add(evidence)
-    return ledger.report({}, {})
+    return ledger.report(environment, {})
 
 
 def outcome(*requests):
@@ -150,7 +150,7 @@ def test_a_limit_that_routing_widens_qualifies_the_pass():
 def test_a_wrong_step_of_one_token_prompts_alone_points_at_vllms_padding():
     longer = replace(CLEAN, continuation=WRONG)
     one_token = replace(longer, prompt_tokens=1)
-    assert "placeholders" in judge(one_token).findings[0].hint
+    assert "placeholders" in judge(one_token, decode={"draft_tokens": 2}).findings[0].hint
     assert "placeholders" not in judge(one_token, longer).findings[0].hint
 
 

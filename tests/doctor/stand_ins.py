@@ -52,7 +52,7 @@ def facts(given):
         vllm=given["vllm"],
         device="cpu",
         kernels="torch",
-        tp=1,
+        tp=given.get("tp", 1),
         flags=["--dtype", given["dtype"], "--kv-cache-dtype", given.get("cache", "auto")],
         drafts_from_hidden_states=given.get("drafts", False),
         transfer=named_connector(given["connector"]) | role if given["connector"] else {},

@@ -52,6 +52,7 @@ def test_sound_engines_pass_every_check():
         ({"path": "/m"}, {"path": "/m/"}, "fail", "agreement: settings-differ"),
         (NIXL, NIXL | {"cache": "float32"}, "fail", "agreement: settings-differ"),
         (NIXL, NIXL | {"drafts": True}, "fail", "agreement: settings-differ"),
+        (NIXL | {"tp": 2}, NIXL | {"tp": 3}, "fail", "agreement: settings-differ"),
         ({"ticket": None}, {}, "inconclusive", "side-channel: side-channel-unknown"),
         ({"ticket": ["x"]}, {}, "inconclusive", "side-channel: side-channel-unknown"),
         ({"model": None}, {}, "inconclusive", "side-channel: side-channel-unknown"),
@@ -65,8 +66,8 @@ def test_the_bundled_connector_takes_auto_for_the_type_that_it_stands_for():
     assert outcome(examine_pair({"path": "./m"}, {"cache": "float32"})) == ("pass",)
 
 
-def test_a_probe_that_does_not_tell_of_its_drafter_raises_no_alarm():
-    assert outcome(examine_pair(NIXL | {"drafts": None}, NIXL | {"drafts": True})) == ("pass",)
+def test_nixl_takes_a_tp_that_is_a_multiple():
+    assert outcome(examine_pair(NIXL | {"tp": 2}, NIXL | {"tp": 4})) == ("pass",)
 
 
 def test_what_no_probe_shows_is_not_called_checked():

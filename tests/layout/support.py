@@ -7,7 +7,7 @@ from hybridkv_checks.layout.planner import plan_commands
 from hybridkv_checks.layout.run import layout_report
 
 _ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
-BUNDLED = Connector(name="bundled", options={"digest": True})
+BUNDLED = Connector(name="bundled", options={"digest": True, "transfer_mode": "pull"})
 NIXL = Connector(
     name="nixl",
     options={

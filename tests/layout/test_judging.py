@@ -46,12 +46,15 @@ def test_a_lone_group_at_unequal_tp_is_a_hazard_that_nixl_falls_into(prefill, de
     sides = {"tp": prefill}, {"tp": decode}
     bundled, nixl = (pair_report(connector, *sides, groups=1) for connector in (BUNDLED, NIXL))
     assert (bundled.verdict, codes(bundled)) == ("pass", ["replicated-groups"])
-    assert (nixl.verdict, codes(nixl)) == ("inconclusive", ["transfer-unsafe", "replicated-groups"])
+    assert (nixl.verdict, codes(nixl)) == ("fail", ["transfer-unsafe", "replicated-groups"])
+    fixed = pair_report(NIXL, *sides, groups=1, vllm="0.36.0")
+    assert (fixed.verdict, codes(fixed)) == ("pass", ["replicated-groups"])
     assert codes(pair_report(NIXL, *sides, groups=4)) == []
 
 
 def test_nixl_is_known_to_miss_a_windows_first_block():
     report = report_of(made_up_plan(family=None, window=64, block=16, connector=NIXL))
+    assert (report.verdict, report.checks[-1].status) == ("fail", "fail")
     assert report.findings[-1].code == "window-edge-not-sent"
     assert report.findings[-1].where["tokens"] == 79
     assert codes(report_of(made_up_plan(family=None, window=64, block=16))) == []
@@ -76,6 +79,25 @@ def test_what_nixl_refuses_and_the_bundled_connector_takes(prefill, decode, reas
     assert (refused.verdict, codes(refused)) == ("inconclusive", ["transfer-impossible"])
     assert reason in refused.summary
     assert pair_report(BUNDLED, prefill, decode, groups=24).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "outcomes"),
+    [
+        ({"tp": 2}, {"block": 128}, ("impossible", "possible")),
+        ({"tp": 8, "family": None}, {"family": None}, ("impossible", "possible")),
+        ({"family": "short conv"}, {"family": "short conv"}, ("impossible", "possible")),
+        ({}, {"conv_order": "SD"}, ("impossible", "possible")),
+        ({"memory_order": "LBNHC"}, {"memory_order": "LBNHC", "tp": 2}, ("impossible", "possible")),
+        ({"tp": 4}, {"tp": 4, "memory_order": "LBNHC"}, ("impossible", "possible")),
+        ({}, {"memory_order": "LBNHC"}, ("impossible", "impossible")),
+        ({"block": 128}, {}, ("impossible", "impossible")),
+        ({"draft_tokens": 1}, {"draft_tokens": 2}, ("unsafe", "impossible")),
+    ],
+)
+def test_nixl_is_judged_by_the_rules_of_the_engines_release(prefill, decode, outcomes):
+    reports = (pair_report(NIXL, prefill, decode, groups=24, vllm=v) for v in ("0.35.0", "0.36.0"))
+    assert tuple(report.evidence["transfer"]["outcome"] for report in reports) == outcomes
 
 
 def test_nixl_takes_a_larger_block_on_decode():
@@ -125,7 +147,9 @@ def test_an_unknown_connector_is_not_vouched_for():
     assert report.checks[-1].status == "not-checked"
 
 
-PUSH, MOONCAKE = Connector(name="NixlPushConnector"), Connector(name="MooncakeConnector")
+PUSH = Connector(name="NixlPushConnector", options=NIXL.options)
+MOONCAKE = Connector(name="MooncakeConnector")
+VERDICTS = {"unknown": "pass", "impossible": "inconclusive", "unsafe": "fail"}
 WINDOWS = {"family": None, "window": 64, "block": 16}
 
 
@@ -146,7 +170,7 @@ WINDOWS = {"family": None, "window": 64, "block": 16}
 def test_known_faults_of_vllms_other_connectors_withhold_the_pass(connector, both, decode, outcome):
     report = pair_report(connector, {}, decode, **both)
     assert report.evidence["transfer"]["outcome"] == outcome
-    assert report.verdict == ("pass" if outcome == "unknown" else "inconclusive")
+    assert report.verdict == VERDICTS[outcome]
 
 
 def nixl_push(must_match=None, **options):
@@ -158,7 +182,6 @@ def nixl_push(must_match=None, **options):
     [
         ({}, {"block": 128}, "64 on P and 128 tokens in kernel blocks of 128 on D"),
         ({}, {"kernel": 16}, "Blocks must be equal"),
-        ({"connector": PUSH}, {"block": 128}, "Blocks must be equal"),
         ({"tp": 2}, {"tp": 3}, "Neither TP divides"),
         ({"family": None}, {"family": None, "tp": 8}, "D's TP exceeds"),
         (
@@ -197,7 +220,6 @@ def test_nixl_refuses_groups_in_another_order(connector):
     ("connector", "decode"),
     [
         (nixl_push(), {"tp": 2}),
-        (nixl_push({"model": "m"}), {"connector": PUSH}),
         (nixl_push(enforce_handshake_compat=False), {"backend": "B"}),
     ],
 )

@@ -129,4 +129,7 @@ def test_a_model_that_cannot_be_built_exits_3_with_the_cause(tmp_path, capsys):
 def test_nixl_push_is_judged_by_what_its_handshake_hashes(plans):
     transfer = report_of(plans["pushing-prefill"], plans["pushing-decode"]).evidence["transfer"]
     assert transfer["outcome"] == "impossible"
-    assert transfer["reasons"] == ["mamba_checkpoint_backoff is False on P and True on D."]
+    (reason,) = transfer["reasons"]
+    assert reason.endswith(
+        "mamba_checkpoint_backoff is False on P and True on D (nixl-same-settings)."
+    )

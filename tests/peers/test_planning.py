@@ -7,12 +7,13 @@ import os
 
 import pytest
 
+from hybridkv.compat.known_bugs import State
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.faults import planting
 from hybridkv.faults.plugin import PLANT_VARIABLE
 from hybridkv.launch import PairConfig, fork_server, launch_pair, plan_pair
 from hybridkv.launch.config import ROLE_VARIABLE
-from hybridkv.launch.connector_limits import State, check_mooncake_installed
+from hybridkv.launch.connector_limits import check_mooncake_installed
 from hybridkv.launch.connector_table import CARRIERS, EXTRA, connector_name, lease_seconds
 from hybridkv.launch.connectors import BOOTSTRAP_PORT_VARIABLE, KV_TRANSFER_FLAG, named_connector
 from hybridkv_cli.main import main
@@ -30,6 +31,12 @@ def plan(toy="nemotron-h", given=None, **fields):
 
 def multi(*members):
     return {"kv_connector": "MultiConnector", EXTRA: {"connectors": list(members)}}
+
+
+@pytest.fixture
+def vllm_35(monkeypatch):
+    """The release with the most limits."""
+    monkeypatch.setattr("hybridkv.launch.plan.installed_vllm", lambda: "0.35.0")
 
 
 @pytest.fixture
@@ -122,7 +129,7 @@ def test_bad_input_is_refused_by_name(fields, message):
         ("gemma3", {"given": multi(OFFLOAD, BUNDLED)}, "is listed before HybridKVConnector"),
     ],
 )
-def test_a_known_limit_is_told_before_anything_starts(toy, fields, message, tmp_path):
+def test_a_known_limit_is_told_before_anything_starts(toy, fields, message, tmp_path, vllm_35):
     with pytest.raises(EngineError, match=message), launch_pair(plan(toy, **fields), tmp_path):
         pass
     assert not list(tmp_path.iterdir())
@@ -137,14 +144,14 @@ def test_a_known_limit_is_told_before_anything_starts(toy, fields, message, tmp_
         ("nemotron-h", {"given": multi(OFFLOAD, BUNDLED)}),
     ],
 )
-def test_other_set_ups_are_let_through(toy, fields):
+def test_other_set_ups_are_let_through(toy, fields, vllm_35):
     cautions = []
     plan(toy, **fields).check_connector(cautions.append)
     assert cautions == []
 
 
 @pytest.mark.parametrize("command", [["serve"], ["serve", "--json"], ["sweep", "--model"]])
-def test_a_dry_run_tells_a_known_limit_too(command, capsys):
+def test_a_dry_run_tells_a_known_limit_too(command, capsys, vllm_35):
     assert main([*command, "toy:lfm2", "--connector", "nixl", "--device", "cpu", "--dry-run"]) == 0
     assert "error: NixlConnector cannot carry this model" in capsys.readouterr().out
 
@@ -170,7 +177,7 @@ def test_a_fault_is_planted_only_where_its_connector_runs():
         planting(PairConfig(vllm_args=[KV_TRANSFER_FLAG, theirs]), fault)
 
 
-def test_another_vllm_may_have_lifted_a_limit(monkeypatch):
+def test_a_limit_ends_with_the_release_that_lifted_it(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.36.0")
     cautions = []
     plan("lfm2", connector="nixl").check_connector(cautions.append)

@@ -10,6 +10,8 @@ from xml.etree import ElementTree
 import httpx
 import pytest
 
+from hybridkv.compat.known_bugs import KNOWN_BUGS
+from hybridkv.compat.releases import installed_vllm
 from hybridkv_checks import Prompt, Workload, verify_transfer
 from tests.verify.support import SMOLLM, assert_clean, download_or_skip, outcome, probed_pair
 
@@ -60,6 +62,10 @@ def test_a_set_up_that_the_connector_refuses_exits_3_with_its_reason(tmp_path):
     assert "block" in report["summary"].lower()
 
 
+@pytest.mark.every_release
+@pytest.mark.skipif(
+    not KNOWN_BUGS["nixl-copied-groups"].may_be_in(installed_vllm()), reason="this vLLM has the fix"
+)
 def test_falcon_h1_gets_half_of_b_and_c_at_unequal_tp(tmp_path):
     code, report = run_command("toy:falcon-h1 --connector nixl --decode-tp 2", tmp_path)
     (finding,) = report["findings"]
@@ -67,6 +73,12 @@ def test_falcon_h1_gets_half_of_b_and_c_at_unequal_tp(tmp_path):
     wrong = [(entry["rank"], entry["part"]) for entry in finding["where"]["affected"]]
     assert wrong == [(0, "conv.C"), (1, "conv.B"), (1, "conv.C")]
     assert "all else is exact, and the connector reported no failed transfer" in finding["message"]
+
+
+def test_a_bug_of_the_connector_exits_1_and_reaches_junit(tmp_path):
+    code, report = run_command("toy:gemma3 --connector nixl --lengths 78,79", tmp_path)
+    (finding,) = report["findings"]
+    assert (code, finding["code"], finding["where"]["lengths"]) == (1, "live-entry-null", [79])
     failure = ElementTree.parse(tmp_path / "junit.xml").find("*/testcase/failure")
     assert failure.get("message") == finding["message"]
 

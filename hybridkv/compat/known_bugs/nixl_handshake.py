@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hybridkv.compat.known_bugs.facts import PairFacts, Side, attention_blocks
-from hybridkv.compat.known_bugs.records import Condition
 from hybridkv.probe.cache_plan import CachePlan
 
 _HASHED_SETTINGS = ("MODEL", "--dtype", "--kv-cache-dtype", "--speculative-config")
@@ -14,7 +13,9 @@ _HEAD_MAJOR = ("LBHNC", "BLHNC")
 _MOST_PIECES_OF_A_BLOCK = 128
 
 
-def _on_plans(rule: Callable[[CachePlan, CachePlan, bool], Iterator[str]]) -> Condition:
+def _on_plans(
+    rule: Callable[[CachePlan, CachePlan, bool], Iterator[str]],
+) -> Callable[[PairFacts], str]:
     """A condition from a rule that takes P's plan, D's plan and whether P pushes."""
 
     @functools.wraps(rule)

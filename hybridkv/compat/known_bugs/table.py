@@ -183,8 +183,7 @@ _REFUSED_PAIRS = (
         message="{connector} refuses a peer with another vLLM, model, type, attention backend, "
         "drafter, grouping of layers or memory order.",
         advice="Give P and D the same.",
-        command=f"{_VERIFY} toy:qwen3 --connector nixl --lengths 40 "
-        "--decode-args=--dtype=bfloat16",
+        command=f"{_VERIFY} toy:qwen3 --connector nixl --lengths 40 --decode-args=--dtype=bfloat16",
         finding="connector-refused",
         error="compatibility hash mismatch",
     ),
@@ -269,7 +268,7 @@ _REFUSED_PAIRS = (
         connectors=("mooncake",),
         effect="refused",
         condition=conditions.prefill_is_on_ipv6,
-        message="{connector}'s bootstrap server listens on IPv4 alone, so D cannot find a P that "
+        message="{connector} has its bootstrap server on IPv4 alone, so D cannot find a P that "
         "has an IPv6 address.",
         advice="Give --host an IPv4 address.",
         server="hybridkv serve --role prefill --host ::1 --port 8100 --probe --out run "
