@@ -149,9 +149,9 @@ def test_a_limit_that_routing_widens_qualifies_the_pass():
 
 def test_a_wrong_step_of_one_token_prompts_alone_points_at_vllms_padding():
     longer = replace(CLEAN, continuation=WRONG)
-    one_token = replace(longer, prompt_tokens=1)
-    assert "placeholders" in judge(one_token, decode={"draft_tokens": 2}).findings[0].hint
-    assert "placeholders" not in judge(one_token, longer).findings[0].hint
+    one_token, drafting = replace(longer, prompt_tokens=1), {"draft_tokens": 2}
+    assert "placeholders" in judge(one_token, decode=drafting).findings[0].hint
+    assert "placeholders" not in judge(one_token, longer, decode=drafting).findings[0].hint
 
 
 @pytest.mark.parametrize(

@@ -248,7 +248,7 @@ _REFUSED_PAIRS = (
         command=f"{_VERIFY} toy:qwen3 --connector nixl --prefill-tp 2 --lengths 40 "
         "--prefill-args=--block-size=16 --decode-args=--block-size=32",
         finding="connector-refused",
-        error="heterogeneous block sizes are not supported",
+        error="block sizes are not supported when P TP > D TP",
     ),
     KnownBug(
         name="nixl-memory-order",
