@@ -107,7 +107,8 @@ class EngineClient:
 
     def prefill(self, tokens: Sequence[int], **fields: Any) -> dict[str, Any] | None:
         """Has the engine compute a prompt and hold its state. Returns what D needs to fetch it."""
-        return self.complete(tokens, kv_transfer_params=_ASK_FOR_STATE, **fields).kv_transfer_params
+        asked = {**_ASK_FOR_STATE, **fields.pop("kv_transfer_params", {})}
+        return self.complete(tokens, kv_transfer_params=asked, **fields).kv_transfer_params
 
     def load_refusal(self, request_id: str) -> str | None:
         """The reason that the engine's log gives for a failed load. A reply never carries it."""

@@ -12,7 +12,7 @@ import httpx
 
 from hybridkv.errors import EngineError
 from hybridkv.launch.client import EngineClient, http_client
-from hybridkv.launch.connector_table import carrier, extra_of
+from hybridkv.launch.connector_table import CONNECTORS, carrier, extra_of, kind_of
 from hybridkv.launch.connectors import BOOTSTRAP_PORT_VARIABLE, router_protocol
 
 T = TypeVar("T")
@@ -41,6 +41,9 @@ def hand_over(
     """
     if router_protocol(prefill.endpoint.transfer) == "mooncake":
         return decode_leg(_prefill_for_mooncake(prefill, tokens, fields))
+    if kind_of(carrier(prefill.endpoint.transfer)) is CONNECTORS["nixl-push"]:
+        # NixlPushConnector pairs the legs by this id, and without it moves nothing.
+        fields = {**fields, "kv_transfer_params": _new_transfer_id()}
     if ticket := _push_ticket(prefill, fields):
         return _at_once(lambda: _prefill(prefill, tokens, fields), lambda: decode_leg(ticket))
     reply = _prefill(prefill, tokens, fields)
@@ -65,7 +68,12 @@ def _push_ticket(prefill: EngineClient, fields: Mapping[str, Any]) -> Ticket | N
     address, request_id = _pushers.get(prefill), fields.get("request_id")
     if address is None or request_id is None:
         return None
-    return {**_FOR_DECODE, **address, "remote_request_id": request_id}
+    name = fields.get("kv_transfer_params", {})
+    return {**_FOR_DECODE, **address, **name, "remote_request_id": request_id}
+
+
+def _new_transfer_id() -> Ticket:
+    return {"transfer_id": f"xfer-{secrets.token_hex(16)}"}
 
 
 def _at_once(prefill_leg: Callable[[], object], decode_leg: Callable[[], T]) -> T:
@@ -84,7 +92,7 @@ def _prefill_for_mooncake(
 ) -> Ticket:
     """P's reply says nothing: the client names the transfer, and tells D where P is."""
     address = _look_up(prefill)
-    name = {"transfer_id": f"xfer-{secrets.token_hex(16)}"}
+    name = _new_transfer_id()
     asked = {"do_remote_decode": True, "do_remote_prefill": False, **name}
     prefill.complete(tokens, kv_transfer_params=asked, **fields)
     return {**_FOR_DECODE, **name, **address}

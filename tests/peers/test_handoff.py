@@ -85,6 +85,20 @@ def test_once_prefill_is_known_to_push_both_legs_run_at_once():
     assert ticket == expected | {"remote_request_id": "second"}
 
 
+def test_both_legs_of_a_nixl_push_share_a_new_transfer_id():
+    asked = []
+
+    def answer(body, _):
+        assert body["kv_transfer_params"]["do_remote_decode"]
+        asked.append(body["kv_transfer_params"]["transfer_id"])
+        return reply(PUSHED)
+
+    with prefill_engine(answer, named_connector("nixl-push+offload")) as prefill:
+        tickets = [ticket_for(prefill), ticket_for(prefill)]
+    assert [ticket["transfer_id"] for ticket in tickets] == asked
+    assert len(set(asked)) == 2
+
+
 def test_a_failed_push_is_raised_while_decode_still_waits_and_its_address_is_forgotten():
     replies = iter([reply(PUSHED), None, reply(PUSHED | {"remote_engine_id": "restarted"})])
     released, returned = threading.Event(), threading.Event()
