@@ -33,13 +33,15 @@ _MOONCAKE_IS_OPEN = Limit(
 )
 
 
-def limits_of(model: Model, engines: Collection[EnginePlan], vllm: str) -> tuple[Limit, ...]:
+def limits_of(
+    model: Model, engines: Collection[EnginePlan], vllm: str, router: bool
+) -> tuple[Limit, ...]:
     # One side that is launched alone stands for its peer too.
     sides = [[it for it in engines if role_of(it.name) == role] or engines for role in ENGINE_ROLES]
     limits = [
         _limit(match)
         for prefill, decode in itertools.product(*sides)
-        for match in matches(pair_facts(model, prefill, decode, vllm))
+        for match in matches(pair_facts(model, prefill, decode, vllm, router))
     ]
     for engine in engines:
         if transfer := engine.flags.json_object(KV_TRANSFER_FLAG):
@@ -49,7 +51,9 @@ def limits_of(model: Model, engines: Collection[EnginePlan], vllm: str) -> tuple
     return tuple(dict.fromkeys(limits))
 
 
-def pair_facts(model: Model, prefill: EnginePlan, decode: EnginePlan, vllm: str) -> PairFacts:
+def pair_facts(
+    model: Model, prefill: EnginePlan, decode: EnginePlan, vllm: str, router: bool
+) -> PairFacts:
     """What config.json and the flags tell."""
 
     def side(engine: EnginePlan) -> Side:
@@ -61,6 +65,7 @@ def pair_facts(model: Model, prefill: EnginePlan, decode: EnginePlan, vllm: str)
         decode=side(decode),
         connectors={connector_name(member) for given in transfers for member in members(given)},
         state=State.of(model.text_config(decode.flags)),
+        behind_vllm_router=router,
     )
 
 

@@ -207,7 +207,7 @@ def plan_pair(config: PairConfig) -> PairPlan:
         tp=tp,
         _engines=engines,
         _ports=_choose_ports(config, engines),
-        _limits=connector_limits.limits_of(model, engines.values(), vllm_version),
+        _limits=connector_limits.limits_of(model, engines.values(), vllm_version, config.router),
     )
 
 

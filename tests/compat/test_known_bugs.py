@@ -9,6 +9,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import NamedTuple
 
 import pytest
 
@@ -24,6 +25,7 @@ from hybridkv.launch.namespaces import NoNamespaces, two_hosts
 from hybridkv.toys import get_toy
 from hybridkv_checks.layout.setup import set_up
 from hybridkv_cli import options
+from hybridkv_cli.exit_codes import ExitCode
 from hybridkv_cli.main import main
 from tests.layout.support import plan_all
 
@@ -38,55 +40,72 @@ def split(line):
     return dict(word.split("=", 1) for word in words[:start]), words[start + 1 :]
 
 
-def start(line, prefix, folder, stack):
+def start(line, prefix, folder, stack, errors=None):
     env, (command, *words) = split(line)
-    argv = [*prefix, sys.executable, "-m", "hybridkv_cli", command, "--json", "--device", "cpu"]
+    argv = [*prefix, sys.executable, "-m", "hybridkv_cli", command, "--json"]
+    if "--prefill" not in words:
+        argv += ["--device", "cpu"]
     process = subprocess.Popen(
-        [*argv, *words], env=os.environ | env, cwd=folder, stdout=subprocess.PIPE
+        [*argv, *words], env=os.environ | env, cwd=folder, stdout=subprocess.PIPE, stderr=errors
     )
     stack.enter_context(process)
     stack.callback(process.terminate)
     return process
 
 
-def off_the_network(stack):
-    """The prefix that gives Mooncake, which listens on every interface, a namespace."""
+def network_for(bug, stack):
+    """A namespace's prefix, for Mooncake, which listens on every interface, and for fixed ports."""
+    if "mooncake" not in bug.connectors and not bug.server:
+        return ()
     try:
-        check_mooncake_installed(os.environ)
+        if "mooncake" in bug.connectors:
+            check_mooncake_installed(os.environ)
         return stack.enter_context(two_hosts()).prefill.prefix
     except (EngineError, NoNamespaces) as error:
         pytest.skip(error.message)
 
 
+class Result(NamedTuple):
+    exit_code: int
+    finding: str | None
+    text: str
+
+
 def run(bug, folder):
     with ExitStack() as stack:
-        prefix = off_the_network(stack) if "mooncake" in bug.connectors else ()
+        prefix = network_for(bug, stack)
         if bug.server:
             assert start(bug.server, prefix, folder, stack).stdout.readline()
-        output, _ = start(bug.command, prefix, folder, stack).communicate(timeout=180)
-    return json.loads(output)
+        if split(bug.command)[1][0] == "serve":
+            errors = stack.enter_context((folder / "errors").open("w"))
+            server = start(bug.command, prefix, folder, stack, errors)
+            exit_code = ExitCode.PASS if server.stdout.readline() else server.wait()
+            return Result(exit_code, None, (folder / "errors").read_text())
+        check = start(bug.command, prefix, folder, stack)
+        report = json.loads(check.communicate(timeout=180)[0])
+    finding = next((finding["code"] for finding in report["findings"]), None)
+    return Result(check.returncode, finding, report["summary"])
 
 
 @pytest.fixture(scope="module")
-def reports():
+def results():
     """By command, since rows of different releases may share one."""
     return {}
 
 
 @each_row
-def test_the_command_shows_the_bug_on_just_the_releases_of_its_row(bug, reports, tmp_path):
-    if bug.command not in reports:
-        reports[bug.command] = run(bug, tmp_path)
-    report = reports[bug.command]
+def test_the_command_shows_the_bug_on_just_the_releases_of_its_row(bug, results, tmp_path):
+    if bug.command not in results:
+        results[bug.command] = run(bug, tmp_path)
+    exit_code, finding, text = results[bug.command]
     if bug.may_be_in(installed_vllm()):
-        assert report["verdict"] != "pass", "vLLM has fixed this: give the row its last release"
-        assert report["findings"][0]["code"] == bug.finding, report["summary"]
-        assert re.search(bug.error, report["summary"]), report["summary"]
-        assert (report["verdict"] == "fail") == (bug.effect == "wrong-state")
+        assert exit_code != ExitCode.PASS, "vLLM has fixed this: give the row its last release"
+        assert (exit_code, finding) == (3 if bug.effect == "refused" else 1, bug.finding), text
+        assert re.search(bug.error, text), text
     elif bug.otherwise:
-        assert re.search(bug.otherwise, report["summary"]), report["summary"]
+        assert re.search(bug.otherwise, text), text
     else:
-        assert report["verdict"] == "pass", report["summary"]
+        assert exit_code == ExitCode.PASS, text
 
 
 class Parsed(BaseException):
@@ -111,7 +130,7 @@ def launchers_facts(bug):
     config = config_of(bug)
     engines = list(plan_pair(config)._engines.values())
     model = find_model(config.model, user_flags(config, "prefill"))
-    facts = pair_facts(model, engines[0], engines[-1], f"{bug.first}.0")
+    facts = pair_facts(model, engines[0], engines[-1], f"{bug.first}.0", config.router)
     names = [connector_name({"kv_connector": n.rpartition(":")[2]}) for n in facts.connectors]
     return replace(facts, connectors=names)
 

@@ -193,7 +193,7 @@ def test_a_family_with_no_mamba_layer_in_this_model_is_not_recurrent():
 
 def test_known_wrong_state_is_a_caution_so_that_a_check_can_show_it():
     cautions = []
-    plan("gemma3", connector="nixl-push").check_connector(cautions.append)
+    plan("gemma3", connector="nixl-push", router=False).check_connector(cautions.append)
     assert ["sliding window" in caution for caution in cautions] == [True]
 
 

@@ -78,3 +78,7 @@ def drafts_after_one_token(facts: PairFacts) -> bool:
 
 def prefill_is_on_ipv6(facts: PairFacts) -> bool:
     return ":" in (facts.prefill.host or "")
+
+
+def is_behind_vllm_router(facts: PairFacts) -> bool:
+    return facts.behind_vllm_router

@@ -90,6 +90,7 @@ class PairFacts:
     """As --connector names them, or else as vLLM does. No row names a module:Class."""
     state: State = field(default_factory=State)
     prompt_lengths: Collection[int] = ()
+    behind_vllm_router: bool = False
 
     @property
     def tps(self) -> tuple[int, int] | None:

@@ -19,7 +19,7 @@ class KnownBug:
     first: Release = OLDEST
     last: Release | None = None
     """None while the newest release has it."""
-    effect: Literal["wrong-state", "refused"]
+    effect: Literal["wrong-state", "bypassed", "refused"]
     condition: Condition
     message: str
     """{connector} stands for the connector's class."""
@@ -28,10 +28,10 @@ class KnownBug:
     """A shell line that shows it. It names module:Class where the launcher would refuse."""
     server: str = ""
     """Another, which must be serving meanwhile."""
-    finding: str
-    """The code of the command's first finding."""
+    finding: str | None = None
+    """The code of the command's first finding. `serve` makes none."""
     error: str = ""
-    """A pattern for vLLM's own words in that finding."""
+    """A pattern for vLLM's own words in what the command says."""
     otherwise: str = ""
     """The same for a release without the bug, where the command still cannot pass."""
 

@@ -268,18 +268,36 @@ _REFUSED_PAIRS = (
         connectors=("mooncake",),
         effect="refused",
         condition=conditions.prefill_is_on_ipv6,
-        message="{connector} has its bootstrap server on IPv4 alone, so D cannot find a P that "
-        "has an IPv6 address.",
+        message="{connector} listens for its peers on IPv4 alone, so a P with an IPv6 address "
+        "does not start.",
         advice="Give --host an IPv4 address.",
-        server="hybridkv serve --role prefill --host ::1 --port 8100 --probe --out run "
+        command="hybridkv serve --role prefill --host ::1 "
         f"--connector {_V1}.mooncake.mooncake_connector:MooncakeConnector",
-        command="hybridkv doctor --only engines --prefill 'http://[::1]:8100' "
-        "--token-file run/probe-token",
-        finding="side-channel-unreachable",
+        error="addr='tcp://::1|sender listener exited",
     ),
 )
 
-KNOWN_BUGS = {bug.name: bug for bug in (*_WRONG_STATE, *_REFUSED_MODELS, *_REFUSED_PAIRS)}
+_BYPASSED = (
+    KnownBug(
+        name="nixl-push-router",
+        connectors=("nixl-push",),
+        first=Release(0, 36),
+        effect="bypassed",
+        condition=conditions.is_behind_vllm_router,
+        message="{connector} pairs a request's legs by a transfer_id, which vllm-router 0.1.17 "
+        "does not set. D then prefills every prompt itself.",
+        advice="Use --connector nixl or bundled-push, or a router that sets it.",
+        server="hybridkv serve --connector nixl-push --probe --out run --port 8100 "
+        "--prefill-args=--port=8101 --decode-args=--port=8102",
+        command=f"{_VERIFY} --router 127.0.0.1:8100 --prefill 127.0.0.1:8101 "
+        "--decode 127.0.0.1:8102 --token-file run/probe-token --lengths 40",
+        finding="transfer-bypassed",
+    ),
+)
+
+KNOWN_BUGS = {
+    bug.name: bug for bug in (*_WRONG_STATE, *_BYPASSED, *_REFUSED_MODELS, *_REFUSED_PAIRS)
+}
 
 
 def matches(facts: PairFacts) -> list[Match]:
