@@ -41,6 +41,11 @@ def planned_checkpoints(scheduler_output: Any) -> list[tuple[str, int, int]] | N
     ]
 
 
+def window_cache_dtype(cache_config: Any) -> str | None:
+    """The type of sliding windows' K/V, where it is not that of other layers. 0.35 has one type."""
+    return getattr(cache_config, "sliding_window_cache_dtype", None)
+
+
 def state_offsets(spec: Any) -> list[int]:
     """The byte at which each state tensor begins in a page of a `MambaSpec`."""
     if hasattr(spec, "split"):

@@ -52,7 +52,7 @@ def as_loaded(piece: Piece) -> str | None:
     see the attributes of instances.
     """
     is_attribute = piece.parameters is None and "." in piece.name
-    if is_attribute or piece.module not in sys.modules:
+    if is_attribute or not piece.name or piece.module not in sys.modules:
         return None
     try:
         found = getattr(*piece.resolve())
@@ -63,10 +63,14 @@ def as_loaded(piece: Piece) -> str | None:
     if not callable(found):
         return piece.absence
     given = list(inspect.signature(found).parameters.values())
-    # A wrapper that takes anything hides the signature beneath it.
-    if any(one.kind is one.VAR_POSITIONAL for one in given):
+    if inspect.unwrap(found).__module__.startswith("vllm."):
+        return piece.misfit(given)
+    # A plugin's wrapper names its parameters as it likes, and may take anything.
+    if any(one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD) for one in given):
         return None
-    return piece.misfit(given)
+    names = ["self", *piece.by_position] if "." in piece.name else piece.by_position
+    renamed = [one.replace(name=name) for one, name in zip(given, names, strict=False)]
+    return piece.misfit([*renamed, *given[len(renamed) :]])
 
 
 @functools.cache

@@ -31,7 +31,11 @@ class Piece:
         return cls(module, name, tuple(inner.replace(",", " ").split()) if bracket else None)
 
     def __str__(self) -> str:
-        return f"{self.module}.{self.name}"
+        return f"{self.module}.{self.name}".removesuffix(".")
+
+    @property
+    def by_position(self) -> list[str]:
+        return [word for word in self.parameters or () if word.isidentifier()]
 
     @property
     def absence(self) -> str:
@@ -40,7 +44,7 @@ class Piece:
     def misfit(self, given: Sequence[inspect.Parameter]) -> str | None:
         """What is wrong with a function of these parameters, if anything."""
         given = [one for one in given if one.name not in ("self", "cls")]
-        if self.parameters is None or _fits(self.parameters, given):
+        if self.parameters is None or _fits(self.parameters, self.by_position, given):
             return None
         actual = ", ".join(one.name for one in given)
         return f"{self} takes ({actual}), and hybridkv expects ({', '.join(self.parameters)})"
@@ -72,8 +76,7 @@ def pieces_of(need: Need) -> list[Piece]:
     return [piece for form in need.forms for piece in form] if isinstance(need, Either) else [need]
 
 
-def _fits(expected: Sequence[str], given: list[inspect.Parameter]) -> bool:
-    by_position = [word for word in expected if word.isidentifier()]
+def _fits(expected: Sequence[str], by_position: list[str], given: list[inspect.Parameter]) -> bool:
     by_name = {word.removesuffix("=") for word in expected if word.endswith("=")}
     leading, rest = given[: len(by_position)], given[len(by_position) :]
     if [one.name for one in leading if one.kind in _BY_POSITION] != by_position:

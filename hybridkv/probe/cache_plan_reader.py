@@ -15,6 +15,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from hybridkv.compat.differences import window_cache_dtype
 from hybridkv.errors import UsageError
 from hybridkv.probe.cache_plan import CachePlan, Connector, Group, Kind, Page
 from hybridkv.probe.cache_plan_pages import describe_page
@@ -145,9 +146,9 @@ def _connector(config: Any, cache: KVCacheConfig) -> Connector | None:
         return _bundled(config, cache)
     if name == "NixlConnector" and transfer.get_from_extra_config("transfer_mode", None) == "push":
         name = "NixlPushConnector"
-    if name in _NIXL_PULL:
-        return _nixl(config)
     module = transfer.kv_connector_module_path
+    if name in _NIXL_PULL and not module:
+        return _nixl(config)
     if name == "NixlPushConnector" and not module:
         return _nixl_push(config)
     return Connector(name=name, options={"module": module} if module else {})
@@ -178,6 +179,7 @@ def _nixl(config: Any) -> Connector:
         "model": model.model,
         "dtype": str(model.dtype).removeprefix("torch."),
         "--kv-cache-dtype": config.cache_config.cache_dtype,
+        "the windows' cache type": window_cache_dtype(config.cache_config),
         "hybrid cache manager": not config.scheduler_config.disable_hybrid_kv_cache_manager,
         "speculation": metadata._get_speculative_compatibility_factors(config),
     }

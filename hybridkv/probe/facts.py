@@ -33,8 +33,7 @@ class EngineFacts(msgspec.Struct, kw_only=True):
     transfer: dict[str, Any]
     draft_model: str | None = None
     """Where the drafter has a checkpoint of its own."""
-    drafts_from_hidden_states: bool | None = None
-    """None from a probe that is too old to say."""
+    drafts_from_hidden_states: bool = False
 
 
 def _name(model: str) -> str:

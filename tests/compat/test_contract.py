@@ -1,14 +1,23 @@
 """The contract against the installed vLLM's source: whole, and with each piece taken or changed."""
 
 import ast
+import sys
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import hybridkv
 from hybridkv.compat.contract import FEATURES
-from hybridkv.compat.inspection import MissingInternals, Source, installed_source, problems, require
+from hybridkv.compat.inspection import (
+    MissingInternals,
+    Source,
+    as_loaded,
+    installed_source,
+    problems,
+    require,
+)
 from hybridkv.compat.pieces import Piece, pieces_of
 from hybridkv.faults import FAULTS
 
@@ -130,6 +139,21 @@ def test_the_notation_of_signatures(expected, definition, fits, tmp_path):
     )
     problem = Source(tmp_path).problem(Piece.parse("vllm", f"Kind.step({expected})"))
     assert (problem is None) == fits
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "fits"),
+    [
+        (lambda engine, new: None, True),
+        (lambda *args, **kwargs: None, True),
+        (lambda engine, new, at_front: None, False),
+        (lambda engine: None, False),
+    ],
+)
+def test_a_plugins_wrapper_may_name_its_parameters_as_it_likes(wrapper, fits, monkeypatch):
+    module = SimpleNamespace(Scheduler=type("Scheduler", (), {"add": wrapper}))
+    monkeypatch.setitem(sys.modules, "patched", module)
+    assert (as_loaded(Piece.parse("patched", "Scheduler.add(request)")) is None) == fits
 
 
 def test_every_name_that_is_imported_from_vllm_is_in_the_contract():
