@@ -23,11 +23,11 @@ from typing import Any, NamedTuple
 
 from connector_report import publish, table
 
+from hybridkv.client.engine import EngineClient
+from hybridkv.client.handoff import hand_over
 from hybridkv.launch import DEFAULT_MODEL, attach
-from hybridkv.launch.client import EngineClient
-from hybridkv.launch.engine import program
-from hybridkv.launch.handoff import hand_over
 from hybridkv.launch.namespaces import Link, two_hosts
+from hybridkv.launch.planning.engine import program
 
 PORTS = {"bundled": 8000, "bundled-push": 8001}
 # The link's rate is set so that the state takes this long, as a share of the prefill.

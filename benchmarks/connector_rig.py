@@ -211,7 +211,7 @@ class Rig:
         }
 
     def prefill(self, name: str, tokens: int) -> dict[str, Any]:
-        from hybridkv.connector.wire import Confirm
+        from hybridkv.connector.control.wire import Confirm
 
         params = self.contenders[name].prefill(tokens)
         if name == "digest":
@@ -232,7 +232,7 @@ class Rig:
 
     def contiguous(self, address: int, size: int) -> dict[str, float]:
         """One NIXL read, polled at the same interval as the connectors."""
-        from hybridkv.connector.plan import Runs
+        from hybridkv.connector.layout.plan import Runs
 
         transport, remote = self._bundled._transport, self._known_peer().remotes[0]
         runs = Runs(*(np.array([value]) for value in (address, self._pool.data_ptr(), size)))
@@ -247,7 +247,7 @@ class Rig:
 
     def planning(self, tokens: int) -> float:
         """Seconds from two lists of scattered block ids to descriptors."""
-        from hybridkv.connector.addresses import Extent
+        from hybridkv.connector.layout.addresses import Extent
 
         route, random = self._known_peer().route, np.random.default_rng(0)
         groups = route.target.groups

@@ -19,8 +19,8 @@ from typing import Any
 import psutil
 from connector_report import publish, table
 
+from hybridkv.client.engine import EngineClient
 from hybridkv.launch import PairConfig, launch_pair, plan_pair
-from hybridkv.launch.client import EngineClient
 from hybridkv.probe.protocol import ROUTE
 from hybridkv_checks import Workload, verify_transfer
 

@@ -20,7 +20,7 @@ import httpx
 import psutil
 
 from hybridkv.launch import DEFAULT_MODEL, PairConfig, PairPlan, launch_pair, plan_pair
-from hybridkv.launch.processes import ProcessTree
+from hybridkv.launch.process.processes import ProcessTree
 
 Arm = Callable[[PairPlan, Path], AbstractContextManager[object]]
 

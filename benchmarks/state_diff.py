@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-from hybridkv.probe.copies import PendingCapture
+from hybridkv.probe.capture.copies import PendingCapture
 from hybridkv.state.diff import Differ
 from hybridkv.state.families import mamba2
 from hybridkv.state.layer import Layer

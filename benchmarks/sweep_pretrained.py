@@ -22,11 +22,11 @@ from typing import Any
 import msgspec
 from connector_report import publish, table
 
+from hybridkv.client.engine import EngineClient
 from hybridkv.faults import FAULTS, planting
 from hybridkv.launch import Pair, PairConfig, launch_pair, plan_pair
-from hybridkv.launch.client import EngineClient
 from hybridkv_checks import Matrix, Row, SweepOptions, Workload, run_sweep, verify_transfer
-from hybridkv_checks.sweep.exam import Exam
+from hybridkv_checks.sweep.eval_task import Exam
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FAULT = "layout-mismatch"

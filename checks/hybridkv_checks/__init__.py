@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import cast
 
 from hybridkv.launch import Attached, Deployment, Pair, PairConfig
-from hybridkv_checks.against import judge_against
 from hybridkv_checks.doctor.run import run_doctor
-from hybridkv_checks.prompts import Prompt, load_prompts
-from hybridkv_checks.report import Check, Finding, Report, environment_of, load_report
-from hybridkv_checks.report_files import write_report, write_share
+from hybridkv_checks.report.against import judge_against
+from hybridkv_checks.report.files import write_report, write_share
+from hybridkv_checks.report.records import Check, Finding, Report, environment_of, load_report
+from hybridkv_checks.scenario.prompts import Prompt, load_prompts
+from hybridkv_checks.scenario.workload import DEFAULT_MEMORY_BUDGET, Workload
 from hybridkv_checks.sweep.matrix import Matrix, Row
 from hybridkv_checks.sweep.matrix_file import load_matrix, load_suite
 from hybridkv_checks.sweep.options import SweepOptions
-from hybridkv_checks.workload import Workload
 
 __all__ = [
     "Check",
@@ -44,7 +44,6 @@ __all__ = [
     "write_share",
 ]
 
-DEFAULT_MEMORY_BUDGET = 4 << 30
 DEFAULT_HEALTHY_REQUESTS = 1000
 DEFAULT_SCAN_REQUESTS = 120
 
@@ -177,6 +176,6 @@ def read_layout(engines: Deployment, lengths: Sequence[int] = ()) -> Report:
 
 def diff_captures(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Report:
     """Compares two saved captures byte for byte, whatever layouts and TP they came from."""
-    from hybridkv_checks.capture_diff import compare_captures
+    from hybridkv_checks.diff.run import compare_captures
 
     return compare_captures(Path(a), Path(b))

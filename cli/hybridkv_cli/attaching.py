@@ -9,7 +9,7 @@ import typer
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.launch import Attached, attach
 from hybridkv.probe.settings import TOKEN_VARIABLE
-from hybridkv_checks.report_files import remove_report
+from hybridkv_checks.report.files import remove_report
 from hybridkv_checks.text_files import read_text
 from hybridkv_cli import options
 

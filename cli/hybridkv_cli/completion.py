@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from hybridkv.connector_table import CARRIERS, OFFLOAD_SUFFIX
 from hybridkv.faults import FAULTS
-from hybridkv.launch.connector_table import CARRIERS, OFFLOAD_SUFFIX
-from hybridkv.launch.models import TOY_PREFIX
+from hybridkv.launch.planning.models import TOY_PREFIX
 from hybridkv.toys import TOY_NAMES
 from hybridkv_checks.doctor import PARTS
 

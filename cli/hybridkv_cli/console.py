@@ -13,12 +13,12 @@ from rich.segment import Segment
 from rich.text import Text
 
 from hybridkv.launch import Attached, PairPlan
-from hybridkv.launch.config import ENGINE_ROLES, role_of
-from hybridkv.launch.models import TOY_PREFIX
+from hybridkv.launch.planning.models import TOY_PREFIX
 from hybridkv.probe.settings import TOKEN_VARIABLE
+from hybridkv.roles import ENGINE_ROLES, role_of
 from hybridkv.toys import get_toy
+from hybridkv_checks.report.writers.text import visible
 from hybridkv_checks.wording import listed
-from hybridkv_checks.writers.text import visible
 
 
 class _PlainConsole(Console):

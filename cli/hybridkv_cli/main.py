@@ -14,7 +14,7 @@ import typer
 from typer.core import TyperGroup
 
 from hybridkv.errors import HybridKVError, UsageError
-from hybridkv.launch.secrecy import hide_secrets_in_title, masked
+from hybridkv.secrecy import hide_secrets_in_title, masked
 from hybridkv_cli.commands.diff import diff
 from hybridkv_cli.commands.doctor import doctor
 from hybridkv_cli.commands.layout import layout

@@ -10,13 +10,14 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from hybridkv.connector_table import CHOICES
 from hybridkv.errors import UsageError
 from hybridkv.faults import FAULTS, planting
 from hybridkv.launch import DEFAULT_CONNECTOR, DEFAULT_MODEL, PairConfig
-from hybridkv.launch.config import DEFAULT_STARTUP_TIMEOUT, engine_names
-from hybridkv.launch.connector_table import CHOICES
-from hybridkv.launch.engine import TP_FLAG
-from hybridkv_checks import against
+from hybridkv.launch.planning.config import DEFAULT_STARTUP_TIMEOUT
+from hybridkv.launch.planning.engine import TP_FLAG
+from hybridkv.roles import engine_names
+from hybridkv_checks.report import against
 from hybridkv_cli import quantities
 from hybridkv_cli.console import stderr
 

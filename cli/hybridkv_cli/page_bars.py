@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 
-from hybridkv.probe.cache_plan import Page, PagePart
-from hybridkv_checks.writers import page_shapes
-from hybridkv_checks.writers.page_shapes import Stretch
+from hybridkv.probe.cache_plan.records import Page, PagePart
+from hybridkv_checks.report.writers import page_shapes
+from hybridkv_checks.report.writers.page_shapes import Stretch
 
 PADDING = "."
 _OPAQUE = "?"

@@ -7,11 +7,11 @@ from typing import Any
 
 from rich.text import Text
 
-from hybridkv.probe.cache_plan import CachePlan, Page
+from hybridkv.probe.cache_plan.records import CachePlan, Page
 from hybridkv_checks import Report
+from hybridkv_checks.report.writers import page_shapes
+from hybridkv_checks.report.writers.text import short_names
 from hybridkv_checks.wording import counted, listed
-from hybridkv_checks.writers import page_shapes
-from hybridkv_checks.writers.text import short_names
 from hybridkv_cli.console import stdout
 from hybridkv_cli.page_bars import PADDING, letter, page_rows
 

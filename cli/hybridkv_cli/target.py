@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from hybridkv.launch import Attached, Deployment, PairPlan, launch_pair
-from hybridkv_checks.report import attached_environment, pair_environment
+from hybridkv_checks.report.records import attached_environment, pair_environment
 from hybridkv_cli.console import describe_attached, describe_plan
 
 

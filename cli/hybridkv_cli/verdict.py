@@ -7,9 +7,9 @@ import typer
 from rich.text import Text
 
 from hybridkv_checks import Report, write_report, write_share
-from hybridkv_checks.against import Baseline, judge_against
-from hybridkv_checks.writers import text
-from hybridkv_checks.writers.text import visible
+from hybridkv_checks.report.against import Baseline, judge_against
+from hybridkv_checks.report.writers import text
+from hybridkv_checks.report.writers.text import visible
 from hybridkv_cli.console import stderr, stdout
 from hybridkv_cli.exit_codes import ExitCode
 

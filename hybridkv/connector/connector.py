@@ -27,30 +27,31 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
-from hybridkv.connector import geometry, wire
-from hybridkv.connector.claims import Claims
-from hybridkv.connector.decode import DecodeSide
-from hybridkv.connector.lanes import logger
-from hybridkv.connector.lessor import Lessor
-from hybridkv.connector.loader import Loader
-from hybridkv.connector.metrics import PromMetrics, Stats
-from hybridkv.connector.orders import LoadReport, Orders
-from hybridkv.connector.peers import Local
-from hybridkv.connector.prefill import PrefillSide
-from hybridkv.connector.prompts import (
+from hybridkv.connector.control import wire
+from hybridkv.connector.control.executor import logger
+from hybridkv.connector.control.lease_client import Claims
+from hybridkv.connector.control.lease_server import Lessor
+from hybridkv.connector.control.metadata import LoadReport, Orders
+from hybridkv.connector.control.prompts import (
     asks_for,
     cut_prompt,
     identity_of,
     ignore_position_delta,
     sample_the_next_token,
 )
+from hybridkv.connector.layout import geometry
+from hybridkv.connector.metrics import PromMetrics, Stats
+from hybridkv.connector.pull.decode import DecodeSide
+from hybridkv.connector.pull.loader import Loader
+from hybridkv.connector.pull.peers import Local
+from hybridkv.connector.pull.prefill import PrefillSide
+from hybridkv.connector.pull.publisher import Sealer
 from hybridkv.connector.push.decode import Joins, PushDecodeSide
-from hybridkv.connector.push.hub import Hub
-from hybridkv.connector.push.landing import this_process
 from hybridkv.connector.push.loader import PushLoader
 from hybridkv.connector.push.prefill import PushPrefillSide
+from hybridkv.connector.push.receive_agent import this_process
+from hybridkv.connector.push.server import Hub
 from hybridkv.connector.push.writer import Writer
-from hybridkv.connector.sealer import Sealer
 from hybridkv.connector.settings import read_settings
 from hybridkv.connector.tally import Tally
 from hybridkv.connector.transport import Transport

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from hybridkv.connector.control.metadata import LoadReport
 from hybridkv.connector.failures import Cause
-from hybridkv.connector.orders import LoadReport
 
 
 class Tally:

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from hybridkv.connector.addresses import Ints, RankMap
+from hybridkv.connector.control.wire import Worker
 from hybridkv.connector.failures import Cause, LoadFailure, Unsupported
-from hybridkv.connector.plan import Runs
-from hybridkv.connector.wire import Worker
+from hybridkv.connector.layout.addresses import Ints, RankMap
+from hybridkv.connector.layout.plan import Runs
 
 # NIXL's progress thread wakes for traffic, and otherwise at this interval. Its Python wrapper
 # fixes the interval at 0, which spins a core, so this module uses the bindings beneath it.

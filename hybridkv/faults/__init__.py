@@ -4,7 +4,20 @@ Only an engine that was launched with `planting` or a `FaultSwitch` carries any 
 Importing this package imports neither torch nor vLLM.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from hybridkv.faults.catalogue import FAULTS, Fault
-from hybridkv.faults.switch import FaultSwitch, planting
+
+if TYPE_CHECKING:
+    from hybridkv.launch.planning.planting import FaultSwitch, planting
 
 __all__ = ["FAULTS", "Fault", "FaultSwitch", "planting"]
+
+
+def __getattr__(name: str) -> Any:
+    """These two belong to the launcher, which an engine that imports this package must not load."""
+    if name in ("FaultSwitch", "planting"):
+        from hybridkv.launch.planning import planting
+
+        return getattr(planting, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

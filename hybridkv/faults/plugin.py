@@ -13,7 +13,7 @@ from hybridkv.compat.contract import FEATURES
 from hybridkv.compat.inspection import MissingInternals, as_loaded
 from hybridkv.compat.pieces import Piece, pieces_of, problems_of
 from hybridkv.errors import EngineError
-from hybridkv.launch.config import PLANT_VARIABLE, ROLE_VARIABLE, SWITCH_PREFIX
+from hybridkv.faults.settings import PLANT_VARIABLE, ROLE_VARIABLE, SWITCH_PREFIX
 
 PLUGIN_NAME = "hybridkv_faults"
 _AREAS = ("transfer", "tables")

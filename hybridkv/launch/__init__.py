@@ -6,13 +6,14 @@
 Importing this package imports neither torch, vLLM nor transformers.
 """
 
-from hybridkv.launch.attach import Attached, attach
-from hybridkv.launch.command import Command
-from hybridkv.launch.config import DEFAULT_CONNECTOR, DEFAULT_MODEL, PairConfig
-from hybridkv.launch.deployment import Deployment
-from hybridkv.launch.devices import describe_gpu, find_gpus
-from hybridkv.launch.pair import Pair, launch_pair
-from hybridkv.launch.plan import GpuNeeds, PairPlan, gpu_needs, plan_pair
+from hybridkv.client.attach import Attached, attach
+from hybridkv.client.deployment import Deployment
+from hybridkv.connector_table import DEFAULT_CONNECTOR
+from hybridkv.launch.planning.command import Command
+from hybridkv.launch.planning.config import DEFAULT_MODEL, PairConfig
+from hybridkv.launch.planning.devices import describe_gpu, find_gpus
+from hybridkv.launch.planning.plan import GpuNeeds, PairPlan, gpu_needs, plan_pair
+from hybridkv.launch.process.pair import Pair, launch_pair
 
 __all__ = [
     "DEFAULT_CONNECTOR",

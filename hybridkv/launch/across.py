@@ -12,13 +12,14 @@ from pathlib import Path
 
 import psutil
 
+from hybridkv.client.deployment import Deployment
 from hybridkv.errors import EngineError, UsageError
-from hybridkv.launch.config import ENGINE_ROLES, LOOPBACK
-from hybridkv.launch.deployment import Deployment
 from hybridkv.launch.namespaces import Host, Link, two_hosts
-from hybridkv.launch.pair import Pair, Progress, _build_toy, _claim_log_dir, _launcher_log
-from hybridkv.launch.plan import PairPlan
-from hybridkv.launch.processes import ProcessTree
+from hybridkv.launch.planning.config import LOOPBACK
+from hybridkv.launch.planning.plan import PairPlan
+from hybridkv.launch.process.pair import Pair, Progress, _build_toy, _claim_log_dir, _launcher_log
+from hybridkv.launch.process.processes import ProcessTree
+from hybridkv.roles import ENGINE_ROLES
 
 # Shared memory, CUDA IPC and RDMA would all get past the link.
 _TRANSPORTS = {"cpu": "self,tcp", "cuda": "self,tcp,cuda_copy"}

@@ -17,8 +17,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from hybridkv.errors import HybridKVError, UsageError
-from hybridkv.launch import namespace_keeper
-from hybridkv.launch.config import LOOPBACK
+from hybridkv.launch.planning.config import LOOPBACK
+from hybridkv.launch.process import namespace_keeper
 
 _PACKAGES = {
     **dict.fromkeys(("ip", "tc"), "iproute2"),

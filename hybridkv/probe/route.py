@@ -10,8 +10,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from hybridkv.probe.capture.messages import Call
 from hybridkv.probe.guard import Refusal
-from hybridkv.probe.messages import Call
 from hybridkv.probe.protocol import CORE_METHOD, MAX_CALL_BYTES, ROUTE, TOKEN_HEADER, refused
 from hybridkv.probe.samples.calls import SAMPLES_ROUTE, SampleCall
 from hybridkv.probe.settings import SCHEDULER_CLASS, TOKEN_VARIABLE

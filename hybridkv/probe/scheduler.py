@@ -31,6 +31,6 @@ def _serve_calls() -> Callable[[Any], None]:
 
 
 def _install_hooks(scheduler: Any) -> None:
-    from hybridkv.probe.scheduler_hooks import install
+    from hybridkv.probe.capture.scheduler_hooks import install
 
     install(scheduler)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from hybridkv.probe.capture.messages import Call, Describe, DescribeCache
 from hybridkv.probe.facts import DescribeEngine, describe_engine
 from hybridkv.probe.guard import Refusal, guard
-from hybridkv.probe.messages import Call, Describe, DescribeCache
 from hybridkv.probe.protocol import answered, refuse_unless_supported
 from hybridkv.probe.samples.calls import SampleCall
 
 if TYPE_CHECKING:
-    from hybridkv.probe.rank import RankProbe
+    from hybridkv.probe.capture.rank import RankProbe
 
 _PARALLELISM = {
     "pipeline_parallel_size": "pipeline parallelism",
@@ -36,7 +36,7 @@ class ProbeExtension:
                 return describe_engine(self.vllm_config)
             if isinstance(asked, DescribeCache):
                 refuse_unless_supported("layout")
-                from hybridkv.probe.cache_plan_reader import describe_running
+                from hybridkv.probe.cache_plan.reader import describe_running
 
                 return describe_running(self.model_runner)
             probe = _probe_of(self)
@@ -75,7 +75,7 @@ class ProbeExtension:
 def _probe_of(worker: Any) -> "RankProbe":
     if not hasattr(worker, "_hybridkv_probe"):
         _check_support(worker.vllm_config, "probe")
-        from hybridkv.probe.rank import RankProbe
+        from hybridkv.probe.capture.rank import RankProbe
 
         worker._hybridkv_probe = guard.run("its start", lambda: RankProbe(worker.model_runner))
         guard.refuse_if_off()

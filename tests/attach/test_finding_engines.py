@@ -7,7 +7,7 @@ import pytest
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.launch import attach
 from hybridkv.probe.settings import TOKEN_VARIABLE
-from hybridkv_checks.report import attached_environment
+from hybridkv_checks.report.records import attached_environment
 from hybridkv_cli.main import main
 from tests.attach.stand_ins import TOKEN, facts, stand_in
 

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import pytest
 
+from hybridkv.client.engine import EngineClient
+from hybridkv.client.table_probe import TableProbe
 from hybridkv.errors import EngineError
 from hybridkv.faults import FaultSwitch
 from hybridkv.launch import PairConfig, attach, launch_pair, plan_pair
-from hybridkv.launch.client import EngineClient
-from hybridkv.launch.config import role_of
-from hybridkv.probe.tables.client import TableProbe
+from hybridkv.roles import role_of
 from hybridkv_checks import (
     SweepOptions,
     Workload,
@@ -150,7 +150,7 @@ def test_a_router_with_engines_that_were_not_given_is_no_pass(fleet):
 
 @pytest.mark.parametrize("second_try", ["prefill", "prefill-2"])
 def test_a_request_that_was_tried_twice_vouches_for_no_route(fleet, second_try):
-    from hybridkv_checks.transfer.audit import TransferAudit
+    from hybridkv_checks.compare.audit import TransferAudit
 
     with ExitStack() as stack:
         audit = stack.enter_context(closing(TransferAudit(fleet, 1 << 30)))
@@ -207,7 +207,7 @@ def test_the_command_watches_traffic_through_the_router(fleet, tmp_path, monkeyp
 
 
 def test_the_end_of_a_scan_leaves_the_prefix_cache_as_it_was(fleet):
-    from hybridkv_checks.transfer.counters import Counters
+    from hybridkv_checks.compare.counters import Counters
 
     with closing(EngineClient(fleet, "decode")) as decode:
         counters = Counters([decode])

@@ -6,11 +6,11 @@ import math
 import msgspec
 import pytest
 
-from hybridkv_checks.report import warning
+from hybridkv_checks.compare.counters import Sources, judge_reply, judge_sources, probe_absent
+from hybridkv_checks.report.records import warning
 from hybridkv_checks.tables.summary import TraceJudge
 from hybridkv_checks.tables.trace import Begin
-from hybridkv_checks.transfer.counters import Sources, judge_reply, judge_sources, probe_absent
-from hybridkv_checks.transfer.course import Route
+from hybridkv_checks.transfer.driver import Route
 from hybridkv_checks.transfer.outputs import Answered, OutputLedger, distance
 from hybridkv_checks.transfer.routes import join_routes
 from tests.reports.samples import request, transfer

@@ -12,9 +12,9 @@ import pytest
 from hybridkv.errors import EngineError
 from hybridkv.host import host_environment
 from hybridkv.launch import attach
-from hybridkv.launch.engine import program
 from hybridkv.launch.namespaces import NoNamespaces, two_hosts
-from hybridkv.launch.processes import ProcessTree
+from hybridkv.launch.planning.engine import program
+from hybridkv.launch.process.processes import ProcessTree
 from hybridkv.probe.settings import TOKEN_VARIABLE
 from hybridkv.toys import get_toy
 from hybridkv_cli.main import main

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from hybridkv.state.diff import Diff, Differ
 from hybridkv.state.values import POISON_BYTE
-from hybridkv_checks.differences import NullEntry
-from hybridkv_checks.transfer.evidence import Comparison, RequestEvidence
-from hybridkv_checks.transfer.ledger import MAX_ROWS, Ledger, rarest_fault_ruled_out
-from hybridkv_checks.transfer.replicas import turns
-from hybridkv_checks.transfer.tolerance import CEILING, Tolerance
+from hybridkv_checks.compare.differences import NullEntry
+from hybridkv_checks.compare.evidence import Comparison, RequestEvidence
+from hybridkv_checks.compare.ledger import MAX_ROWS, Ledger, rarest_fault_ruled_out
+from hybridkv_checks.compare.tolerance import CEILING, Tolerance
+from hybridkv_checks.scenario.replicas import turns
 from tests.state.pools import Layout, damaged, healthy
 
 

@@ -6,7 +6,7 @@ import pytest
 from hybridkv.errors import UsageError
 from hybridkv.launch import PairConfig, plan_pair
 from hybridkv_checks import Check, Finding, load_report, write_report
-from hybridkv_checks.report import conclude, pair_environment
+from hybridkv_checks.report.records import conclude, pair_environment
 
 TEXT = '</failure> & "[red]" \x1b[0m é'
 

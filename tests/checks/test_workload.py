@@ -4,7 +4,7 @@ import pytest
 
 from hybridkv.errors import UsageError
 from hybridkv_checks import Workload
-from hybridkv_checks.workload import Edges, edge_cases
+from hybridkv_checks.scenario.workload import Edges, edge_cases
 
 
 def cases(**changes):

@@ -11,8 +11,8 @@ import pytest
 from hybridkv.compat.known_bugs import KNOWN_BUGS, PairFacts, Side, matches
 from hybridkv.compat.releases import NEWEST, OLDEST, SUPPORTED
 from hybridkv.launch import PairConfig, plan_pair
+from hybridkv_checks.compare.ledger import Ledger
 from hybridkv_checks.selftest import healthy
-from hybridkv_checks.transfer.ledger import Ledger
 from tests.checks.test_judging import CLEAN, WRONG
 from tests.doctor.stand_ins import outcome
 from tests.doctor.test_reachability import examine_pair
@@ -24,7 +24,7 @@ unsupported = pytest.mark.parametrize("vllm", [LATER, f"{OLDEST}.1.dev7+gabc", "
 
 
 def cautions(monkeypatch, vllm, toy, connector):
-    monkeypatch.setattr("hybridkv.launch.plan.installed_vllm", lambda: vllm)
+    monkeypatch.setattr("hybridkv.launch.planning.plan.installed_vllm", lambda: vllm)
     told = []
     config = PairConfig(model=f"toy:{toy}", connector=connector, device="cpu")
     plan_pair(config).check_connector(told.append)

@@ -15,13 +15,13 @@ import pytest
 
 from hybridkv.compat.known_bugs import KNOWN_BUGS, Side, State, matches
 from hybridkv.compat.releases import installed_vllm
+from hybridkv.connector_table import connector_name
 from hybridkv.errors import EngineError
 from hybridkv.launch import plan_pair
-from hybridkv.launch.connector_limits import check_mooncake_installed, pair_facts
-from hybridkv.launch.connector_table import connector_name
-from hybridkv.launch.engine import user_flags
-from hybridkv.launch.models import find_model
 from hybridkv.launch.namespaces import NoNamespaces, two_hosts
+from hybridkv.launch.planning.connector_limits import check_mooncake_installed, pair_facts
+from hybridkv.launch.planning.engine import user_flags
+from hybridkv.launch.planning.models import find_model
 from hybridkv.toys import get_toy
 from hybridkv_checks.layout.setup import set_up
 from hybridkv_cli import options

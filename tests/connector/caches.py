@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from hybridkv.connector import addresses
-from hybridkv.connector.addresses import Extent, Group, Layer, Page, RankMap, Segment
-from hybridkv.connector.memory import Memory
+from hybridkv.connector.layout import addresses
+from hybridkv.connector.layout.addresses import Extent, Group, Layer, Page, RankMap, Segment
+from hybridkv.connector.layout.memory import Memory
 
 TAPS = 3
 FULL, WINDOW, MAMBA = range(3)

@@ -2,7 +2,8 @@
 
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
-from hybridkv.connector import HybridKVConnector, families
+from hybridkv.connector import HybridKVConnector
+from hybridkv.connector.layout import families
 
 __all__ = ["HybridKVConnector"]
 TritonAttentionBackend.get_name = staticmethod(lambda: "CUSTOM")

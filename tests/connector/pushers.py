@@ -4,20 +4,20 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from hybridkv.connector import wire
-from hybridkv.connector.addresses import live_table
-from hybridkv.connector.orders import LoadOrder, Orders
-from hybridkv.connector.peers import Local
+from hybridkv.connector.control import wire
+from hybridkv.connector.control.metadata import LoadOrder, Orders
+from hybridkv.connector.control.ticket import Invitation
+from hybridkv.connector.layout.addresses import live_table
+from hybridkv.connector.pull.peers import Local
+from hybridkv.connector.pull.publisher import Sealer
 from hybridkv.connector.push.decode import Joins
-from hybridkv.connector.push.hub import Hub
-from hybridkv.connector.push.landing import this_process
 from hybridkv.connector.push.loader import PushLoader
 from hybridkv.connector.push.prefill import PushPrefillSide
+from hybridkv.connector.push.receive_agent import this_process
+from hybridkv.connector.push.server import Hub
 from hybridkv.connector.push.writer import Writer
-from hybridkv.connector.sealer import Sealer
 from hybridkv.connector.settings import Settings
 from hybridkv.connector.tally import Tally
-from hybridkv.connector.ticket import Invitation
 from tests.connector.caches import MAMBA, Cache, allocate
 from tests.connector.waiting import until
 from tests.connector.workers import END, FACTS, MODEL, connected

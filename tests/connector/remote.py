@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 
-from hybridkv.connector.ticket import Invitation
+from hybridkv.connector.control.ticket import Invitation
 from tests.connector import pushers
 from tests.connector.caches import Model, Shape
 from tests.connector.waiting import until

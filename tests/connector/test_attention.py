@@ -17,9 +17,9 @@ def rank_of(
     from vllm.v1 import kv_cache_interface as kv
     from vllm.v1.kv_cache_layout import KVCacheLayout
 
-    from hybridkv.connector import geometry
-    from hybridkv.connector.addresses import Group
-    from hybridkv.connector.peers import Local
+    from hybridkv.connector.layout import geometry
+    from hybridkv.connector.layout.addresses import Group
+    from hybridkv.connector.pull.peers import Local
     from hybridkv.connector.settings import Settings
 
     kind = kv.AttentionSpec if heads else kv.MLAAttentionSpec
@@ -62,9 +62,9 @@ def rank_of(
 
 
 def refusal(prefill, decode):
-    from hybridkv.connector import wire
+    from hybridkv.connector.control import wire
     from hybridkv.connector.failures import LoadFailure
-    from hybridkv.connector.peers import check_compatible
+    from hybridkv.connector.pull.peers import check_compatible
 
     engine = wire.Engine(prefill.facts, True, [wire.Worker(b"", "DRAM", 0, prefill.map)])
     try:

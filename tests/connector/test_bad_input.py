@@ -11,13 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hybridkv.connector import ticket, wire
-from hybridkv.connector.addresses import Extent, check_table
+from hybridkv.connector.control import ticket, wire
 from hybridkv.connector.failures import Cause, LoadFailure
-from hybridkv.connector.peers import Local, check_compatible
-from hybridkv.connector.plan import Route
-from hybridkv.connector.push.hub import Hub
+from hybridkv.connector.layout.addresses import Extent, check_table
+from hybridkv.connector.layout.plan import Route
+from hybridkv.connector.pull.peers import Local, check_compatible
 from hybridkv.connector.push.receivers import read_offer
+from hybridkv.connector.push.server import Hub
 from hybridkv.connector.settings import Settings
 from tests.connector.caches import Cache, Model, Shape, allocate
 

@@ -6,16 +6,16 @@ import time
 import psutil
 import pytest
 
-from hybridkv.connector import wire
-from hybridkv.connector.addresses import RankMap
-from hybridkv.connector.channel import Client
-from hybridkv.connector.claims import Claims
+from hybridkv.connector.control import wire
+from hybridkv.connector.control.channel import Client
+from hybridkv.connector.control.executor import Lanes
+from hybridkv.connector.control.lease_client import Claims
+from hybridkv.connector.control.lease_server import Lessor
+from hybridkv.connector.control.leases import Lease
+from hybridkv.connector.control.ticket import Ticket
 from hybridkv.connector.failures import Cause, LoadFailure, NobodyListens
-from hybridkv.connector.lanes import Lanes
-from hybridkv.connector.leases import Lease
-from hybridkv.connector.lessor import Lessor
+from hybridkv.connector.layout.addresses import RankMap
 from hybridkv.connector.settings import Settings
-from hybridkv.connector.ticket import Ticket
 from hybridkv.errors import UsageError
 from tests.connector.waiting import until
 

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hybridkv.connector.digest import digest, to_manifest, verify
 from hybridkv.connector.failures import Cause, LoadFailure
-from hybridkv.connector.plan import Route
+from hybridkv.connector.layout.digest import digest, to_manifest, verify
+from hybridkv.connector.layout.plan import Route
 from tests.connector.caches import Cache, Model, Shape, allocate, models, prefilled, shapes
 
 

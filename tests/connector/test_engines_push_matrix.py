@@ -4,8 +4,8 @@ import pytest
 
 from hybridkv.launch import PairConfig, launch_pair, plan_pair
 from hybridkv_checks import verify_transfer
-from hybridkv_checks.trial import drafting
-from hybridkv_checks.workload import Workload
+from hybridkv_checks.scenario.workload import Workload
+from hybridkv_checks.selftest.cases import drafting
 from tests.connector.engines import Engines, client
 
 pytestmark = [pytest.mark.slow, pytest.mark.matrix]

@@ -27,7 +27,7 @@ def spec_of(tp, drafts=0, **fields):
 
 @pytest.fixture
 def recurrent():
-    from hybridkv.connector import recurrent
+    from hybridkv.connector.layout import recurrent
 
     return recurrent
 

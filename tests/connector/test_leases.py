@@ -5,8 +5,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from hybridkv.connector.control.leases import Lease, LeaseTable
 from hybridkv.connector.failures import Cause, LoadFailure
-from hybridkv.connector.leases import Lease, LeaseTable
 
 SECONDS = 10
 leases = st.sampled_from(["a", "b"])

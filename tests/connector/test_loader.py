@@ -9,12 +9,12 @@ import psutil
 import pytest
 import torch
 
-from hybridkv.connector import loader as loader_module
-from hybridkv.connector import wire
+from hybridkv.connector.control import wire
+from hybridkv.connector.control.lease_server import Lessor
+from hybridkv.connector.control.metadata import LoadOrder
 from hybridkv.connector.failures import Cause
-from hybridkv.connector.lessor import Lessor
-from hybridkv.connector.orders import LoadOrder
-from hybridkv.connector.peers import LOADS_PER_PEER
+from hybridkv.connector.pull import loader as loader_module
+from hybridkv.connector.pull.peers import LOADS_PER_PEER
 from hybridkv.connector.settings import Settings
 from tests.connector.caches import Model, Shape
 from tests.connector.waiting import until

@@ -5,12 +5,12 @@ import threading
 import numpy as np
 import pytest
 
-from hybridkv.connector import loader as loader_module
-from hybridkv.connector import wire
+from hybridkv.connector.control import wire
+from hybridkv.connector.control.leases import Lease
+from hybridkv.connector.control.metadata import LoadOrder, SealOrder
 from hybridkv.connector.failures import Cause, LoadFailure
-from hybridkv.connector.leases import Lease
-from hybridkv.connector.orders import LoadOrder, SealOrder
-from hybridkv.connector.sealer import Sealer
+from hybridkv.connector.pull import loader as loader_module
+from hybridkv.connector.pull.publisher import Sealer
 from hybridkv.connector.settings import Settings
 from tests.connector.caches import Shape
 from tests.connector.waiting import until

@@ -5,8 +5,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from hybridkv.connector.digest import digest, to_manifest, verify
-from hybridkv.connector.plan import MIN_RUN_BYTES, Route
+from hybridkv.connector.layout.digest import digest, to_manifest, verify
+from hybridkv.connector.layout.plan import MIN_RUN_BYTES, Route
 from tests.connector.caches import (
     FULL,
     MAMBA,

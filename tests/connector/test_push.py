@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from hybridkv.connector import wire
+from hybridkv.connector.control import wire
+from hybridkv.connector.control.metadata import LoadOrder
+from hybridkv.connector.control.ticket import invitation_in
 from hybridkv.connector.failures import Cause
-from hybridkv.connector.orders import LoadOrder
-from hybridkv.connector.peers import LOADS_PER_PEER
-from hybridkv.connector.push.landing import can_bypass_landing, this_process
-from hybridkv.connector.ticket import invitation_in
+from hybridkv.connector.pull.peers import LOADS_PER_PEER
+from hybridkv.connector.push.receive_agent import can_bypass_landing, this_process
 from tests.connector import pushers
 from tests.connector.caches import MAMBA, Shape
 from tests.connector.pushers import KEY, Pusher, Receiver

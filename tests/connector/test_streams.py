@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from hybridkv.connector import wire
+from hybridkv.connector.control import wire
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.push import streams
 from hybridkv.connector.push.names import name_of

@@ -6,9 +6,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hybridkv.connector.control.ticket import (
+    Ticket,
+    check_identity,
+    from_params,
+    identity,
+    to_params,
+)
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.settings import read_settings
-from hybridkv.connector.ticket import Ticket, check_identity, from_params, identity, to_params
 from hybridkv.errors import UsageError
 
 TICKET = Ticket("engine", "::1", 5600, "lease", "identity", 40, [[3, 4], [0, 9]])
@@ -121,7 +127,7 @@ def test_a_bad_option_is_named(option):
 
 def test_the_plan_and_the_leases_need_neither_torch_nor_vllm():
     code = (
-        "import sys, hybridkv.connector.plan, hybridkv.connector.lessor;"
+        "import sys, hybridkv.connector.layout.plan, hybridkv.connector.control.lease_server;"
         "sys.exit(bool({'torch', 'vllm'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -4,17 +4,17 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from hybridkv.connector import wire
-from hybridkv.connector.addresses import live_table
-from hybridkv.connector.leases import Lease
-from hybridkv.connector.lessor import Lessor
-from hybridkv.connector.loader import Loader
-from hybridkv.connector.memory import Memory
-from hybridkv.connector.orders import LoadOrder, SealOrder
-from hybridkv.connector.peers import Local
-from hybridkv.connector.sealer import Sealer
+from hybridkv.connector.control import wire
+from hybridkv.connector.control.lease_server import Lessor
+from hybridkv.connector.control.leases import Lease
+from hybridkv.connector.control.metadata import LoadOrder, SealOrder
+from hybridkv.connector.control.ticket import Ticket
+from hybridkv.connector.layout.addresses import live_table
+from hybridkv.connector.layout.memory import Memory
+from hybridkv.connector.pull.loader import Loader
+from hybridkv.connector.pull.peers import Local
+from hybridkv.connector.pull.publisher import Sealer
 from hybridkv.connector.settings import Settings
-from hybridkv.connector.ticket import Ticket
 from hybridkv.connector.transport import Transport
 from tests.connector.caches import Cache, Model, allocate, prefilled
 from tests.connector.waiting import until

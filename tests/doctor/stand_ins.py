@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import msgspec
 
-from hybridkv.launch.connectors import named_connector
 from hybridkv.probe.facts import EngineFacts
 from hybridkv.probe.protocol import ROUTE, TOKEN_HEADER, Answer
+from hybridkv.transfer_config import named_connector
 
 TOKEN = "the-probe-token"
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from hybridkv.errors import EngineError
-from hybridkv.launch import devices
+from hybridkv.launch.planning import devices
 from hybridkv_checks.doctor import machine, trials, versions
 from hybridkv_checks.doctor.run import run_doctor
 from hybridkv_cli.main import main

@@ -100,7 +100,7 @@ def test_a_failed_import_that_the_contract_does_not_explain_is_named():
 
     from hybridkv_checks.doctor.internals_trial import survey
 
-    sys.modules["hybridkv.connector.wire"] = None
+    sys.modules["hybridkv.connector.control.wire"] = None
     finding, *_ = judge_internals(finished(survey("cpu"))).findings
     assert (finding.severity, finding.where["area"]) == ("error", "connector")
-    assert "hybridkv.connector.wire" in finding.details[0]
+    assert "hybridkv.connector.control.wire" in finding.details[0]

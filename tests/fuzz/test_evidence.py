@@ -16,12 +16,12 @@ from hybridkv.errors import UsageError
 from hybridkv.probe.tables.records import Edit
 from hybridkv.state.capture_file import save_capture
 from hybridkv_checks import Finding, diff_captures, judge_against, scan_trace
+from hybridkv_checks.report.writers.html import html
+from hybridkv_checks.report.writers.junit import junit
+from hybridkv_checks.report.writers.markdown import markdown
+from hybridkv_checks.report.writers.share import share
 from hybridkv_checks.sweep.baselines import Baselines
 from hybridkv_checks.sweep.journal import Answer, Journal, Remark
-from hybridkv_checks.writers.html import html
-from hybridkv_checks.writers.junit import junit
-from hybridkv_checks.writers.markdown import markdown
-from hybridkv_checks.writers.share import share
 from tests.fuzz.damage import changed, damaged_bytes, damaged_values, fuzzing, places
 from tests.reports.samples import compared, request, transfer
 from tests.state.pools import damaged, healthy

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from hybridkv.errors import UsageError
-from hybridkv.launch.flags import Flags
+from hybridkv.launch.planning.flags import Flags
 from hybridkv.probe.tables.records import Edit, Schedule
 from hybridkv.state.capture_file import open_capture, save_capture
 from hybridkv_checks import judge_against, load_matrix, load_prompts, load_report, scan_trace

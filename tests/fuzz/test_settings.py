@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hybridkv.errors import UsageError
-from hybridkv.launch.flags import Flags
+from hybridkv.launch.planning.flags import Flags
 from hybridkv_checks import load_matrix, load_prompts
 from hybridkv_checks.sweep.data import read_records
 from tests.fuzz.damage import damaged_bytes, fuzzing

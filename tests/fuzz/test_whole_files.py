@@ -13,7 +13,7 @@ import pytest
 from hybridkv.errors import HybridKVError
 from hybridkv.state.capture_file import save_capture
 from hybridkv_checks import scan_trace, write_report
-from hybridkv_checks.report_files import remove_report, write_share
+from hybridkv_checks.report.files import remove_report, write_share
 from hybridkv_checks.sweep.journal import Answer, Journal
 from hybridkv_checks.tables.trace import Steps, TraceWriter
 from tests.reports.samples import request, transfer

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from hybridkv.launch import devices, engine, plan
+from hybridkv.launch.planning import devices, engine, plan
 
 REPOSITORY = Path(__file__).parents[2]
 CONFIG = {

@@ -7,7 +7,8 @@ import pynvml
 import pytest
 
 from hybridkv.errors import HybridKVError, UsageError
-from hybridkv.launch import PairConfig, devices, gpu_needs
+from hybridkv.launch import PairConfig, gpu_needs
+from hybridkv.launch.planning import devices
 from tests.launch.support import value_of
 
 

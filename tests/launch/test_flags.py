@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from hybridkv.errors import UsageError
-from hybridkv.launch.flags import Flags, scaled_count
+from hybridkv.launch.planning.flags import Flags, scaled_count
 
 
 def parse(text):

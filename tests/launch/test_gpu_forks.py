@@ -10,7 +10,9 @@ import psutil
 import pytest
 
 from hybridkv.errors import EngineError, UsageError
-from hybridkv.launch import Command, devices, fork_server, launch_pair
+from hybridkv.launch import Command, launch_pair
+from hybridkv.launch.planning import devices
+from hybridkv.launch.process import fork_server
 from tests.launch.support import REPOSITORY
 
 DRIVER = """

@@ -1,6 +1,6 @@
 import pytest
 
-from hybridkv.launch import logs
+from hybridkv.client import logs
 
 
 def traceback(prefix, *ending, statement="fail()"):

@@ -7,8 +7,9 @@ from contextlib import ExitStack
 import pytest
 
 from hybridkv.errors import UsageError
-from hybridkv.launch import Command, PairConfig, fork_server, plan_pair
-from hybridkv.launch.ports import Port, claim_ports
+from hybridkv.launch import Command, PairConfig, plan_pair
+from hybridkv.launch.planning.ports import Port, claim_ports
+from hybridkv.launch.process import fork_server
 from hybridkv.probe.settings import TOKEN_VARIABLE, probe_flags
 from tests.launch.support import value_of
 

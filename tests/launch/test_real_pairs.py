@@ -14,10 +14,10 @@ import httpx
 import psutil
 import pytest
 
+from hybridkv.client.engine import EngineClient, RequestFailed
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.host import host_environment
 from hybridkv.launch import PairConfig, launch_pair, plan_pair
-from hybridkv.launch.client import EngineClient, RequestFailed
 from tests.launch.support import living, titled, wait_for
 
 # The openai client marks its completions call as deprecated.
@@ -172,7 +172,8 @@ import os
 
 read, lookup = set(), type(os.environ).__getitem__
 type(os.environ).__getitem__ = lambda self, name: read.add(name) or lookup(self, name)
-from hybridkv.launch import flags, fork_server
+from hybridkv.launch.planning import flags
+from hybridkv.launch.process import fork_server
 
 fork_server.import_vllm()
 assert "TRITON_INTERPRET" in read

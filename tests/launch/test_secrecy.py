@@ -7,10 +7,11 @@ import sys
 
 import pytest
 
+from hybridkv.client import logs
 from hybridkv.errors import UsageError
-from hybridkv.launch import PairConfig, logs, plan_pair
-from hybridkv.launch.flags import Flags
-from hybridkv.launch.secrecy import masked, masked_words, refuse_secrets
+from hybridkv.launch import PairConfig, plan_pair
+from hybridkv.launch.planning.flags import Flags
+from hybridkv.secrecy import masked, masked_words, refuse_secrets
 from hybridkv_checks import SweepOptions, load_matrix
 from hybridkv_checks.layout import planner
 from hybridkv_checks.layout.setup import set_up
@@ -157,7 +158,7 @@ def test_the_flag_alone_asks_for_the_stored_token():
 
 def test_the_process_list_shows_none():
     script = (
-        "import sys; from hybridkv.launch.secrecy import hide_secrets_in_title as hide; hide();"
+        "import sys; from hybridkv.secrecy import hide_secrets_in_title as hide; hide();"
         "print(open('/proc/self/cmdline').read().rstrip('\\0 ')); print(sys.argv[-1])"
     )
     arguments = [sys.executable, "-c", script, "doctor", "--api-key", CANARY]

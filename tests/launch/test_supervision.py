@@ -11,7 +11,7 @@ import pytest
 
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.launch import launch_pair
-from hybridkv.launch.processes import ProcessTree
+from hybridkv.launch.process.processes import ProcessTree
 from hybridkv.probe.settings import TOKEN_VARIABLE
 from tests.launch.support import family, living, titled, value_of, wait_for
 

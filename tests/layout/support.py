@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hybridkv.probe.cache_plan import CachePlan, Connector, Group, Page, PagePart
+from hybridkv.probe.cache_plan.records import CachePlan, Connector, Group, Page, PagePart
 from hybridkv_checks.layout.planner import plan_commands
 from hybridkv_checks.layout.run import layout_report
 

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from hybridkv.launch import PairConfig, devices
+from hybridkv.launch import PairConfig
+from hybridkv.launch.planning import devices
 from hybridkv.probe.settings import TOKEN_VARIABLE
 from hybridkv_checks import plan_layout
 from hybridkv_checks.layout import planner, run, setup

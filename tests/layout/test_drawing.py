@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from hybridkv_checks.writers.text import short_names
+from hybridkv_checks.report.writers.text import short_names
 from hybridkv_cli.page_bars import page_rows
 from hybridkv_cli.pages import layout_lines
 from tests.layout.support import made_up_plan, report_of

@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from hybridkv.errors import UsageError
-from hybridkv.probe.cache_plan import Connector
+from hybridkv.probe.cache_plan.records import Connector
 from tests.layout.support import BUNDLED, NIXL, codes, made_up_plan, report_of
 
 

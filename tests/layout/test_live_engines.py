@@ -9,14 +9,14 @@ from contextlib import closing
 import msgspec
 import pytest
 
+from hybridkv.client.engine import EngineClient
 from hybridkv.errors import UsageError
 from hybridkv.launch import PairConfig, attach, launch_pair, plan_pair
-from hybridkv.launch.client import EngineClient
-from hybridkv.probe.cache_plan import CachePlan
+from hybridkv.probe.cache_plan.records import CachePlan
 from hybridkv.toys import TOY_NAMES, get_toy
 from hybridkv_checks import Workload, read_layout, scan_tables, verify_transfer
 from hybridkv_checks.layout.setup import set_up
-from hybridkv_checks.trial import drafting
+from hybridkv_checks.selftest.cases import drafting
 from hybridkv_cli.main import main
 from tests.layout.support import plan_all, report_of
 
@@ -104,7 +104,7 @@ def test_the_plan_equals_the_running_engines(running):
 
 
 def test_parts_lie_where_the_layers_own_tensors_put_them(running):
-    from hybridkv.probe.client import ProbeClient
+    from hybridkv.client.probe import ProbeClient
     from hybridkv.state.values import DTYPES
 
     pair, plans = running

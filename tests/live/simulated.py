@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import msgspec
 import torch
 
-from hybridkv.launch.deployment import Deployment, Endpoint
-from hybridkv.probe import recorder
-from hybridkv.probe.keeper import Keeper
-from hybridkv.probe.messages import Load, RankInfo
+from hybridkv.client.deployment import Deployment, Endpoint
+from hybridkv.probe.capture import recorder
+from hybridkv.probe.capture.messages import Load, RankInfo
+from hybridkv.probe.capture.store import Keeper
 from hybridkv.probe.protocol import ROUTE, answered
 from hybridkv.probe.samples import core, sampler
 from hybridkv.probe.samples.calls import SampleCall

@@ -5,16 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from hybridkv.client.engine import EngineClient
+from hybridkv.client.probe import ProbeClient
+from hybridkv.client.sample_probe import SampleProbe
 from hybridkv.errors import EngineError
 from hybridkv.faults import FaultSwitch
 from hybridkv.launch import PairConfig, attach, launch_pair, plan_pair
-from hybridkv.launch.client import EngineClient
-from hybridkv.probe.client import ProbeClient
-from hybridkv.probe.messages import GetValues
+from hybridkv.probe.capture.messages import GetValues
 from hybridkv.probe.samples.calls import Poll
-from hybridkv.probe.samples.client import SampleProbe
 from hybridkv.probe.settings import PORT_VARIABLE
-from hybridkv_checks.report_files import write_report
+from hybridkv_checks.report.files import write_report
 from tests.connector.engines import Engines, client
 from tests.connector.waiting import until
 from tests.live.traffic import prompt_of, send, watched

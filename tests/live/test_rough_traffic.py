@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hybridkv.probe.keeper import PIECES_PER_SHARD
+from hybridkv.client.sample_probe import SampleProbe
+from hybridkv.probe.capture.store import PIECES_PER_SHARD
 from hybridkv.probe.samples import sampler
 from hybridkv.probe.samples.calls import Job, Poll
-from hybridkv.probe.samples.client import SampleProbe
 from hybridkv_checks.live import run
 from tests.live import simulated
 from tests.live.test_watching import VALUE, sending

@@ -1,7 +1,7 @@
 """A watch's report, beside an earlier one and as a bug report."""
 
 from hybridkv_checks import judge_against
-from hybridkv_checks.writers.share import share
+from hybridkv_checks.report.writers.share import share
 from tests.live.test_watching import VALUE, sending
 
 

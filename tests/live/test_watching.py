@@ -4,9 +4,9 @@ import pytest
 from hybridkv.errors import UsageError
 from hybridkv.probe.samples import sampler
 from hybridkv.state import hashing
-from hybridkv_checks.against.records import evidence_of, where_of
 from hybridkv_checks.live import LiveRun, Sampling
 from hybridkv_checks.live.matching import PATIENCE_SECONDS
+from hybridkv_checks.report.against.records import evidence_of, where_of
 from tests.live.simulated import TOKENS
 from tests.state.pools import Layout, Model
 from tests.verify.support import outcome

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import httpx
 
 from hybridkv_checks.live import LiveRun, Sampling
-from hybridkv_checks.report import Report
+from hybridkv_checks.report.records import Report
 
 
 def prompt_of(length, seed):

@@ -8,7 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import nixl
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.push_worker import NixlPushConnectorWorker
 from vllm.distributed.parallel_state import GroupCoordinator, get_tensor_model_parallel_rank
 
-from hybridkv.probe.recorder import Recorder
+from hybridkv.probe.capture.recorder import Recorder
 
 NixlPushConnector = nixl.NixlPushConnector
 

@@ -7,11 +7,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from hybridkv.client.deployment import Deployment, Endpoint
+from hybridkv.client.engine import EngineClient, RequestFailed
+from hybridkv.client.handoff import hand_over
 from hybridkv.errors import EngineError
-from hybridkv.launch.client import EngineClient, RequestFailed
-from hybridkv.launch.connectors import BOOTSTRAP_PORT_VARIABLE, named_connector
-from hybridkv.launch.deployment import Deployment, Endpoint
-from hybridkv.launch.handoff import hand_over
+from hybridkv.transfer_config import BOOTSTRAP_PORT_VARIABLE, named_connector
 
 PATIENCE = 20
 ADDRESS = {"remote_engine_id": "p", "remote_host": "h", "remote_port": 1, "tp_size": 2}

@@ -10,8 +10,8 @@ from contextlib import ExitStack
 import pytest
 
 from hybridkv.errors import EngineError
-from hybridkv.launch.connector_limits import check_mooncake_installed
 from hybridkv.launch.namespaces import NoNamespaces, two_hosts
+from hybridkv.launch.planning.connector_limits import check_mooncake_installed
 from hybridkv.probe.settings import TOKEN_VARIABLE
 
 pytestmark = [pytest.mark.slow, pytest.mark.matrix]

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from hybridkv.client.engine import EngineClient, RequestFailed
+from hybridkv.client.handoff import hand_over
 from hybridkv.faults import FaultSwitch
 from hybridkv.launch import PairConfig, launch_pair, plan_pair
-from hybridkv.launch.client import EngineClient, RequestFailed
-from hybridkv.launch.handoff import hand_over
 from hybridkv_checks import Workload, verify_transfer
 from tests.connector.waiting import until
 from tests.peers.event_ledger import DEVICE, HOST, Ledger

@@ -8,13 +8,14 @@ import os
 import pytest
 
 from hybridkv.compat.known_bugs import State
+from hybridkv.connector_table import CARRIERS, EXTRA, connector_name, lease_seconds
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.faults import planting
-from hybridkv.launch import PairConfig, fork_server, launch_pair, plan_pair
-from hybridkv.launch.config import PLANT_VARIABLE, ROLE_VARIABLE
-from hybridkv.launch.connector_limits import check_mooncake_installed
-from hybridkv.launch.connector_table import CARRIERS, EXTRA, connector_name, lease_seconds
-from hybridkv.launch.connectors import BOOTSTRAP_PORT_VARIABLE, KV_TRANSFER_FLAG, named_connector
+from hybridkv.faults.settings import PLANT_VARIABLE, ROLE_VARIABLE
+from hybridkv.launch import PairConfig, launch_pair, plan_pair
+from hybridkv.launch.planning.connector_limits import check_mooncake_installed
+from hybridkv.launch.process import fork_server
+from hybridkv.transfer_config import BOOTSTRAP_PORT_VARIABLE, KV_TRANSFER_FLAG, named_connector
 from hybridkv_cli.main import main
 from tests.launch.support import value_of
 
@@ -35,7 +36,7 @@ def multi(*members):
 @pytest.fixture
 def vllm_35(monkeypatch):
     """The release with the most limits."""
-    monkeypatch.setattr("hybridkv.launch.plan.installed_vllm", lambda: "0.35.0")
+    monkeypatch.setattr("hybridkv.launch.planning.plan.installed_vllm", lambda: "0.35.0")
 
 
 @pytest.fixture

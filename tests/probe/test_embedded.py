@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from hybridkv.launch.ports import Port, claim_ports
+from hybridkv.launch.planning.ports import Port, claim_ports
 from hybridkv.probe.settings import PORT_VARIABLE, TOKEN_VARIABLE, probe_flags
 from hybridkv.toys import get_toy
 from tests.host.forking import on_host, opt_in, use_torch_kernels
@@ -32,12 +32,12 @@ def test_each_replica_answers_on_its_own_port(name, replicas):
     from vllm import AsyncEngineArgs, SamplingParams
     from vllm.v1.engine.async_llm import AsyncLLM
 
+    from hybridkv.client.engine import EngineClient
+    from hybridkv.client.probe import ProbeClient
+    from hybridkv.client.table_probe import TableProbe
     from hybridkv.errors import EngineError, UsageError
     from hybridkv.launch import attach
-    from hybridkv.launch.client import EngineClient
-    from hybridkv.probe.client import ProbeClient
-    from hybridkv.probe.tables.client import TableProbe
-    from hybridkv.probe.watch import Watch
+    from hybridkv.probe.capture.watch import Watch
     from hybridkv.state.diff import Differ
     from tests.host import engines
 

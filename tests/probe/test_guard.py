@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from hybridkv.client.engine import EngineClient
 from hybridkv.launch import PairConfig, launch_pair, plan_pair
-from hybridkv.launch.client import EngineClient
 from hybridkv.probe.guard import Refusal, guard
 from hybridkv_checks import Workload, run_doctor, scan_tables, verify_transfer
 from tests.compat.edited_vllm import add_plugin

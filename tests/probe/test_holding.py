@@ -9,15 +9,15 @@ import torch
 from hypothesis import example, given, settings
 
 from hybridkv.errors import UsageError
-from hybridkv.probe import watch as watches
+from hybridkv.probe.capture import watch as watches
+from hybridkv.probe.capture.messages import GetDigests, GetTrace, GetValues, Release
+from hybridkv.probe.capture.recorder import Row
+from hybridkv.probe.capture.watch import MAX_WATCH_BYTES, WATCH_ARGUMENT, Watch, watch_of
 from hybridkv.probe.guard import Refusal
-from hybridkv.probe.messages import GetDigests, GetTrace, GetValues, Release
 from hybridkv.probe.protocol import answered, unpack
-from hybridkv.probe.recorder import Row
 from hybridkv.probe.samples import core
 from hybridkv.probe.samples.calls import Job, News, Poll, SampleCall, Stop
 from hybridkv.probe.settings import TOKEN_VARIABLE
-from hybridkv.probe.watch import MAX_WATCH_BYTES, WATCH_ARGUMENT, Watch, watch_of
 from tests.live.simulated import TOKENS, Engine, World, request
 from tests.probe.fuzzing import near
 

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hybridkv.probe.members import loads_from_a_cache
+from hybridkv.probe.capture.members import loads_from_a_cache
 
 
 def connector(member):

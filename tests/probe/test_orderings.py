@@ -10,11 +10,11 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from hybridkv.probe.hooks import install_hooks
-from hybridkv.probe.messages import Load
-from hybridkv.probe.recorder import Recorder
+from hybridkv.probe.capture.hooks import install_hooks
+from hybridkv.probe.capture.messages import Load
+from hybridkv.probe.capture.recorder import Recorder
+from hybridkv.probe.capture.watch import WATCH_ARGUMENT, Watch
 from hybridkv.probe.settings import TOKEN_VARIABLE
-from hybridkv.probe.watch import WATCH_ARGUMENT, Watch
 from hybridkv.state.diff import Differ
 from hybridkv.state.values import POISON_BYTE
 from tests.state.pools import Layout, Model, Rank, healthy

@@ -2,8 +2,8 @@
 
 import torch
 
-from hybridkv.probe.recorder import Recorder, Row
-from hybridkv.probe.watch import Watch
+from hybridkv.probe.capture.recorder import Recorder, Row
+from hybridkv.probe.capture.watch import Watch
 from tests.state.pools import Layout, Model, engine
 
 WATCH = Watch(tag="tag", stages=("prefilled",), memory_budget=1 << 20)

@@ -6,11 +6,11 @@ from hybridkv.faults import FAULTS
 from hybridkv.probe.tables.records import Edit
 from hybridkv.state.diff import Differ
 from hybridkv_checks import Check, Finding
-from hybridkv_checks.report import conclude
+from hybridkv_checks.compare.evidence import Comparison, RequestEvidence
+from hybridkv_checks.compare.ledger import Ledger
+from hybridkv_checks.report import sweep_results as results
+from hybridkv_checks.report.records import conclude
 from hybridkv_checks.selftest.outcomes import Outcomes
-from hybridkv_checks.sweep import results
-from hybridkv_checks.transfer.evidence import Comparison, RequestEvidence
-from hybridkv_checks.transfer.ledger import Ledger
 from tests.layout.support import made_up_plan, report_of
 from tests.state.pools import Layout, damaged, healthy
 from tests.tables.engine_model import WINDOW, PaperEngine

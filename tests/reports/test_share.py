@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from hybridkv_checks import Finding, Report
-from hybridkv_checks.writers.share import share
+from hybridkv_checks.report.writers.share import share
 from hybridkv_cli.main import main
 from tests.fuzz.damage import places
 from tests.reports.samples import compared, one_of_each, request, transfer

@@ -12,12 +12,12 @@ from rich.table import Table
 from rich.text import Text
 
 from hybridkv_checks import Finding, load_report, write_report
-from hybridkv_checks.transfer.course import Route
+from hybridkv_checks.report.writers.heat_map import by_head
+from hybridkv_checks.report.writers.markdown import markdown
+from hybridkv_checks.report.writers.share import share
+from hybridkv_checks.transfer.driver import Route
 from hybridkv_checks.transfer.outputs import Answered, OutputLedger
 from hybridkv_checks.transfer.routes import join_routes
-from hybridkv_checks.writers.heat_map import by_head
-from hybridkv_checks.writers.markdown import markdown
-from hybridkv_checks.writers.share import share
 from hybridkv_cli.console import stdout
 from hybridkv_cli.verdict import finish
 from tests.reports.samples import HOSTILE, SHOWN, hostile, request, row, sweep, transfer

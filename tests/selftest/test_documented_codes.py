@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 from hybridkv.faults import FAULTS
-from hybridkv_checks.tables.sightings import HINTS
+from hybridkv_checks.tables.violations import HINTS
 
 ROOT = Path(__file__).parents[2]
 

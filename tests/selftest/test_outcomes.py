@@ -7,10 +7,10 @@ import pytest
 from hybridkv.errors import UsageError
 from hybridkv.faults import FAULTS, FaultSwitch, planting
 from hybridkv.faults.plugin import breaks
+from hybridkv.faults.settings import PLANT_VARIABLE
 from hybridkv.launch import PairConfig
-from hybridkv.launch.config import PLANT_VARIABLE
 from hybridkv_checks import Finding
-from hybridkv_checks.report import conclude
+from hybridkv_checks.report.records import conclude
 from hybridkv_checks.selftest.outcomes import Outcomes
 from hybridkv_cli.main import main
 

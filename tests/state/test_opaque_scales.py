@@ -9,7 +9,7 @@ from tests.host.forking import on_host
 def test_opaque_attention_is_compared_only_under_equal_scales():
     import torch
 
-    from hybridkv.probe import layers
+    from hybridkv.probe.capture import layers
     from hybridkv.state.diff import Differ
     from tests.state.test_families import attention, numbered, state
 

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from hybridkv.launch.config import PLANT_VARIABLE
+from hybridkv.faults.settings import PLANT_VARIABLE
 from hybridkv_checks import load_report
 
 pytestmark = [pytest.mark.slow, pytest.mark.matrix]

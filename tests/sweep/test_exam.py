@@ -14,7 +14,7 @@ from hypothesis import example, given
 from hybridkv.errors import UsageError
 from hybridkv_checks import SweepOptions
 from hybridkv_checks.sweep.data import read_records, split_files
-from hybridkv_checks.sweep.exam import Exam
+from hybridkv_checks.sweep.eval_task import Exam
 from tests.fuzz.damage import damaged_bytes, fuzzing
 from tests.sweep.sums import records, write_sums
 

@@ -14,7 +14,7 @@ from hybridkv_checks import (
     load_report,
     write_report,
 )
-from hybridkv_checks.sweep.exam import Exam
+from hybridkv_checks.sweep.eval_task import Exam
 from hybridkv_checks.sweep.gate import judge_sweep
 from hybridkv_checks.sweep.journal import Answer
 from hybridkv_checks.sweep.plan import RowPlan, SweepPlan

@@ -5,17 +5,17 @@ from types import SimpleNamespace
 
 import pytest
 
+from hybridkv.client.attach import Sighting
 from hybridkv.errors import UsageError
 from hybridkv.launch import PairConfig
-from hybridkv.launch.attach import Sighting
 from hybridkv.probe.facts import EngineFacts
 from hybridkv_checks.sweep.baselines import Baselines
-from hybridkv_checks.sweep.exam import Question
+from hybridkv_checks.sweep.eval_task import Question
 from hybridkv_checks.sweep.fingerprint import fingerprint
 from hybridkv_checks.sweep.folder import SweepFolder
 from hybridkv_checks.sweep.journal import Answer, Journal
 from hybridkv_checks.sweep.record import answers_in
-from hybridkv_checks.sweep.sites import Running
+from hybridkv_checks.sweep.sources import Running
 
 KEY = {"the model": "a", "the flags": "b"}
 ANSWERS = [Answer(question=n, request=f"r{n}", text=f"é\u2028\n{n}") for n in range(3)]

@@ -7,7 +7,8 @@ import time
 import pytest
 
 from hybridkv.errors import UsageError
-from hybridkv.launch import PairConfig, devices
+from hybridkv.launch import PairConfig
+from hybridkv.launch.planning import devices
 from hybridkv_checks import Matrix, Row, SweepOptions, load_matrix, load_suite
 from hybridkv_checks.sweep import capacity
 from hybridkv_checks.sweep.plan import plan_sweep

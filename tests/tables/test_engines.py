@@ -8,16 +8,16 @@ from contextlib import closing, contextmanager
 import httpx
 import pytest
 
+from hybridkv.client.engine import EngineClient
+from hybridkv.client.table_probe import TableProbe
 from hybridkv.errors import UsageError
 from hybridkv.faults import FaultSwitch
 from hybridkv.host.traits import trait_environment
 from hybridkv.launch import PairConfig, launch_pair, plan_pair
-from hybridkv.launch.client import EngineClient
 from hybridkv.probe.tables.calls import TABLES_ROUTE
-from hybridkv.probe.tables.client import TableProbe
 from hybridkv_checks import scan_tables, scan_trace
+from hybridkv_checks.selftest.cases import drafting
 from hybridkv_checks.tables.workload import Ask, Planner, Visit
-from hybridkv_checks.trial import drafting
 from hybridkv_cli.main import main
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,7 @@ from unittest.mock import MagicMock
 import pytest
 
 from hybridkv.probe.guard import Refusal
-from hybridkv.probe.tables import books, tracer
+from hybridkv.probe.tables import scheduler_tracer, tracer
 from hybridkv.probe.tables.calls import Read, Start
 from hybridkv.probe.tables.core import Session
 
@@ -25,7 +25,7 @@ def test_a_silent_guest_loses_its_trace_and_its_place(monkeypatch):
     with pytest.raises(Refusal, match="another scan is under way"):
         session.answer(Start(None, guest_mark="second"))
 
-    monkeypatch.setattr(books, "GUEST_LEASE_SECONDS", -1)
+    monkeypatch.setattr(scheduler_tracer, "GUEST_LEASE_SECONDS", -1)
     assert not hasattr(core.scheduler.schedule(), "hybridkv_step")
     with pytest.raises(Refusal, match="nobody read it"):
         session.answer(Read(guest_mark="first"))

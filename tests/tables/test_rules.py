@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 
 from hybridkv.faults.tables import TABLE_FAULTS
 from hybridkv.probe.tables.records import Drain, Edit, NotFinite
-from hybridkv_checks.tables.sightings import HINTS
+from hybridkv_checks.selftest.table_cases import TABLE_BENCHES
 from hybridkv_checks.tables.summary import TraceJudge
 from hybridkv_checks.tables.trace import Resumed
-from hybridkv_checks.tables.trials import TABLE_BENCHES
+from hybridkv_checks.tables.violations import HINTS
 from tests.tables.engine_model import FULL, STATE, WINDOW, PaperEngine, hybrid, table
 
 

@@ -6,8 +6,8 @@ import signal
 import httpx
 import pytest
 
+from hybridkv.client.engine import EngineClient
 from hybridkv.errors import UsageError
-from hybridkv.launch.client import EngineClient
 from hybridkv.probe.protocol import MAX_CALL_BYTES, ROUTE, TOKEN_HEADER
 from hybridkv.state import open_capture
 from hybridkv.state.diff import Differ, Scope
@@ -123,8 +123,8 @@ def test_the_route_needs_the_token_and_a_known_call(pair, token, body, status):
 
 
 def test_a_watch_signed_with_another_token_is_ignored(pair):
-    from hybridkv.probe.client import ProbeClient
-    from hybridkv.probe.watch import WATCH_ARGUMENT, Watch
+    from hybridkv.client.probe import ProbeClient
+    from hybridkv.probe.capture.watch import WATCH_ARGUMENT, Watch
 
     probe = ProbeClient(EngineClient(pair, "prefill"), pair.probe_token)
     for tag, token in (("forged", "guess"), ("signed", pair.probe_token)):

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from hybridkv_checks import Workload, verify_transfer
-from hybridkv_checks.transfer.audit import TransferAudit
+from hybridkv_checks.compare.audit import TransferAudit
 from tests.verify.routed import audit_requests
 from tests.verify.support import DRAFT_NOTE, assert_clean, mtp, outcome, probed_pair
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hybridkv.launch.devices import find_gpus
+from hybridkv.launch.planning.devices import find_gpus
 from hybridkv_checks import Workload, verify_transfer
 from tests.verify.support import SMOLLM, download_or_skip, mtp, probed_pair
 

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
+from hybridkv.client.attach import Attached
 from hybridkv.compat.known_bugs import Match, PairFacts, Side, matches
-from hybridkv.launch.attach import Attached
-from hybridkv.launch.connector_table import CARRIERS, carrier, connector_name, extra_of
-from hybridkv.launch.engine import DRAFTS_FLAG, TP_FLAG
-from hybridkv.launch.flags import Flags
+from hybridkv.connector_table import CARRIERS, carrier, connector_name, extra_of
+from hybridkv.launch.planning.engine import DRAFTS_FLAG, TP_FLAG
+from hybridkv.launch.planning.flags import Flags
 from hybridkv.probe.facts import EngineFacts
 from hybridkv_checks.doctor.outcome import Outcome
 from hybridkv_checks.wording import listed

@@ -10,12 +10,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from hybridkv.errors import HybridKVError
+from hybridkv.faults.settings import PLANT_VARIABLE
 from hybridkv.files import cache_folder
 from hybridkv.host import platform_plugin
-from hybridkv.launch import devices
-from hybridkv.launch.config import PLANT_VARIABLE
-from hybridkv.launch.network import own_address
-from hybridkv.launch.ports import Port, claim_ports
+from hybridkv.launch.planning import devices
+from hybridkv.launch.planning.network import own_address
+from hybridkv.launch.planning.ports import Port, claim_ports
 from hybridkv_checks.doctor.outcome import Outcome
 from hybridkv_checks.wording import counted, listed
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hybridkv.connector.plan import Runs
+from hybridkv.connector.layout.plan import Runs
 from hybridkv.connector.transport import Transfers, Transport
 
 _BYTES = 4 << 20

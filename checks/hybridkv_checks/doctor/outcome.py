@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from hybridkv_checks.report import Check, Finding, Severity, Status
+from hybridkv_checks.report.records import Check, Finding, Severity, Status
 from hybridkv_checks.wording import counted
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import httpx
 
+from hybridkv.client.attach import Sighting, attach
+from hybridkv.client.deployment import Endpoint
+from hybridkv.client.engine import http_client
 from hybridkv.errors import HybridKVError
-from hybridkv.launch.attach import Sighting, attach
-from hybridkv.launch.client import http_client
-from hybridkv.launch.deployment import Endpoint
 from hybridkv_checks.doctor.outcome import Outcome
 from hybridkv_checks.wording import listed
 

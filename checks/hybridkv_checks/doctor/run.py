@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
+from hybridkv.client.attach import attach, endpoints_of, token_of
+from hybridkv.client.deployment import Endpoint
 from hybridkv.compat.releases import is_tested
 from hybridkv.errors import HybridKVError, UsageError
-from hybridkv.launch.attach import attach, endpoints_of, token_of
-from hybridkv.launch.config import LOOPBACK
-from hybridkv.launch.deployment import Endpoint
+from hybridkv.launch.planning.config import LOOPBACK
 from hybridkv_checks.doctor import PARTS, machine
 from hybridkv_checks.doctor.agreement import check_agreement
 from hybridkv_checks.doctor.outcome import Outcome
@@ -16,7 +16,7 @@ from hybridkv_checks.doctor.reach import check_reach
 from hybridkv_checks.doctor.side_channel import check_side_channels
 from hybridkv_checks.doctor.trials import Trial, judge_internals, judge_nixl
 from hybridkv_checks.doctor.versions import check_versions, installed
-from hybridkv_checks.report import Report, base_environment, conclude
+from hybridkv_checks.report.records import Report, base_environment, conclude
 from hybridkv_checks.wording import counted, listed
 
 _TRIALS = {"nixl": judge_nixl, "internals": judge_internals}

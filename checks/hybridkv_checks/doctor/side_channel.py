@@ -7,12 +7,12 @@ from contextlib import closing, suppress
 
 import httpx
 
+from hybridkv.client.attach import Attached
+from hybridkv.client.engine import EngineClient
+from hybridkv.client.handoff import bootstrap_address
 from hybridkv.errors import HybridKVError
-from hybridkv.launch.attach import Attached
-from hybridkv.launch.client import EngineClient
-from hybridkv.launch.connectors import SIDE_CHANNEL_PREFIXES, router_protocol
-from hybridkv.launch.handoff import bootstrap_address
-from hybridkv.launch.network import own_address
+from hybridkv.launch.planning.network import own_address
+from hybridkv.transfer_config import SIDE_CHANNEL_PREFIXES, router_protocol
 from hybridkv_checks.doctor.outcome import Outcome
 from hybridkv_checks.doctor.reach import AT_ONCE, SECONDS
 from hybridkv_checks.wording import listed

@@ -14,7 +14,7 @@ from typing import Any
 from hybridkv.compat.contract import FEATURES
 from hybridkv.compat.releases import INSTALL_HINT, SUPPORTED_TEXT
 from hybridkv.host import host_environment
-from hybridkv.launch.network import network_environment
+from hybridkv.launch.planning.network import network_environment
 from hybridkv_checks.doctor.outcome import Outcome
 
 # A first import of vLLM compiles its bytecode, perhaps on a network disk.

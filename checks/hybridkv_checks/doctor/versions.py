@@ -11,8 +11,8 @@ from packaging.version import InvalidVersion, Version
 
 from hybridkv.compat.releases import SUPPORTED_TEXT, is_tested, refuse_if_too_old
 from hybridkv.errors import HybridKVError
-from hybridkv.launch.connector_limits import check_mooncake_installed
-from hybridkv.launch.engine import program
+from hybridkv.launch.planning.connector_limits import check_mooncake_installed
+from hybridkv.launch.planning.engine import program
 from hybridkv_checks.doctor.outcome import Outcome
 
 TESTED = {"nixl": "1.5.1", "vllm-router": "0.1.17", "lm-eval": "0.4.13"}

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from hybridkv.probe.cache_plan import CachePlan
-from hybridkv_checks.report import Finding
+from hybridkv.probe.cache_plan.records import CachePlan
+from hybridkv_checks.report.records import Finding
 from hybridkv_checks.wording import counted, listed
 
 

@@ -8,9 +8,9 @@ import msgspec
 from hybridkv.compat.known_bugs import Match, PairFacts, Side, State, matches
 from hybridkv.compat.known_bugs.conditions import crosses_window_edge, first_window_edge
 from hybridkv.compat.known_bugs.facts import attention_blocks
-from hybridkv.probe.cache_plan import CachePlan, Connector
+from hybridkv.probe.cache_plan.records import CachePlan, Connector
 from hybridkv_checks.layout.hazards import replicated_groups
-from hybridkv_checks.report import Finding
+from hybridkv_checks.report.records import Finding
 from hybridkv_checks.wording import listed
 
 # From the probe's names to those of --connector.

@@ -12,15 +12,20 @@ from pathlib import Path
 
 import msgspec
 
+from hybridkv.client import logs
 from hybridkv.compat.inspection import require
 from hybridkv.errors import HybridKVError, UsageError
-from hybridkv.launch import Command, PairConfig, logs
-from hybridkv.launch.engine import SECRET_FLAGS, user_flags
-from hybridkv.launch.fork_server import READ_AFTER_IMPORT, import_environment, sharing_imports
-from hybridkv.launch.models import TOY_PREFIX
-from hybridkv.launch.secrecy import is_secret_variable
-from hybridkv.probe.cache_plan import CachePlan
-from hybridkv.probe.cache_plan_process import Engine, Job
+from hybridkv.launch import Command, PairConfig
+from hybridkv.launch.planning.engine import SECRET_FLAGS, user_flags
+from hybridkv.launch.planning.models import TOY_PREFIX
+from hybridkv.launch.process.fork_server import (
+    READ_AFTER_IMPORT,
+    import_environment,
+    sharing_imports,
+)
+from hybridkv.probe.cache_plan.process import Engine, Job
+from hybridkv.probe.cache_plan.records import CachePlan
+from hybridkv.secrecy import is_secret_variable
 from hybridkv.toys import get_toy
 from hybridkv_checks.layout.setup import Capability, Setup
 
@@ -87,7 +92,7 @@ def _run(job: Job, env: dict[str, str], log: Path, timeout: float) -> int:
     with log.open("wb") as output:
         planner = subprocess.Popen(
             # -P, so that a vllm or hybridkv folder in the working directory is not imported.
-            [sys.executable, "-P", "-m", "hybridkv.probe.cache_plan_process"],
+            [sys.executable, "-P", "-m", "hybridkv.probe.cache_plan.process"],
             env=os.environ | env,
             stdin=subprocess.PIPE,
             stdout=output,

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from hybridkv.probe.cache_plan import CachePlan
+from hybridkv.probe.cache_plan.records import CachePlan
 
 
 class Moved(msgspec.Struct, frozen=True, kw_only=True):

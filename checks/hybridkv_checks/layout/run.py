@@ -13,16 +13,16 @@ import msgspec
 from hybridkv.compat.known_bugs import Match
 from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv.launch import Attached, Deployment
-from hybridkv.launch.config import ENGINE_ROLES, role_of
-from hybridkv.launch.models import TOY_PREFIX
-from hybridkv.probe.cache_plan import CachePlan
+from hybridkv.launch.planning.models import TOY_PREFIX
+from hybridkv.probe.cache_plan.records import CachePlan
+from hybridkv.roles import ENGINE_ROLES, role_of
 from hybridkv_checks.layout.hazards import engine_hazards
 from hybridkv_checks.layout.pairing import Pairing, known_bugs, pair_hazards, pair_up
 from hybridkv_checks.layout.planner import NotPlanned, plan_engines
 from hybridkv_checks.layout.prompts import default_lengths, moved_by
 from hybridkv_checks.layout.running import read_plans
 from hybridkv_checks.layout.setup import Setup
-from hybridkv_checks.report import (
+from hybridkv_checks.report.records import (
     Check,
     Finding,
     Report,
@@ -32,8 +32,8 @@ from hybridkv_checks.report import (
     environment_of,
     pair_environment,
 )
+from hybridkv_checks.scenario.workload import check_length
 from hybridkv_checks.wording import counted, listed
-from hybridkv_checks.workload import check_length
 
 COMMAND = "layout"
 # What a reproducer needs. It has a key of its own, where --against does not compare it.

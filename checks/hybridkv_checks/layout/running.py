@@ -4,9 +4,9 @@ from contextlib import closing
 
 import msgspec
 
+from hybridkv.client.engine import EngineClient
 from hybridkv.launch import Deployment
-from hybridkv.launch.client import EngineClient
-from hybridkv.probe.cache_plan import CachePlan
+from hybridkv.probe.cache_plan.records import CachePlan
 from hybridkv.probe.protocol import ROUTE, TOKEN_HEADER, read_answers
 
 _TIMEOUT_SECONDS = 60.0
@@ -15,7 +15,7 @@ _TIMEOUT_SECONDS = 60.0
 def read_plans(engines: Deployment) -> dict[str, CachePlan]:
     """By engine."""
     token = engines.required_token()
-    from hybridkv.probe.messages import DescribeCache  # Imports torch.
+    from hybridkv.probe.capture.messages import DescribeCache  # Imports torch.
 
     plans = {}
     for name in engines.names():

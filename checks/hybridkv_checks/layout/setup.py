@@ -5,12 +5,15 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hybridkv import transfer_config
 from hybridkv.errors import UsageError
-from hybridkv.launch import Command, PairConfig, PairPlan, connectors, devices, plan_pair
-from hybridkv.launch.config import ENGINE_ROLES
-from hybridkv.launch.engine import user_flags
-from hybridkv.launch.flags import Flags
-from hybridkv.launch.models import find_model
+from hybridkv.launch import Command, PairConfig, PairPlan, plan_pair
+from hybridkv.launch.planning import devices
+from hybridkv.launch.planning.engine import user_flags
+from hybridkv.launch.planning.flags import Flags
+from hybridkv.launch.planning.models import find_model
+from hybridkv.roles import ENGINE_ROLES
+from hybridkv.transfer_config import KV_TRANSFER_FLAG
 
 Capability = tuple[int, int]
 
@@ -41,15 +44,15 @@ class Setup:
     def commands(self) -> list[Command]:
         """The `vllm serve` commands whose engines are planned. They are never run."""
         given = {
-            role: user_flags(self.pair.config, role).json_object(connectors.KV_TRANSFER_FLAG)
+            role: user_flags(self.pair.config, role).json_object(KV_TRANSFER_FLAG)
             for role in ENGINE_ROLES
         }
         device = "cuda" if self.capability else "cpu"
-        transfer = connectors.transfer_configs(self.config.connector, device, given)
+        transfer = transfer_config.transfer_configs(self.config.connector, device, given)
         commands = []
         for command in self.pair.commands:
             flags = Flags.parse(command.argv[3:]).without("--host", "--port")
-            flags |= Flags.parse([connectors.KV_TRANSFER_FLAG, json.dumps(transfer[command.role])])
+            flags |= Flags.parse([KV_TRANSFER_FLAG, json.dumps(transfer[command.role])])
             env = {k: v for k, v in command.env.items() if "_SIDE_CHANNEL_" not in k}
             commands.append(Command(command.role, (*command.argv[:3], *flags.words()), env))
         return commands

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from hybridkv.launch import Deployment
 from hybridkv_checks.live.run import LiveRun
 from hybridkv_checks.live.sampling import Sampling
-from hybridkv_checks.report import Report
+from hybridkv_checks.report.records import Report
 
 __all__ = ["LiveRun", "Sampling", "watch_traffic"]
 

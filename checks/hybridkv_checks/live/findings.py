@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hybridkv.state.address import Part
-from hybridkv_checks.differences import affected, part_where, parts_by_rank
+from hybridkv_checks.compare.differences import affected, part_where, parts_by_rank
 from hybridkv_checks.live.judge import Outcome
-from hybridkv_checks.report import Finding
+from hybridkv_checks.report.records import Finding
 from hybridkv_checks.wording import counted, listed, spanned
 
 _MOST_LENGTHS = 20

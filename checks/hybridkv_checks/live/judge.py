@@ -4,16 +4,16 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from hybridkv.probe.client import HeldCapture, merged_trace
+from hybridkv.client.probe import HeldCapture, merged_trace
 from hybridkv.state.address import Part, Span
 from hybridkv.state.pairing import Pairing, Pairings, Scope
 from hybridkv.state.snapshot import Digest, Slice
 from hybridkv.state.values import DTYPES
-from hybridkv_checks.differences import NullEntry
+from hybridkv_checks.compare.delivery import note_load
+from hybridkv_checks.compare.differences import NullEntry
+from hybridkv_checks.compare.evidence import RequestEvidence
 from hybridkv_checks.live.matching import Leg, Match
-from hybridkv_checks.transfer.delivery import note_load
-from hybridkv_checks.transfer.engines import Run
-from hybridkv_checks.transfer.evidence import RequestEvidence
+from hybridkv_checks.scenario.engines import Run
 
 QUICK_ABORT_SECONDS = 3.0
 STALL_SECONDS = 10.0

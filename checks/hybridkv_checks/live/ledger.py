@@ -5,12 +5,12 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
+from hybridkv_checks.compare.coverage import Coverage
+from hybridkv_checks.compare.ledger import rarest_fault_ruled_out
 from hybridkv_checks.live.findings import Cause
 from hybridkv_checks.live.judge import MAYBE_BYPASSED, SKIPS, Outcome
 from hybridkv_checks.live.matching import Place
-from hybridkv_checks.report import Check, Finding, Report, Status, conclude, warning
-from hybridkv_checks.transfer.coverage import Coverage
-from hybridkv_checks.transfer.ledger import rarest_fault_ruled_out
+from hybridkv_checks.report.records import Check, Finding, Report, Status, conclude, warning
 from hybridkv_checks.wording import counted, listed
 
 _MOST_PROMPTS = 1_000_000

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from hybridkv.probe.messages import RankTrace
+from hybridkv.probe.capture.messages import RankTrace
 from hybridkv.probe.samples.calls import News, Role, Sample
 
 SETTLE_SECONDS = 3.0

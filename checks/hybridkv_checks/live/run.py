@@ -10,18 +10,18 @@ from contextlib import ExitStack, closing, suppress
 
 import msgspec
 
+from hybridkv.client.engine import EngineClient
+from hybridkv.client.probe import ProbeClient
+from hybridkv.client.sample_probe import SampleProbe
 from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv.launch import Attached, Deployment
-from hybridkv.launch.client import EngineClient
-from hybridkv.probe.client import ProbeClient
 from hybridkv.probe.samples.calls import Job, News, Poll, Role
-from hybridkv.probe.samples.client import SampleProbe
+from hybridkv_checks.compare.coverage import Coverage
 from hybridkv_checks.live.judge import Comparison, Outcome, Side, examine, unfinished
 from hybridkv_checks.live.ledger import Ledger
 from hybridkv_checks.live.matching import Matcher, Place
 from hybridkv_checks.live.sampling import Sampling
-from hybridkv_checks.report import Report, environment_of, gap_for
-from hybridkv_checks.transfer.coverage import Coverage
+from hybridkv_checks.report.records import Report, environment_of, gap_for
 
 ROUND_SECONDS = 0.5
 LEASE_SECONDS = 30.0

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from hybridkv.compat.known_bugs import KNOWN_BUGS, KnownBug
 from hybridkv.launch import Pair, PairConfig
 from hybridkv_checks import Workload, scan_tables, verify_transfer
-from hybridkv_checks.report import Report
-from hybridkv_checks.trial import drafting
+from hybridkv_checks.report.records import Report
+from hybridkv_checks.selftest.cases import drafting
 
 _LOADS = (1, 4, 12)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.launch import Pair, PairConfig, PairPlan, plan_pair
-from hybridkv.launch.pair import prepare_pair
+from hybridkv.launch.process.pair import prepare_pair
 
 
 @dataclass

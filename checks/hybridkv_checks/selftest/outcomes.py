@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from hybridkv.faults import Fault
-from hybridkv_checks.report import Check, Finding, Report, conclude
+from hybridkv_checks.report.records import Check, Finding, Report, conclude
 from hybridkv_checks.wording import counted, listed
 
 _PLACE_KEYS = ("layer", "part", "rank", "group", "column", "block", "pattern")

@@ -10,16 +10,16 @@ from hybridkv.compat.contract import features_of_fault
 from hybridkv.compat.inspection import MissingInternals, require
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.faults import FAULTS, FaultSwitch
-from hybridkv.faults.switch import known_fault
 from hybridkv.launch import Pair, PairConfig, PairPlan, plan_pair
-from hybridkv_checks.report import Report, base_environment
-from hybridkv_checks.report_files import write_report
+from hybridkv.launch.planning.planting import known_fault
+from hybridkv_checks.report.files import write_report
+from hybridkv_checks.report.records import Report, base_environment
+from hybridkv_checks.selftest.cases import Bench, Trial
 from hybridkv_checks.selftest.healthy import HEALTHY_SETUPS
 from hybridkv_checks.selftest.launches import Launches
 from hybridkv_checks.selftest.outcomes import Outcomes
-from hybridkv_checks.selftest.transfer_trials import TRANSFER_BENCHES
-from hybridkv_checks.tables.trials import TABLE_BENCHES
-from hybridkv_checks.trial import Bench, Trial
+from hybridkv_checks.selftest.table_cases import TABLE_BENCHES
+from hybridkv_checks.selftest.transfer_cases import TRANSFER_BENCHES
 
 BENCHES = (*TRANSFER_BENCHES, *TABLE_BENCHES)
 

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import httpx
 
+from hybridkv.client.engine import EngineClient, http_client
 from hybridkv.errors import EngineError
 from hybridkv.launch import Deployment
-from hybridkv.launch.client import EngineClient, http_client
 from hybridkv_checks.soak.answers import Token
 
 _LOGPROBS = 5

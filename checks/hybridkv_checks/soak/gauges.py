@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from hybridkv.client.engine import EngineClient
 from hybridkv.launch.across import PairAcross
-from hybridkv.launch.client import EngineClient
 from hybridkv_checks.soak.records import Rest
 
 _BY_SOURCE = "vllm:prompt_tokens_by_source_total"

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from hybridkv.launch.config import ENGINE_ROLES
+from hybridkv.roles import ENGINE_ROLES
 from hybridkv_checks.soak.records import Rest, SoakRecord
 from hybridkv_checks.soak.sheet import Sheet
 from hybridkv_checks.wording import counted, listed

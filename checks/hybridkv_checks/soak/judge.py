@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from hybridkv_checks.report import Report, conclude
+from hybridkv_checks.report.records import Report, conclude
 from hybridkv_checks.soak import events, holdings
 from hybridkv_checks.soak.records import Outcome, Round, SoakRecord
 from hybridkv_checks.soak.sheet import Sheet, outcomes_of, place

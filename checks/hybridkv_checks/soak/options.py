@@ -4,13 +4,13 @@ import json
 import math
 from dataclasses import dataclass, replace
 
+from hybridkv.connector_table import EXTRA, carrier, extra_of, kind_of
 from hybridkv.errors import UsageError
 from hybridkv.launch import PairConfig, PairPlan, plan_pair
 from hybridkv.launch.across import check_fits_two_hosts
-from hybridkv.launch.config import ENGINE_ROLES
-from hybridkv.launch.connector_table import EXTRA, carrier, extra_of, kind_of
-from hybridkv.launch.connectors import KV_TRANSFER_FLAG
-from hybridkv.launch.flags import Flags
+from hybridkv.launch.planning.flags import Flags
+from hybridkv.roles import ENGINE_ROLES
+from hybridkv.transfer_config import KV_TRANSFER_FLAG
 from hybridkv_checks.soak.records import Phase
 
 DEFAULT_REQUESTS = 10_000

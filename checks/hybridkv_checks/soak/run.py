@@ -10,8 +10,8 @@ from pathlib import Path
 from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv.launch import PairPlan
 from hybridkv.launch.across import PairAcross, launch_across
-from hybridkv.launch.config import ENGINE_ROLES
-from hybridkv_checks.report import Report, pair_environment
+from hybridkv.roles import ENGINE_ROLES
+from hybridkv_checks.report.records import Report, pair_environment
 from hybridkv_checks.soak.caller import Caller
 from hybridkv_checks.soak.gauges import Metrics, at_rest
 from hybridkv_checks.soak.judge import judge_soak

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from hybridkv_checks.report import Check, Finding, Severity, Status
+from hybridkv_checks.report.records import Check, Finding, Severity, Status
 from hybridkv_checks.soak.records import Outcome, Round
 
 

@@ -4,17 +4,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from hybridkv.client.engine import EngineClient
+from hybridkv.client.probe import ProbeClient
 from hybridkv.errors import EngineError
 from hybridkv.launch import Deployment
-from hybridkv.launch.client import EngineClient
-from hybridkv.launch.config import ENGINE_ROLES
-from hybridkv.probe.client import ProbeClient
-from hybridkv.probe.watch import Stage, Watch
+from hybridkv.probe.capture.watch import Stage, Watch
+from hybridkv.roles import ENGINE_ROLES
 from hybridkv.state import Snapshot
 from hybridkv.state.pairing import Pairings, Scope
 from hybridkv.state.values import DTYPES
-from hybridkv_checks.differences import null_entries, parts_by_rank
-from hybridkv_checks.transfer.coverage import Coverage
+from hybridkv_checks.compare.coverage import Coverage
+from hybridkv_checks.compare.differences import null_entries, parts_by_rank
 
 _STAGES: dict[str, Stage] = {"prefill": "prefilled", "decode": "arrived"}
 _MEMORY_BUDGET = 2 << 30

@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from typing import Any
 
+from hybridkv.client.handoff import hand_over
 from hybridkv.launch import Deployment
-from hybridkv.launch.handoff import hand_over
 from hybridkv_checks.soak.answers import logprob_error
 from hybridkv_checks.soak.caller import Caller, FirstLeg, LegFailed, Reply
 from hybridkv_checks.soak.records import Incident, Outcome, Round

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hybridkv_checks.report.sweep_results import Confirmation, Drafts, Interval
 from hybridkv_checks.sweep import statistics
-from hybridkv_checks.sweep.results import Confirmation, Drafts, Interval
 
 LEVEL = 0.05
 """The most that a healthy sweep's chance of an `accuracy-drop` can be, over all of its rows."""

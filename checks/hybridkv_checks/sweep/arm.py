@@ -11,14 +11,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from hybridkv.client.engine import RequestFailed
 from hybridkv.errors import UsageError
-from hybridkv.launch.client import RequestFailed
-from hybridkv_checks import DEFAULT_MEMORY_BUDGET
+from hybridkv_checks.compare.audit import TransferAudit
+from hybridkv_checks.scenario.workload import DEFAULT_MEMORY_BUDGET
 from hybridkv_checks.sweep.accuracy import count_drafts
-from hybridkv_checks.sweep.exam import Exam, Question
+from hybridkv_checks.sweep.eval_task import Exam, Question
 from hybridkv_checks.sweep.journal import SHARED_PREFIX, Answer, Journal, Remark
 from hybridkv_checks.sweep.sender import Sender
-from hybridkv_checks.transfer.audit import TransferAudit
 from hybridkv_checks.wording import duration
 
 _POLL_SECONDS = 0.2

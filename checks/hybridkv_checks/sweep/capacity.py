@@ -8,10 +8,10 @@ from pathlib import Path
 import psutil
 
 from hybridkv.launch import PairConfig, PairPlan, describe_gpu, gpu_needs
-from hybridkv.launch.config import ENGINE_ROLES
-from hybridkv.launch.flags import Flags
-from hybridkv.launch.model_files import read_json_object
-from hybridkv.launch.models import TOY_PREFIX
+from hybridkv.launch.planning.flags import Flags
+from hybridkv.launch.planning.model_files import read_json_object
+from hybridkv.launch.planning.models import TOY_PREFIX
+from hybridkv.roles import ENGINE_ROLES
 from hybridkv_checks.wording import counted
 
 _INDEX = "model.safetensors.index.json"

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from hybridkv_checks.report import Finding, Status
+from hybridkv_checks.compare.counters import UNDECIDED_HINT
+from hybridkv_checks.report.records import Finding, Status
+from hybridkv_checks.report.sweep_results import State, Transfer
 from hybridkv_checks.sweep.journal import Answer
-from hybridkv_checks.sweep.results import State, Transfer
 from hybridkv_checks.sweep.statistics import score_interval
-from hybridkv_checks.transfer.counters import UNDECIDED_HINT
 from hybridkv_checks.wording import counted, listed
 
 _UNSEEN_HINT = f"Give every engine behind the router. With no probe: {UNDECIDED_HINT}"

@@ -15,9 +15,9 @@ from typing import Any
 import xxhash
 
 from hybridkv.launch import PairConfig, describe_gpu
-from hybridkv.launch.config import ENGINE_ROLES
-from hybridkv.launch.engine import user_flags
-from hybridkv.launch.models import TOY_PREFIX
+from hybridkv.launch.planning.engine import user_flags
+from hybridkv.launch.planning.models import TOY_PREFIX
+from hybridkv.roles import ENGINE_ROLES
 from hybridkv.toys import get_toy
 from hybridkv_checks.sweep.journal import Key
 

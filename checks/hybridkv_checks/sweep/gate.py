@@ -6,15 +6,15 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from hybridkv_checks.report import Check, Finding, Report, conclude
+from hybridkv_checks.report.records import Check, Finding, Report, conclude
+from hybridkv_checks.report.sweep_results import RowResult
 from hybridkv_checks.sweep import scoring
 from hybridkv_checks.sweep.accuracy import Ruling, rule_on_accuracy
 from hybridkv_checks.sweep.delivery import Part, gap, judge_state, judge_transfer
-from hybridkv_checks.sweep.exam import Exam
+from hybridkv_checks.sweep.eval_task import Exam
 from hybridkv_checks.sweep.options import SweepOptions
 from hybridkv_checks.sweep.plan import RowPlan, SweepPlan
 from hybridkv_checks.sweep.record import RowRecord, answered
-from hybridkv_checks.sweep.results import RowResult
 from hybridkv_checks.wording import counted
 
 _RESUME = "The same command with --resume and this --out goes on from here."

@@ -16,7 +16,7 @@ import msgspec
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.files import replace_when_done
 from hybridkv.inputs import is_too_deep, open_regular
-from hybridkv_checks.report import Finding, Status
+from hybridkv_checks.report.records import Finding, Status
 from hybridkv_checks.wording import listed
 
 FORMAT = "hybridkv-answers"

@@ -13,7 +13,7 @@ from typing import Any
 from hybridkv.errors import UsageError
 from hybridkv.inputs import is_too_deep
 from hybridkv.launch import PairConfig
-from hybridkv.launch.secrecy import masked
+from hybridkv.secrecy import masked
 from hybridkv_checks.sweep.matrix import DEFAULT_BAND, DEFAULT_TASK, Matrix, Row, default_name
 from hybridkv_checks.sweep.options import SweepOptions
 from hybridkv_checks.text_files import read_text

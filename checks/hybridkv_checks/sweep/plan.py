@@ -6,13 +6,14 @@ from typing import Any
 
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.faults import planting
-from hybridkv.faults.switch import known_fault
+from hybridkv.faults.settings import PLANT_VARIABLE
 from hybridkv.launch import Attached, PairConfig, PairPlan, find_gpus, plan_pair
-from hybridkv.launch.config import ENGINE_ROLES, PLANT_VARIABLE
-from hybridkv.launch.connectors import KV_TRANSFER_FLAG
-from hybridkv.launch.engine import DRAFTS_FLAG, user_flags
-from hybridkv.launch.models import TOY_PREFIX
-from hybridkv_checks.report import attached_environment, engine_settings
+from hybridkv.launch.planning.engine import DRAFTS_FLAG, user_flags
+from hybridkv.launch.planning.models import TOY_PREFIX
+from hybridkv.launch.planning.planting import known_fault
+from hybridkv.roles import ENGINE_ROLES
+from hybridkv.transfer_config import KV_TRANSFER_FLAG
+from hybridkv_checks.report.records import attached_environment, engine_settings
 from hybridkv_checks.sweep import capacity
 from hybridkv_checks.sweep.matrix import Matrix, Row
 from hybridkv_checks.sweep.options import (

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from hybridkv_checks.report import Finding
-from hybridkv_checks.sweep.exam import Question
+from hybridkv_checks.report.records import Finding
+from hybridkv_checks.report.sweep_results import Ending
+from hybridkv_checks.sweep.eval_task import Question
 from hybridkv_checks.sweep.journal import SHARED_PREFIX, Answer, Entry, Remark
-from hybridkv_checks.sweep.results import Ending
 
 # So many settle the verdict, and each one more may take a whole time-out.
 _MOST_ERRORS = 50

@@ -10,14 +10,14 @@ from typing import Any
 import msgspec
 
 from hybridkv.errors import EngineError, HybridKVError
-from hybridkv_checks.report import warning
+from hybridkv_checks.report.records import warning
 from hybridkv_checks.sweep import record
 from hybridkv_checks.sweep.baselines import Baselines
-from hybridkv_checks.sweep.exam import Exam, Question
+from hybridkv_checks.sweep.eval_task import Exam, Question
 from hybridkv_checks.sweep.journal import Journal, Key, Remark
 from hybridkv_checks.sweep.options import SweepOptions
 from hybridkv_checks.sweep.record import RowRecord
-from hybridkv_checks.sweep.sites import Site
+from hybridkv_checks.sweep.sources import Site
 
 ARMS = ("pair", "baseline")
 

@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from hybridkv.compat.releases import installed_vllm, is_tested
-from hybridkv.faults.switch import planted_in
-from hybridkv.launch.models import TOY_PREFIX
-from hybridkv_checks.report import Report, attached_environment, base_environment
+from hybridkv.launch.planning.models import TOY_PREFIX
+from hybridkv.launch.planning.planting import planted_in
+from hybridkv_checks.report.records import Report, attached_environment, base_environment
 from hybridkv_checks.sweep.baselines import Baselines
-from hybridkv_checks.sweep.exam import Exam
+from hybridkv_checks.sweep.eval_task import Exam
 from hybridkv_checks.sweep.folder import SweepFolder
 from hybridkv_checks.sweep.gate import judge_sweep
 from hybridkv_checks.sweep.plan import RowPlan, SweepPlan
 from hybridkv_checks.sweep.record import RowRecord
 from hybridkv_checks.sweep.row import RowRun, Shared
 from hybridkv_checks.sweep.schedule import run_jobs
-from hybridkv_checks.sweep.sites import Launches, Running, Site
+from hybridkv_checks.sweep.sources import Launches, Running, Site
 from hybridkv_checks.wording import counted, listed
 
 

@@ -4,14 +4,21 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hybridkv_checks.report import Finding, Status
+from hybridkv_checks.report.records import Finding, Status
+from hybridkv_checks.report.sweep_results import (
+    Accuracy,
+    Confirmation,
+    Drafts,
+    Flip,
+    Interval,
+    Scores,
+)
 from hybridkv_checks.sweep.accuracy import Ruling, Tally, rule_on_drafts
 from hybridkv_checks.sweep.delivery import Part, gap
-from hybridkv_checks.sweep.exam import Exam
+from hybridkv_checks.sweep.eval_task import Exam
 from hybridkv_checks.sweep.journal import Answer
 from hybridkv_checks.sweep.matrix import Row
 from hybridkv_checks.sweep.record import RowRecord, answered
-from hybridkv_checks.sweep.results import Accuracy, Confirmation, Drafts, Flip, Interval, Scores
 from hybridkv_checks.wording import counted
 
 _STATUS: dict[Confirmation, Status] = {

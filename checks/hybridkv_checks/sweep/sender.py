@@ -5,10 +5,10 @@ import json
 import secrets
 from typing import Any
 
+from hybridkv.client.engine import EngineClient
+from hybridkv.client.handoff import hand_over
 from hybridkv.launch import Deployment
-from hybridkv.launch.client import EngineClient
-from hybridkv.launch.handoff import hand_over
-from hybridkv_checks.transfer.counters import for_counting
+from hybridkv_checks.compare.counters import for_counting
 
 _GPU_SECONDS, _CPU_SECONDS = 600.0, 1800.0
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import optimize, stats
 
-from hybridkv_checks.sweep.results import Interval
+from hybridkv_checks.report.sweep_results import Interval
 
 CONFIDENCE = 0.95
 _Z = float(stats.norm.ppf((1 + CONFIDENCE) / 2))

@@ -13,7 +13,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 
 from hybridkv.errors import UsageError
 from hybridkv.inputs import open_regular
-from hybridkv.launch.config_file import check_expansion
+from hybridkv.launch.planning.config_file import check_expansion
 from hybridkv_checks.sweep.data import Fields, FolderSplits, hub_splits
 from hybridkv_checks.sweep.options import SweepOptions
 

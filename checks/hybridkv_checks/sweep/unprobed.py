@@ -4,14 +4,14 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
+from hybridkv.client.engine import cached_tokens
 from hybridkv.launch import Attached
-from hybridkv.launch.client import cached_tokens
-from hybridkv_checks.report import Finding
+from hybridkv_checks.compare.counters import Counters, judge_reply, probe_absent
+from hybridkv_checks.report.records import Finding
 from hybridkv_checks.sweep.arm import Arm
-from hybridkv_checks.sweep.exam import Question
+from hybridkv_checks.sweep.eval_task import Question
 from hybridkv_checks.sweep.journal import Answer, Remark
 from hybridkv_checks.sweep.sender import Sender
-from hybridkv_checks.transfer.counters import Counters, judge_reply, probe_absent
 from hybridkv_checks.wording import counted, listed
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hybridkv.probe.tables.records import TILE_KEYS, Edit, Forward, NotFinite, Table, TableRead
+from hybridkv_checks.tables.context import Scene
 from hybridkv_checks.tables.owners import NULL_BLOCK
-from hybridkv_checks.tables.scene import Scene
 
 
 @dataclass(slots=True)

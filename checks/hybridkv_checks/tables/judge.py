@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from hybridkv.probe.tables.records import Drain, Forward, Layout, Schedule, StepRecord
 from hybridkv_checks.tables.attention import AttentionRules
+from hybridkv_checks.tables.context import Scene
 from hybridkv_checks.tables.recurrent import StateRules
-from hybridkv_checks.tables.scene import Scene
-from hybridkv_checks.tables.sightings import Sightings
+from hybridkv_checks.tables.violations import Sightings
 from hybridkv_checks.wording import counted, listed
 
 

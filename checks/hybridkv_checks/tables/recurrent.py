@@ -6,8 +6,8 @@ follows the last accepted token.
 """
 
 from hybridkv.probe.tables.records import Forward, Schedule, StateRead, Table, TableRead, Verified
+from hybridkv_checks.tables.context import Scene
 from hybridkv_checks.tables.owners import NULL_BLOCK
-from hybridkv_checks.tables.scene import Scene
 from hybridkv_checks.wording import counted
 
 _NEVER_WRITTEN = -1

@@ -3,14 +3,14 @@
 import secrets
 from collections.abc import Sequence
 
-from hybridkv.probe.client import ProbeClient
+from hybridkv.client.probe import ProbeClient
 from hybridkv.state import Snapshot
 from hybridkv.state.address import Part
 from hybridkv.state.diff import Differ, Scope
-from hybridkv_checks.differences import difference_lines, difference_where
+from hybridkv_checks.compare.differences import difference_lines, difference_where
+from hybridkv_checks.compare.tolerance import Tolerance
 from hybridkv_checks.tables.trace import Resumed
 from hybridkv_checks.tables.traffic import Watched, watch_resumption
-from hybridkv_checks.transfer.tolerance import Tolerance
 
 # The cached state came from a batch that no rerun repeats, so rounding is never the same. State
 # that belongs to other tokens is off by about 1.

@@ -9,14 +9,20 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from hybridkv.client.engine import RequestFailed
+from hybridkv.client.table_probe import TableProbe
+from hybridkv.connector_table import lease_seconds
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.host.traits import WHOLE_TILES_VARIABLE
 from hybridkv.launch import Attached, Deployment, PairPlan
-from hybridkv.launch.client import RequestFailed
-from hybridkv.launch.connector_table import lease_seconds
-from hybridkv.probe.tables.client import TableProbe
 from hybridkv.probe.tables.records import Drain, Forward
-from hybridkv_checks.report import Finding, Report, attached_environment, gap_for, pair_environment
+from hybridkv_checks.report.records import (
+    Finding,
+    Report,
+    attached_environment,
+    gap_for,
+    pair_environment,
+)
 from hybridkv_checks.tables.options import ScanOptions
 from hybridkv_checks.tables.resume import compare_resumed
 from hybridkv_checks.tables.summary import Inconsistent, TraceJudge

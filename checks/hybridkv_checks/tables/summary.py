@@ -6,10 +6,10 @@ from typing import Any
 
 from hybridkv.errors import UsageError
 from hybridkv.probe.tables.records import Aspect, Table
-from hybridkv_checks.report import Check, Finding, Report, Status, conclude, warning
+from hybridkv_checks.report.records import Check, Finding, Report, Status, conclude, warning
 from hybridkv_checks.tables.judge import EngineJudge
-from hybridkv_checks.tables.sightings import Sightings
 from hybridkv_checks.tables.trace import Begin, End, Engine, Event, Resumed, Steps, read_trace
+from hybridkv_checks.tables.violations import Sightings
 from hybridkv_checks.wording import counted, listed
 
 _COUNTS = (

@@ -18,7 +18,7 @@ from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.files import draft_of
 from hybridkv.inputs import is_too_deep, open_regular
 from hybridkv.probe.tables.records import Layout, StepRecord
-from hybridkv_checks.report import Finding
+from hybridkv_checks.report.records import Finding
 from hybridkv_checks.tables.trace_limits import TraceLimits
 
 VERSION = 1

@@ -7,13 +7,13 @@ from typing import Any
 import httpx
 import xxhash
 
+from hybridkv.client.engine import EngineClient, RequestFailed
+from hybridkv.client.handoff import hand_over
+from hybridkv.client.probe import ProbeClient
 from hybridkv.errors import EngineError
 from hybridkv.launch import Deployment
-from hybridkv.launch.client import EngineClient, RequestFailed
-from hybridkv.launch.config import role_of
-from hybridkv.launch.handoff import hand_over
-from hybridkv.probe.client import ProbeClient
-from hybridkv.probe.watch import Watch
+from hybridkv.probe.capture.watch import Watch
+from hybridkv.roles import role_of
 from hybridkv_checks.tables.workload import Ask, Route, Visit
 
 _MEMORY_BUDGET = 4 << 30

@@ -1,1 +1,1 @@
-"""`verify-transfer`: `examine` gathers evidence from a pair, and `judge` needs only that."""
+"""`verify-transfer`: sends a workload over each route, and has `compare` judge the evidence."""

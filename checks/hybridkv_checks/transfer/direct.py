@@ -10,15 +10,15 @@ import xxhash
 
 from hybridkv.state import Snapshot
 from hybridkv.state.capture_file import save_capture
-from hybridkv_checks.report import Report
-from hybridkv_checks.transfer.course import Course, Route, Trip, encode
-from hybridkv_checks.transfer.delivery import Save
-from hybridkv_checks.transfer.engines import Engines, Probes, Sent
+from hybridkv_checks.compare.delivery import Save
+from hybridkv_checks.compare.ledger import Ledger, outcome_of
+from hybridkv_checks.compare.tolerance import Tolerance
+from hybridkv_checks.report.records import Report
+from hybridkv_checks.scenario.engines import Engines, Probes, Sent
+from hybridkv_checks.scenario.replicas import Replicas, turns
+from hybridkv_checks.scenario.workload import Case
+from hybridkv_checks.transfer.driver import Course, Route, Trip, encode
 from hybridkv_checks.transfer.examine import Examiner
-from hybridkv_checks.transfer.ledger import Ledger, outcome_of
-from hybridkv_checks.transfer.replicas import Replicas, turns
-from hybridkv_checks.transfer.tolerance import Tolerance
-from hybridkv_checks.workload import Case
 
 # Under load a round is longer than the number in flight, so that requests end as others begin.
 _WAVES = 4

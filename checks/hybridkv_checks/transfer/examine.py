@@ -4,18 +4,18 @@ import random
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from hybridkv.launch.client import Completion
-from hybridkv.probe.messages import OUTPUT_LAYER, Step
-from hybridkv.probe.watch import Stage
+from hybridkv.client.engine import Completion
+from hybridkv.probe.capture.messages import OUTPUT_LAYER, Step
+from hybridkv.probe.capture.watch import Stage
 from hybridkv.state import Snapshot
 from hybridkv.state.diff import Diff, Differ, Scope
-from hybridkv_checks.differences import null_entries
-from hybridkv_checks.transfer.delivery import Save, compare_transfer, note_load
-from hybridkv_checks.transfer.engines import Engines, Run, Sent, may_have_padded
-from hybridkv_checks.transfer.evidence import Comparison, RequestEvidence
-from hybridkv_checks.transfer.replicas import Replicas
-from hybridkv_checks.transfer.tolerance import Tolerance
-from hybridkv_checks.workload import Case, random_tokens
+from hybridkv_checks.compare.delivery import Save, compare_transfer, note_load
+from hybridkv_checks.compare.differences import null_entries
+from hybridkv_checks.compare.evidence import Comparison, RequestEvidence
+from hybridkv_checks.compare.tolerance import Tolerance
+from hybridkv_checks.scenario.engines import Engines, Run, Sent, may_have_padded
+from hybridkv_checks.scenario.replicas import Replicas
+from hybridkv_checks.scenario.workload import Case, random_tokens
 
 _CALIBRATION_TOKENS = 100
 _STEP_STAGES: tuple[Stage, ...] = ("resumed", "stepped")

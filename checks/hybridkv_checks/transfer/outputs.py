@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from hybridkv_checks.report import Check, Finding, Report, Status, conclude, warning
-from hybridkv_checks.transfer.counters import UNDECIDED_HINT
-from hybridkv_checks.transfer.ledger import MAX_ROWS, tallied_check
-from hybridkv_checks.transfer.tolerance import MARGIN
+from hybridkv_checks.compare.counters import UNDECIDED_HINT
+from hybridkv_checks.compare.ledger import MAX_ROWS, tallied_check
+from hybridkv_checks.compare.tolerance import MARGIN
+from hybridkv_checks.report.records import Check, Finding, Report, Status, conclude, warning
 from hybridkv_checks.wording import counted, listed
 
 Logprobs = Mapping[str, float]

@@ -6,15 +6,15 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
-from hybridkv.launch.client import EngineClient, RequestFailed
-from hybridkv_checks.prompts import Prompt
-from hybridkv_checks.report import Finding, Report, warning
-from hybridkv_checks.transfer.audit import Seen, TransferAudit
-from hybridkv_checks.transfer.course import Course, Route, Trip
-from hybridkv_checks.transfer.engines import Probes
-from hybridkv_checks.transfer.ledger import Ledger, outcome_of
+from hybridkv.client.engine import EngineClient, RequestFailed
+from hybridkv_checks.compare.audit import Seen, TransferAudit
+from hybridkv_checks.compare.ledger import Ledger, outcome_of
+from hybridkv_checks.report.records import Finding, Report, warning
+from hybridkv_checks.scenario.engines import Probes
+from hybridkv_checks.scenario.prompts import Prompt
+from hybridkv_checks.scenario.workload import Case
+from hybridkv_checks.transfer.driver import Course, Route, Trip
 from hybridkv_checks.wording import counted
-from hybridkv_checks.workload import Case
 
 # A router chooses as it likes, so further laps are sent in the hope of the routes still due.
 _LAPS_FOR_EACH_ROUTE = 4

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hybridkv_checks.report import Check, Finding, Report, Status, conclude
-from hybridkv_checks.transfer.course import Route
-from hybridkv_checks.transfer.ledger import MAX_ROWS, ruling_out
+from hybridkv_checks.compare.ledger import MAX_ROWS, ruling_out
+from hybridkv_checks.report.records import Check, Finding, Report, Status, conclude
+from hybridkv_checks.transfer.driver import Route
 from hybridkv_checks.wording import counted, listed
 
 _SUMS = ("requests", "requests_moved", "failed_loads", "bytes_compared", "differing_bytes")

@@ -8,16 +8,16 @@ from typing import Any
 
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.launch import Attached, Deployment
-from hybridkv_checks.report import Finding, Report, gap_for
-from hybridkv_checks.transfer.course import Course, Route, Trip
+from hybridkv_checks.compare.ledger import Ledger
+from hybridkv_checks.report.records import Finding, Report, gap_for
+from hybridkv_checks.scenario.engines import Probes
+from hybridkv_checks.scenario.workload import Workload
 from hybridkv_checks.transfer.direct import DirectCourse
-from hybridkv_checks.transfer.engines import Probes
-from hybridkv_checks.transfer.ledger import Ledger
+from hybridkv_checks.transfer.driver import Course, Route, Trip
 from hybridkv_checks.transfer.routed import RoutedCourse
 from hybridkv_checks.transfer.routes import join_routes
 from hybridkv_checks.transfer.unprobed import UnprobedCourse
 from hybridkv_checks.wording import listed
-from hybridkv_checks.workload import Workload
 
 
 class TransferRun:

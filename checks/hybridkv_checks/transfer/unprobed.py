@@ -9,16 +9,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from hybridkv.client.engine import Completion, EngineClient, RequestFailed
+from hybridkv.client.handoff import hand_over
 from hybridkv.errors import EngineError
 from hybridkv.launch import Attached
-from hybridkv.launch.client import Completion, EngineClient, RequestFailed
-from hybridkv.launch.handoff import hand_over
-from hybridkv_checks.report import Report, Status
-from hybridkv_checks.transfer.counters import Counters, for_counting, judge_reply, probe_absent
-from hybridkv_checks.transfer.course import Course, Route, Trip, encode
+from hybridkv_checks.compare.counters import Counters, for_counting, judge_reply, probe_absent
+from hybridkv_checks.report.records import Report, Status
+from hybridkv_checks.scenario.workload import Case, Edges, random_tokens
+from hybridkv_checks.transfer.driver import Course, Route, Trip, encode
 from hybridkv_checks.transfer.outputs import Answered, Logprobs, OutputLedger, distance
 from hybridkv_checks.wording import listed
-from hybridkv_checks.workload import Case, Edges, random_tokens
 
 _LOGPROBS = 5
 _TRIES = 3

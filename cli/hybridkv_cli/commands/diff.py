@@ -7,7 +7,7 @@ import typer
 
 from hybridkv.errors import UsageError
 from hybridkv_checks import diff_captures
-from hybridkv_checks.report_files import remove_report
+from hybridkv_checks.report.files import remove_report
 from hybridkv_cli import options
 from hybridkv_cli.verdict import finish
 

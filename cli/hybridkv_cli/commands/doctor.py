@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from hybridkv.launch.config import LOOPBACK
+from hybridkv.launch.planning.config import LOOPBACK
 from hybridkv_checks.doctor import PARTS
-from hybridkv_checks.report_files import remove_report
+from hybridkv_checks.report.files import remove_report
 from hybridkv_cli import attaching, options
 from hybridkv_cli.console import progress_printer
 from hybridkv_cli.verdict import finish

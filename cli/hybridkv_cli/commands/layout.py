@@ -8,7 +8,7 @@ import typer
 
 from hybridkv_checks.layout.run import check_lengths, planned_report, running_report
 from hybridkv_checks.layout.setup import Setup, set_up
-from hybridkv_checks.report_files import remove_report
+from hybridkv_checks.report.files import remove_report
 from hybridkv_cli import attaching, options, quantities
 from hybridkv_cli.console import progress_printer, stdout
 from hybridkv_cli.pages import draw_layout

@@ -11,9 +11,9 @@ from hybridkv.errors import EngineError, UsageError
 from hybridkv.host.traits import trait_environment
 from hybridkv.launch import PairConfig, plan_pair
 from hybridkv_checks import DEFAULT_SCAN_REQUESTS, scan_trace
-from hybridkv_checks.report_files import remove_report
+from hybridkv_checks.report.files import remove_report
+from hybridkv_checks.selftest.table_cases import setup_for
 from hybridkv_checks.tables.options import ScanOptions
-from hybridkv_checks.tables.trials import setup_for
 from hybridkv_cli import attaching, options
 from hybridkv_cli.console import print_dry_run, progress_printer, stderr
 from hybridkv_cli.target import Target

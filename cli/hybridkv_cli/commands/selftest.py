@@ -9,7 +9,7 @@ from rich.text import Text
 
 from hybridkv.faults import FAULTS
 from hybridkv_checks import DEFAULT_HEALTHY_REQUESTS
-from hybridkv_checks.report_files import remove_report
+from hybridkv_checks.report.files import remove_report
 from hybridkv_cli import options
 from hybridkv_cli.console import progress_printer, stdout
 from hybridkv_cli.verdict import finish

@@ -11,9 +11,9 @@ import typer
 from rich.text import Text
 
 from hybridkv.launch import Pair, launch_pair, plan_pair
-from hybridkv.launch.config import ENGINE_ROLES
-from hybridkv.launch.connectors import BOOTSTRAP_PORT_VARIABLE, router_protocol
 from hybridkv.probe.settings import TOKEN_VARIABLE
+from hybridkv.roles import ENGINE_ROLES
+from hybridkv.transfer_config import BOOTSTRAP_PORT_VARIABLE, router_protocol
 from hybridkv_cli import options
 from hybridkv_cli.console import describe_plan, print_dry_run, progress_printer, stdout
 

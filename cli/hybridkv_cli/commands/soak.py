@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hybridkv_checks.report_files import remove_report
+from hybridkv_checks.report.files import remove_report
 from hybridkv_checks.soak import options as defaults
 from hybridkv_checks.soak.options import SoakOptions, plan_soak
 from hybridkv_cli import options, quantities

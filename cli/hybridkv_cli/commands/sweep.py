@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
+from hybridkv.connector_table import CHOICES
 from hybridkv.errors import UsageError
 from hybridkv.launch import PairConfig
-from hybridkv.launch.connector_table import CHOICES
 from hybridkv_checks import Matrix, SweepOptions, load_matrix, load_suite
-from hybridkv_checks.report_files import remove_report
+from hybridkv_checks.report.files import remove_report
 from hybridkv_checks.sweep.matrix import named_rows
 from hybridkv_checks.sweep.options import DEFAULT_MARGIN, DEFAULT_STATE_SAMPLES
 from hybridkv_checks.sweep.plan import SweepPlan, plan_sweep

@@ -7,8 +7,9 @@ import typer
 
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.launch import plan_pair
-from hybridkv_checks import DEFAULT_MEMORY_BUDGET, Workload, load_prompts
-from hybridkv_checks.report_files import remove_report
+from hybridkv_checks import Workload, load_prompts
+from hybridkv_checks.report.files import remove_report
+from hybridkv_checks.scenario.workload import DEFAULT_MEMORY_BUDGET
 from hybridkv_cli import attaching, options, quantities
 from hybridkv_cli.console import print_dry_run, progress_printer
 from hybridkv_cli.target import Target

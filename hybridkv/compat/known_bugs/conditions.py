@@ -1,7 +1,7 @@
 """When each known bug strikes. The rules of NIXL's handshake are in `nixl_handshake`."""
 
 from hybridkv.compat.known_bugs.facts import PairFacts
-from hybridkv.probe.cache_plan import CachePlan, Group
+from hybridkv.probe.cache_plan.records import CachePlan, Group
 
 
 def has_recurrent_state(facts: PairFacts) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from hybridkv.probe.cache_plan import CachePlan
+from hybridkv.probe.cache_plan.records import CachePlan
 
 _RECURRENT_LAYERS = {"mamba", "linear_attention", "conv"}
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hybridkv.compat.known_bugs.facts import PairFacts, Side, attention_blocks
-from hybridkv.probe.cache_plan import CachePlan
+from hybridkv.probe.cache_plan.records import CachePlan
 
 _HASHED_SETTINGS = ("MODEL", "--dtype", "--kv-cache-dtype", "--speculative-config")
 _HEAD_MAJOR = ("LBHNC", "BLHNC")

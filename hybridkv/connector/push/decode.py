@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from hybridkv.connector import wire
-from hybridkv.connector.claims import Claims, Hold
-from hybridkv.connector.decode import Decode, DecodeSide
+from hybridkv.connector.control import wire
+from hybridkv.connector.control.executor import Lanes
+from hybridkv.connector.control.lease_client import Claims, Hold
+from hybridkv.connector.control.prompts import identity_of
+from hybridkv.connector.control.ticket import Invitation, Ticket, invitation_in
 from hybridkv.connector.failures import Cause, LoadFailure
-from hybridkv.connector.lanes import Lanes
-from hybridkv.connector.prompts import identity_of
+from hybridkv.connector.pull.decode import Decode, DecodeSide
 from hybridkv.connector.push.names import name_of
 from hybridkv.connector.settings import Settings
-from hybridkv.connector.ticket import Invitation, Ticket, invitation_in
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hybridkv.connector.addresses import Extent, Ints, Page, Part, RankMap, check_blocks
-from hybridkv.connector.orders import PushOrder
-from hybridkv.connector.plan import Route, Runs
+from hybridkv.connector.control.metadata import PushOrder
+from hybridkv.connector.layout.addresses import Extent, Ints, Page, Part, RankMap, check_blocks
+from hybridkv.connector.layout.plan import Route, Runs
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,14 +6,14 @@ from typing import Any
 
 import msgspec
 
-from hybridkv.connector import wire
-from hybridkv.connector.addresses import check_table
+from hybridkv.connector.control import wire
+from hybridkv.connector.control.executor import taking_turn
 from hybridkv.connector.failures import Cause, LoadFailure, NobodyListens
-from hybridkv.connector.lanes import taking_turn
-from hybridkv.connector.loader import Load, Loader
-from hybridkv.connector.memory import Memory
-from hybridkv.connector.peers import Local, Peer
-from hybridkv.connector.push.landing import Landing, Landings, can_bypass_landing
+from hybridkv.connector.layout.addresses import check_table
+from hybridkv.connector.layout.memory import Memory
+from hybridkv.connector.pull.loader import Load, Loader
+from hybridkv.connector.pull.peers import Local, Peer
+from hybridkv.connector.push.receive_agent import Landing, Landings, can_bypass_landing
 from hybridkv.connector.settings import Settings
 from hybridkv.connector.transport import Transport
 

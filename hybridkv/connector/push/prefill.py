@@ -4,16 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from hybridkv.connector.addresses import BlockTable, Group
+from hybridkv.connector.control.metadata import Orders, PushOrder
+from hybridkv.connector.control.prompts import identity_of
+from hybridkv.connector.control.ticket import to_params
 from hybridkv.connector.failures import Cause
-from hybridkv.connector.orders import Orders, PushOrder
-from hybridkv.connector.prefill import PrefillSide
-from hybridkv.connector.prompts import identity_of
-from hybridkv.connector.push.hub import Hub
+from hybridkv.connector.layout.addresses import BlockTable, Group
+from hybridkv.connector.pull.prefill import PrefillSide
 from hybridkv.connector.push.names import name_of
+from hybridkv.connector.push.server import Hub
 from hybridkv.connector.push.streams import Stream
 from hybridkv.connector.tally import Tally
-from hybridkv.connector.ticket import to_params
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request

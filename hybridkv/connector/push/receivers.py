@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import msgspec
 
-from hybridkv.connector import wire
-from hybridkv.connector.addresses import RankMap, check_map, state_facts
+from hybridkv.connector.control import wire
 from hybridkv.connector.failures import Cause, LoadFailure
-from hybridkv.connector.peers import IDLE_SECONDS, compare
-from hybridkv.connector.plan import Route
+from hybridkv.connector.layout.addresses import RankMap, check_map, state_facts
+from hybridkv.connector.layout.plan import Route
+from hybridkv.connector.pull.peers import IDLE_SECONDS, compare
 from hybridkv.connector.transport import Remote, Transport
 
 

@@ -10,7 +10,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import islice
 
-from hybridkv.connector import wire
+from hybridkv.connector.control import wire
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.push.names import Name, name_of
 

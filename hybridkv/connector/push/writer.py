@@ -13,14 +13,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hybridkv.connector import wire
-from hybridkv.connector.addresses import Extent, check_table
-from hybridkv.connector.channel import Client
+from hybridkv.connector.control import wire
+from hybridkv.connector.control.channel import Client
+from hybridkv.connector.control.executor import Lanes, logger
+from hybridkv.connector.control.metadata import PushOrder
 from hybridkv.connector.failures import Cause, LoadFailure
-from hybridkv.connector.lanes import Lanes, logger
-from hybridkv.connector.memory import Memory
-from hybridkv.connector.orders import PushOrder
-from hybridkv.connector.plan import Runs
+from hybridkv.connector.layout.addresses import Extent, check_table
+from hybridkv.connector.layout.memory import Memory
+from hybridkv.connector.layout.plan import Runs
 from hybridkv.connector.push.flow import Flow, advanced, runs_between
 from hybridkv.connector.push.receivers import Receiver, Receivers
 from hybridkv.connector.settings import Settings

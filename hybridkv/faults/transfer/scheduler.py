@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from hybridkv.connector import connector, wire
-from hybridkv.connector.decode import DecodeSide
+from hybridkv.connector import connector
+from hybridkv.connector.control import wire
+from hybridkv.connector.control.lease_server import Lessor
+from hybridkv.connector.control.leases import Lease, LeaseTable
 from hybridkv.connector.failures import LoadFailure
-from hybridkv.connector.leases import Lease, LeaseTable
-from hybridkv.connector.lessor import Lessor
+from hybridkv.connector.pull.decode import DecodeSide
 from hybridkv.faults.plugin import Mechanism, breaks, breaks_vllm
 from hybridkv.faults.transfer import is_unguarded
 

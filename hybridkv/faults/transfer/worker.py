@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from hybridkv.connector import loader as loader_module
-from hybridkv.connector.addresses import Extent, Ints, Page, Part
 from hybridkv.connector.connector import HybridKVConnector
-from hybridkv.connector.loader import Loader
-from hybridkv.connector.memory import Memory
-from hybridkv.connector.orders import LoadOrder
-from hybridkv.connector.peers import Peer, Peers
-from hybridkv.connector.plan import Plan, Route, Runs
+from hybridkv.connector.control.metadata import LoadOrder
+from hybridkv.connector.layout.addresses import Extent, Ints, Page, Part
+from hybridkv.connector.layout.memory import Memory
+from hybridkv.connector.layout.plan import Plan, Route, Runs
+from hybridkv.connector.pull import loader as loader_module
+from hybridkv.connector.pull.loader import Loader
+from hybridkv.connector.pull.peers import Peer, Peers
 from hybridkv.connector.push.writer import Writer
 from hybridkv.connector.transport import Transport
 from hybridkv.faults.plugin import Mechanism, breaks, breaks_vllm, is_draft_layer

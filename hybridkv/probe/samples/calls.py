@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from hybridkv.probe.messages import RankTrace
+from hybridkv.probe.capture.messages import RankTrace
 from hybridkv.state.address import Span
 from hybridkv.state.snapshot import Digest
 

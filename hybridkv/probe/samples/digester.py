@@ -5,9 +5,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import msgspec
 
-from hybridkv.probe.keeper import PIECES_PER_SHARD
-from hybridkv.probe.messages import RankTrace
-from hybridkv.probe.recorder import Followed, Recorder
+from hybridkv.probe.capture.messages import RankTrace
+from hybridkv.probe.capture.recorder import Followed, Recorder
+from hybridkv.probe.capture.store import PIECES_PER_SHARD
 from hybridkv.probe.samples.calls import Poll, RankNews, SampleCall
 from hybridkv.state.snapshot import Digest, Slice
 

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from blake3 import blake3
 
+from hybridkv.probe.capture.watch import Watch, watch_of
 from hybridkv.probe.samples.calls import MAX_HELD, News, Poll, Sample, Stand
-from hybridkv.probe.watch import Watch, watch_of
 
 # What NixlConnector, the bundled connector and MooncakeConnector name a transfer by.
 _REQUEST_LINK = "remote_request_id"

@@ -4,7 +4,6 @@ from typing import Any
 
 from hybridkv.probe.guard import Refusal, guard
 from hybridkv.probe.protocol import unpack
-from hybridkv.probe.tables.books import Books
 from hybridkv.probe.tables.calls import (
     ENGINE_METHOD,
     GUEST_LEASE_SECONDS,
@@ -16,6 +15,7 @@ from hybridkv.probe.tables.calls import (
     TableCall,
 )
 from hybridkv.probe.tables.records import Forward, Layout, Schedule, StepRecord
+from hybridkv.probe.tables.scheduler_tracer import Books
 
 
 class Session:

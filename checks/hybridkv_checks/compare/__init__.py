@@ -1,0 +1,1 @@
+"""The comparisons of state that several commands share, and the findings that they lead to."""

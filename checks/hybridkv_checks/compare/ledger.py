@@ -1,0 +1,268 @@
+"""Adds up a run, in memory that does not grow with it. Pure: it needs no engine."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from hybridkv.compat.known_bugs import Side
+from hybridkv_checks.compare.coverage import Coverage
+from hybridkv_checks.compare.evidence import RequestEvidence
+from hybridkv_checks.compare.findings import Cause
+from hybridkv_checks.compare.judge import (
+    COMPARISONS,
+    Fault,
+    blind_spots,
+    comparisons,
+    first_fault,
+    statuses,
+)
+from hybridkv_checks.compare.tolerance import CEILING
+from hybridkv_checks.report.records import Check, Finding, Report, Status, conclude, warning
+from hybridkv_checks.wording import counted, listed
+
+MAX_ROWS = 1000
+_CONFIDENCE = 0.95
+# One failed load may be an edge that the connector gets wrong, and no refusal of the set-up.
+_TRIES_BEFORE_GIVING_UP = 3
+
+
+class Ledger:
+    def __init__(self, made: Collection[str] = COMPARISONS) -> None:
+        """Comparisons other than those `made` stay out of the counts."""
+        self.requests = 0
+        self._made = made
+        self._gaps: list[Finding] = []
+        self._notes: list[Finding] = []
+        self._causes: dict[str, Cause] = {}
+        self._tallies: dict[str, Counter[str]] = {name: Counter() for name in COMPARISONS}
+        self._rows: list[dict[str, Any]] = []
+        self._moved = self._failed_loads = self._unpinned = self._out_of_step = self._fell_back = 0
+        self._blind: dict[str, None] = {}
+        self._coarse: dict[str, None] = {}
+        self._tainted: dict[int, str] = {}
+        self._coverage = Coverage.of([])
+        self._unreached: set[str] = set()
+        self._untried: dict[str, set[int]] = {}
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._causes)
+
+    @property
+    def proves_anything(self) -> bool:
+        return bool(self.failed or self._moved or self._failed_loads)
+
+    @property
+    def has_untried_replicas(self) -> bool:
+        return any(self._untried.values())
+
+    @property
+    def refused(self) -> bool:
+        """Loads fail and none has worked: that is the set-up, and no verdict on the state."""
+        return bool(self._failed_loads) and not self._moved
+
+    @property
+    def hopeless(self) -> bool:
+        return self.refused and self._failed_loads >= _TRIES_BEFORE_GIVING_UP
+
+    def note_coverage(self, coverage: Coverage) -> None:
+        self._gaps += coverage.gaps()
+        self._notes += coverage.warnings()
+        self._notes += coverage.recompute_notes() if "recompute" in self._made else []
+        self._coverage, self._unreached = coverage, set(coverage.opaque)
+
+    def note_blind(self, reason: str) -> None:
+        self._blind[reason] = None
+
+    def expect_replicas(self, prefill: list[int], decode: list[int]) -> None:
+        self._untried = {"P": set(prefill), "D": set(decode)}
+
+    def add(self, evidence: RequestEvidence) -> Fault | None:
+        self.requests += 1
+        self._moved += evidence.moved
+        self._failed_loads += bool(evidence.load_failure)
+        self._unpinned += evidence.holds_final_state is False and bool(evidence.recompute)
+        self._out_of_step += evidence.holds_final_state is not None
+        self._fell_back += evidence.hit_fell_back
+        outcome, made = statuses(evidence), comparisons(evidence)
+        if evidence.transfer:
+            self._unreached &= self._coverage.unreached(evidence.transfer.diff)
+        if evidence.replicas and evidence.transfer:
+            for untried, replica in zip(self._untried.values(), evidence.replicas, strict=False):
+                untried.discard(replica)
+        for name, status in outcome.items():
+            self._tallies[name][status] += name in self._made
+        for name, comparison in made.items():
+            tally, diff = self._tallies[name], comparison.diff
+            tally[comparison.rule] += 1
+            self._coarse |= dict.fromkeys(comparison.coarse)
+            tally["bytes_compared"] += diff.bytes_compared
+            tally["differing_bytes"] += sum(difference.bytes for difference in diff.differences)
+        if len(self._blind) < MAX_ROWS:
+            self._blind |= dict.fromkeys(blind_spots(evidence))
+
+        fault = first_fault(evidence)
+        if fault is not None:
+            code = fault.code
+            if code == "continuation-mismatch" and evidence.local_hit:
+                # D caches what it is given, so one bad transfer spoils every later hit on it.
+                code = self._tainted.get(evidence.prefix, code)
+            self._causes.setdefault(code, Cause(fault)).add(fault)
+            if fault.parts and len(self._tainted) < MAX_ROWS:
+                self._tainted.setdefault(evidence.prefix, code)
+        if len(self._rows) < MAX_ROWS * (2 if fault else 1):
+            self._rows.append(
+                {
+                    "request": evidence.number,
+                    "label": evidence.label,
+                    "prompt_tokens": evidence.prompt_tokens,
+                    "prefilled": evidence.prefilled,
+                    "local_hit": evidence.local_hit,
+                    "first_query": evidence.first_query,
+                    **({"replicas": list(evidence.replicas)} if evidence.replicas else {}),
+                    **outcome,
+                    "rules": {name: comparison.rule for name, comparison in made.items()},
+                    "logprob_error": evidence.logprob_error,
+                    "same_token": evidence.same_token,
+                    "finding": fault and fault.code,
+                }
+            )
+        return fault
+
+    def report(
+        self,
+        environment: dict[str, Any],
+        extra_evidence: dict[str, Any],
+        gaps: Sequence[Finding] = (),
+        notes: Sequence[Finding] = (),
+    ) -> Report:
+        causes, gaps = dict(self._causes), [*self._gaps, *gaps]
+        if self.refused and (refusal := causes.pop("load-failed", None)):
+            message = f"No load worked in this set-up. {refusal.first.evidence.load_failure}"
+            gaps.insert(0, warning("connector-refused", message))
+            if cause := refusal.first.evidence.refusal_cause:
+                gaps[0].where = {"cause": cause}
+        if self._blind:
+            first, *others = self._blind
+            gaps.append(warning("state-not-checked", f"Not checked in {first}."))
+            gaps[-1].details = others[:20]
+        elif self._unreached and self._moved:
+            message = f"No transfer held a whole block of {listed(sorted(self._unreached), 4)}."
+            gaps.append(warning("state-not-checked", message))
+            gaps[-1].hint = "Opaque attention is compared in whole blocks: send longer prompts."
+        compared_all = not self._out_of_step and all(g.code != "state-not-checked" for g in gaps)
+        compared_all &= all(note.code != "state-opaque" for note in self._notes)
+        draft_tokens = (environment.get("decode") or {}).get("draft_tokens")
+        decode = Side(vllm=environment.get("vllm"), draft_tokens=draft_tokens)
+        findings = [
+            cause.finding(
+                all_requests=self.requests,
+                failed_loads=self._failed_loads,
+                compared_all=compared_all,
+                decode=decode,
+            )
+            for cause in causes.values()
+        ]
+        if self._unpinned:
+            message = (
+                f"In {counted(self._unpinned, 'request')} D resumed before P's last token, so only "
+                "the recompute vouches for the recurrent state."
+            )
+            findings.append(warning("recurrent-state-recomputed-only", message))
+
+        limits = extra_evidence.get("tolerance", {}).items()
+        widest = [layer for layer, row in limits if row["limit"] >= CEILING]
+        if coarse := list(dict.fromkeys([*self._coarse, *widest])):
+            message = (
+                f"Healthy runs of {listed(coarse, 4)} differ so much, as with experts or fp8, that "
+                f"the tolerance catches only errors above {CEILING:.0%} of a head's largest value. "
+                "The transfer comparison is still byte for byte."
+            )
+            findings.append(warning("tolerance-at-ceiling", message))
+        if self._fell_back:
+            message = (
+                f"In {counted(self._fell_back, 'request')} D had the prompt's attention cached but "
+                "not its recurrent state, loaded nothing, and computed the prompt itself."
+            )
+            findings.append(warning("partial-hit-recomputed", message))
+
+        proven = self._tallies["transfer"]["pass"]
+        if proven and self.has_untried_replicas:
+            untried = [f"{r} of {side}" for side, rs in self._untried.items() for r in sorted(rs)]
+            message = f"No transfer went through these replicas: {listed(untried)}."
+            gaps.append(warning("replica-not-tried", message))
+            gaps[-1].hint = "Send more prompts: --requests N."
+        if not proven and not gaps and not causes:
+            gaps.append(
+                warning("nothing-compared", "No state was transferred, so nothing was proved.")
+            )
+            gaps[0].hint = "D loads nothing for a prompt of one token, or for a full prefix hit."
+        compared, differing = (
+            sum(tally[key] for tally in self._tallies.values())
+            for key in ("bytes_compared", "differing_bytes")
+        )
+        one_in = None if causes or not proven else rarest_fault_ruled_out(proven)
+        evidence = {
+            "requests": self.requests,
+            "requests_moved": self._moved,
+            "failed_loads": self._failed_loads,
+            "bytes_compared": compared,
+            "differing_bytes": differing,
+            "rules_out_one_in": one_in,
+            "comparisons": {name: self._counts(name) for name in COMPARISONS},
+            "layers": self._coverage.kinds,
+            **extra_evidence,
+            "by_request": self._rows,
+        }
+        moved_bytes = counted(self._tallies["transfer"]["bytes_compared"], "byte")
+        passed = f"State moved intact in {counted(proven, 'request')}: 0 of {moved_bytes} differ."
+        return conclude(
+            "verify-transfer",
+            environment=environment,
+            evidence=evidence,
+            checks=[self._check(name) for name in COMPARISONS],
+            findings=[*findings, *self._notes, *notes],
+            gaps=gaps,
+            passed=f"{passed} {ruling_out(one_in)}",
+        )
+
+    def _counts(self, name: str) -> dict[str, int]:
+        keys = ["pass", "fail", "not-applicable", "not-checked"]
+        if name != "moved":
+            keys += ["exact", "tolerance", "bytes_compared", "differing_bytes"]
+        return {key.replace("-", "_"): self._tallies[name][key] for key in keys}
+
+    def _check(self, name: str) -> Check:
+        check = tallied_check(name, self._tallies[name])
+        if name == "moved" and self.refused:
+            check.status = "not-checked"
+        return check
+
+
+def tallied_check(name: str, tally: Counter[str]) -> Check:
+    order: tuple[Status, ...] = ("fail", "not-checked", "pass", "not-applicable")
+    status = next((status for status in order if tally[status]), order[1])
+    words = {"pass": "passed", "fail": "failed"}
+    counts = [f"{tally[s]:,} {words.get(s, s.replace('-', ' '))}" for s in order if tally[s]]
+    rules = {"exact": "byte for byte", "tolerance": "by tolerance"}
+    judged = [f"{tally[rule]:,} {text}" for rule, text in rules.items() if tally[rule]]
+    summary = ", ".join(counts) or "no request"
+    if judged:
+        summary += f"; judged {', '.join(judged)}"
+    return Check(name=name, status=status, summary=summary)
+
+
+def outcome_of(evidence: RequestEvidence, fault: Fault | None) -> str:
+    return fault.code if fault else "ok" if evidence.moved else "ok, nothing to move"
+
+
+def ruling_out(one_in: int | None, where: str = "") -> str:
+    if one_in and one_in > 1:
+        return f"That rules out a fault in 1 request of {one_in:,}{where}, at 95% confidence."
+    return "That is too few requests to rule out a fault that comes and goes."
+
+
+def rarest_fault_ruled_out(clean_requests: int) -> int:
+    """The largest N for which a fault in 1 request of N would very likely have shown."""
+    return math.floor(1 / (1 - (1 - _CONFIDENCE) ** (1 / clean_requests)))

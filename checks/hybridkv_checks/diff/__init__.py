@@ -1,0 +1,1 @@
+"""`diff`: compares two saved captures."""

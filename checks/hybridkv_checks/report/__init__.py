@@ -1,0 +1,1 @@
+"""The report that every check ends in: its records, its files and its comparison with another."""

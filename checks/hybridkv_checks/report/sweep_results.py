@@ -1,0 +1,105 @@
+"""What a sweep's report says of each row, under `evidence.rows`. Scores are shares of 1."""
+
+from typing import Literal
+
+import msgspec
+
+from hybridkv_checks.report.records import Status
+
+Interval = tuple[float, float]
+Confirmation = Literal["confirmed", "unconfirmed", "fail"]
+Ending = Literal["finished", "stopped", "skipped", "error", "unfinished"]
+"""`stopped` is a row that its first fault ended, and `unfinished` one that time ran out on."""
+
+
+class Transfer(msgspec.Struct, kw_only=True):
+    status: Status
+    requests: int
+    eligible: int
+    moved: int
+    errors: int
+
+
+class State(msgspec.Struct, kw_only=True):
+    status: Status
+    requests: int
+    bytes_compared: int
+
+
+class Scores(msgspec.Struct, kw_only=True):
+    baseline: float
+    pair: float
+
+
+class Flip(msgspec.Struct, kw_only=True):
+    """A question that one arm got right and the other wrong. `question` counts from 0."""
+
+    question: int
+    lost: bool
+    text: str
+    target: str
+    baseline: str
+    pair: str
+
+
+class Accuracy(msgspec.Struct, kw_only=True):
+    status: Confirmation
+    questions: int
+    """Those that both arms answered."""
+    baseline: float
+    baseline_interval: Interval
+    pair: float
+    pair_interval: Interval
+    difference: float
+    """The pair's score less the baseline's."""
+    difference_interval: Interval
+    margin: float
+    lost: int
+    gained: int
+    p_value: float
+    p_adjusted: float
+    smallest_visible_drop: float | None
+    """None if the pair could have lost every answer without a significant drop."""
+    expected: float | None
+    band: float
+    by_filter: dict[str, Scores]
+    same_text: float
+    """The share of answers that are equal to the letter. Advice only."""
+    flips: list[Flip]
+
+
+class Drafts(msgspec.Struct, kw_only=True):
+    """The share of draft tokens that the model accepted."""
+
+    status: Confirmation
+    questions: int
+    baseline: float
+    pair: float
+    difference_interval: Interval
+
+
+class RowResult(msgspec.Struct, kw_only=True):
+    name: str
+    model: str
+    stands_in_for: str | None
+    prefill_tp: int
+    decode_tp: int
+    connector: str
+    prefill_flags: list[str]
+    decode_flags: list[str]
+    verdict: Literal["pass", "fail", "inconclusive", "skipped"]
+    ending: Ending
+    reason: str
+    """Why the row did not finish."""
+    questions: int
+    """How many it was to answer."""
+    answered: int
+    resumed: int = 0
+    """How many of those answers an earlier run left in the folder."""
+    baseline_cached: int
+    """How many of the baseline's answers came from the cache."""
+    seconds: float
+    transfer: Transfer | None = None
+    state: State | None = None
+    accuracy: Accuracy | None = None
+    drafts: Drafts | None = None

@@ -1,0 +1,155 @@
+"""What every form of a report says in the same words."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from hybridkv.roles import ENGINE_ROLES, role_of
+from hybridkv_checks.report.records import Check, Finding, Report
+from hybridkv_checks.wording import counted, listed
+
+# Controls act on a terminal, the direction marks reorder what follows them, and XML 1.0 has no
+# way to write the rest.
+_UNSEEN = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+def visible(text: str) -> str:
+    """With Python's escapes in place of control characters. Newlines and tabs stay."""
+    return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def setting(report: Report) -> str:
+    """The model, connector, device and vLLM version, as far as the command has them."""
+    given: dict[str, Any] = report.environment
+    words = []
+    if isinstance(given.get("a"), dict) and isinstance(given.get("b"), dict):
+        return f"A is {given['a'].get('path')}, and B is {given['b'].get('path')}"
+    if "matrix" in given:
+        words.append(f"matrix {given['matrix']}")
+    elif report.command == "selftest":
+        words.append("toy models")
+    elif "model" in given:
+        words.append(f"{given['model']}{' (random weights)' * bool(given.get('toy'))}")
+    words += filter(None, [_engines(given)])
+    if isinstance(connectors := given.get("connectors"), dict | list):
+        names = connectors.values() if isinstance(connectors, dict) else connectors
+        words.append(f"connectors {listed(name or 'none' for name in names) or 'none'}")
+    words += [f"{key} {given[key]}" for key in ("connector", "device") if given.get(key)]
+    if given.get("vllm"):
+        words.append(f"vLLM {given['vllm']}{' (untested)' * (given.get('vllm_tested') is False)}")
+    if given.get("planted"):
+        words.append(f"planted: {given['planted']}")
+    return ", ".join(words)
+
+
+def _engines(given: dict[str, Any]) -> str:
+    """For example "TP 1 to 2", or "3 prefill and 2 decode engines, TP 1/2 to 2"."""
+    named = given["engines"] if isinstance(given.get("engines"), dict) else given
+    prefill, decode = (
+        [e.get("tp") for n, e in named.items() if role_of(n) == role and isinstance(e, dict)]
+        for role in ENGINE_ROLES
+    )
+    words = []
+    if len(prefill) > 1 or len(decode) > 1:
+        attached = "attached " * bool(given.get("attached"))
+        words.append(f"{len(prefill)} prefill and {len(decode)} decode {attached}engines")
+    elif given.get("attached"):
+        words.append("attached engines")
+    if any(decode):
+        sizes = (
+            "/".join(dict.fromkeys(str(tp or "?") for tp in s)) for s in (prefill, decode) if s
+        )
+        words.append(f"{'' if prefill else 'one engine at '}TP {' to '.join(sizes)}")
+    return ", ".join(words)
+
+
+def caveats(report: Report) -> list[str]:
+    """What a sweep's verdict must not be read without."""
+    if report.command != "sweep":
+        return []
+    lines = []
+    if stand_ins := report.environment.get("stand_ins"):
+        pairs = listed((f"{toy} for {real}" for real, toy in stand_ins.items()), len(stand_ins))
+        lines.append(f"Toys with random weights stood in: {pairs}. The real ones did not run.")
+    elif report.environment.get("toy"):
+        lines.append("This sweep ran toys with random weights.")
+    rows = report.evidence.get("rows", [])
+    for part, name in (("accuracy", "Accuracy"), ("drafts", "Draft acceptance")):
+        if count := sum(_is_unconfirmed(row, part) for row in rows):
+            lines.append(
+                f"{name} is unconfirmed in {count} of {counted(len(rows), 'row')}: "
+                "a drop there has not been ruled out."
+            )
+    return lines
+
+
+def _is_unconfirmed(row: dict[str, Any], part: str) -> bool:
+    return (row.get(part) or {}).get("status") == "unconfirmed"
+
+
+def outcome(report: Report, check: Check) -> str:
+    """Its status, or `known` for a failure that `--against` excuses, or `unconfirmed`."""
+    if check.status == "fail":
+        return "known" if _is_excused(report, check) else "fail"
+    row_name, _, part = check.name.rpartition(": ")
+    rows = report.evidence.get("rows", []) if report.command == "sweep" else []
+    if any(row.get("name") == row_name and _is_unconfirmed(row, part) for row in rows):
+        return "unconfirmed"
+    return check.status
+
+
+def _is_excused(report: Report, check: Check) -> bool:
+    new = [f for f in report.findings if f.severity == "error" and f.standing != "known"]
+    # An error that names no check of its own may be the cause of any.
+    names = {f.where.get("check") or f.where.get("fault") for f in new}
+    return report.against is not None and names.isdisjoint({None, check.name})
+
+
+def label(finding: Finding) -> str:
+    """For example "error" or "known error"."""
+    return f"{finding.standing or ''} {finding.severity}".lstrip()
+
+
+def comparison(report: Report) -> str:
+    """How the run stands beside the earlier report, if there is one."""
+    if (against := report.against) is None:
+        return ""
+    standings = [f.standing for f in report.findings if f.severity != "note"]
+    counts = [f"{standings.count(standing)} {standing}" for standing in ("new", "known")]
+    counts.append(f"{len(against.fixed)} fixed")
+    if against.not_rechecked:
+        counts.append(f"{len(against.not_rechecked)} not rechecked")
+    version = f" (vLLM {against.vllm})" if against.vllm else ""
+    return f"Against {against.path or 'the earlier report'}{version}: {', '.join(counts)}."
+
+
+def gone(report: Report) -> list[tuple[str, Finding]]:
+    """The earlier report's findings that this run did not make, each with what became of it."""
+    if (against := report.against) is None:
+        return []
+    return [("fixed", f) for f in against.fixed] + [
+        ("not rechecked", f) for f in against.not_rechecked
+    ]
+
+
+def short_names(layers: Sequence[str]) -> str:
+    """model.layers.0.attn and model.layers.2.attn as model.layers.{0, 2}.attn."""
+    numbers: dict[tuple[str, str], list[str]] = {}
+    for layer in layers:
+        match = re.fullmatch(r"(.*?\.)(\d+)(\..*|)", layer)
+        head, number, tail = match.groups() if match else (layer, "", "")
+        numbers.setdefault((head, tail), []).append(number)
+    return ", ".join(
+        f"{head}{{{', '.join(found)}}}{tail}" if len(found) > 1 else f"{head}{found[0]}{tail}"
+        for (head, tail), found in numbers.items()
+    )
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}"
+
+
+def points(share: float) -> str:
+    return f"{round(share * 100, 1) + 0:+.1f}"

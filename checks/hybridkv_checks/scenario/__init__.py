@@ -1,0 +1,1 @@
+"""What the checks send, and the runs of those requests on engines."""

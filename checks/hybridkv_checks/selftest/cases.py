@@ -1,0 +1,31 @@
+"""How a fault is shown: the pair that it needs, and the check to run."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hybridkv.launch import Pair, PairConfig
+from hybridkv.launch.planning.engine import DRAFTS_FLAG
+from hybridkv_checks.report.records import Report
+
+
+@dataclass(frozen=True)
+class Trial:
+    fault: str
+    check: Callable[[Pair], Report]
+    """It is not told the fault. It must pass on the same pair while nothing is planted."""
+    outputs: Callable[[Pair], object]
+    """The greedy answers to a like workload, equal from run to run while nothing is planted."""
+
+
+@dataclass(frozen=True)
+class Bench:
+    """One launch. Its trials run in order, so one that leaves lasting damage comes last."""
+
+    config: PairConfig
+    trials: tuple[Trial, ...]
+
+
+def drafting(tokens: int) -> tuple[str, str]:
+    """vLLM's flag for MTP."""
+    return DRAFTS_FLAG, json.dumps({"method": "mtp", "num_speculative_tokens": tokens})

@@ -1,0 +1,72 @@
+"""The set-ups in which `scan-tables` is shown each table fault."""
+
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+from hybridkv.host.traits import trait_environment
+from hybridkv.launch import Pair, PairConfig
+from hybridkv_checks import scan_tables
+from hybridkv_checks.report.records import Report
+from hybridkv_checks.selftest.cases import Bench, Trial, drafting
+
+_REQUESTS = 32
+# A scan waits out the lease before it calls held blocks a leak.
+_SHORT_LEASE = ("--kv-transfer-config", '{"kv_connector_extra_config": {"lease_seconds": 5}}')
+
+_unclaimed_digests: WeakKeyDictionary[Pair, str | None] = WeakKeyDictionary()
+
+
+def _scan(pair: Pair) -> Report:
+    report = scan_tables(pair, requests=_REQUESTS)
+    _unclaimed_digests[pair] = report.evidence["outputs_digest"]
+    return report
+
+
+def _greedy_answers(pair: Pair) -> str | None:
+    """Those of the scan that has just run. It is not poisoned, so they are what a user sees."""
+    if pair not in _unclaimed_digests:
+        _scan(pair)
+    return _unclaimed_digests.pop(pair)
+
+
+def _bench(model: str, flags: Sequence[str], faults: str, kernel_block: int | None = None) -> Bench:
+    env = trait_environment(whole_tiles=True, kernel_block=kernel_block)
+    config = PairConfig(
+        model=model,
+        connector="bundled",
+        vllm_args=flags,
+        prefill_args=_SHORT_LEASE if "lease-leak" in faults else (),
+        prefill_env=env,
+        decode_env=env,
+    )
+    return Bench(config, tuple(Trial(name, _scan, _greedy_answers) for name in faults.split()))
+
+
+TABLE_BENCHES = (
+    _bench(
+        "toy:gemma3",
+        (),
+        "stale-window window-cutoff window-early-free foreign-pool-ids null-block-nan block-leak "
+        "lease-leak aborted-load-leak rows-out-of-order double-allocation",
+    ),
+    _bench(
+        "toy:nemotron-h",
+        ("--max-num-batched-tokens", "100"),
+        "kernel-block-size resume-column state-wrong-position stale-table-row hit-block-zeroed "
+        "slot-block-size",
+        kernel_block=16,
+    ),
+    # Apart from the others, since in bfloat16 greedy answers also change with the batch.
+    _bench(
+        "toy:nemotron-h",
+        ("--dtype", "bfloat16", "--mamba-ssm-cache-dtype", "float32"),
+        "leftover-nan",
+    ),
+    _bench("toy:qwen3.5", drafting(3), "placeholder-in-state accepted-count-lost no-lookahead"),
+)
+
+
+def setup_for(fault: str) -> PairConfig | None:
+    """The set-up in which a table fault is known to do something."""
+    benches = (b for b in TABLE_BENCHES if any(trial.fault == fault for trial in b.trials))
+    return next((bench.config for bench in benches), None)

@@ -1,0 +1,83 @@
+"""The set-ups in which `verify-transfer` is shown each transfer fault."""
+
+import random
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any
+
+from hybridkv.client.engine import Completion, EngineClient, RequestFailed
+from hybridkv.client.handoff import hand_over
+from hybridkv.faults.transfer import TRANSFER_FAULTS
+from hybridkv.launch import Pair, PairConfig
+from hybridkv_checks import verify_transfer
+from hybridkv_checks.report.records import Report
+from hybridkv_checks.scenario.workload import Workload, random_tokens
+from hybridkv_checks.selftest.cases import Bench, Trial, drafting
+
+_NEEDS_DRAFTS = "draft-layer-skipped"
+_NEED_PUSH = [fault.name for fault in TRANSFER_FAULTS if fault.connectors == ("bundled-push",)]
+_ANSWER_TOKENS = 16
+_LONE = Workload(lengths=(40, 150, 200))
+_CROWD = Workload(lengths=(300,) * 6, concurrency=6)
+
+
+def _trial(fault: str, workload: Workload) -> Trial:
+    def check(pair: Pair) -> Report:
+        return verify_transfer(pair, workload)
+
+    return Trial(fault, check, lambda pair: _greedy_answers(pair, workload))
+
+
+def _greedy_answers(pair: Pair, workload: Workload) -> list[list[int] | None]:
+    """What a user would see, with None for an HTTP error."""
+    rng = random.Random(workload.seed)
+    prompts = [random_tokens(rng, n, pair.plan.vocab_size or 0) for n in workload.lengths]
+
+    def answer(tokens: list[int]) -> list[int] | None:
+        fields = dict.fromkeys(("cache_salt", "request_id"), secrets.token_hex(8))
+
+        def decode_leg(ticket: dict[str, Any] | None) -> Completion:
+            return decode.complete(tokens, _ANSWER_TOKENS, kv_transfer_params=ticket, **fields)
+
+        try:
+            return hand_over(prefill, tokens, fields, decode_leg).token_ids
+        except RequestFailed:
+            return None
+
+    with (
+        closing(EngineClient(pair, "prefill")) as prefill,
+        closing(EngineClient(pair, "decode")) as decode,
+        ThreadPoolExecutor(workload.concurrency) as pool,
+    ):
+        return list(pool.map(answer, prompts))
+
+
+_UNEQUAL = Bench(
+    PairConfig(
+        model="toy:falcon-h1",
+        connector="bundled",
+        decode_tp=2,
+        vllm_args=("--max-model-len", "512"),
+        # The crowd overfills P's pool, and a lease that nobody takes up must not clog it for long.
+        prefill_args=(
+            *("--num-gpu-blocks-override", "24"),
+            *("--kv-transfer-config", '{"kv_connector_extra_config": {"lease_seconds": 2}}'),
+        ),
+        decode_args=("--block-size", "128"),
+    ),
+    tuple(
+        _trial(fault.name, _CROWD if fault.name == "lease-expired-early" else _LONE)
+        for fault in TRANSFER_FAULTS
+        if fault.name != _NEEDS_DRAFTS and fault.name not in _NEED_PUSH
+    ),
+)
+_DRAFTING = Bench(
+    PairConfig(model="toy:qwen3.5", connector="bundled", vllm_args=drafting(1)),
+    (_trial(_NEEDS_DRAFTS, _LONE),),
+)
+_PUSHING = Bench(
+    PairConfig(connector="bundled-push", prefill_args=("--max-num-batched-tokens", "64")),
+    tuple(_trial(fault, _LONE) for fault in _NEED_PUSH),
+)
+TRANSFER_BENCHES = (_UNEQUAL, _DRAFTING, _PUSHING)

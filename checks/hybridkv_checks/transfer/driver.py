@@ -1,0 +1,129 @@
+"""What the ways of sending a workload have in common. Pure: it needs no engine."""
+
+import itertools
+import random
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from hybridkv.client.engine import EngineClient, RequestFailed
+from hybridkv.errors import UsageError
+from hybridkv_checks.report.records import Finding, Report
+from hybridkv_checks.scenario.prompts import Prompt
+from hybridkv_checks.scenario.workload import (
+    Case,
+    Edges,
+    Workload,
+    check_length,
+    check_tokens,
+    edge_cases,
+    random_tokens,
+)
+from hybridkv_checks.wording import counted, listed
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_PROGRESS_SECONDS = 5.0
+_PROGRESS_REQUESTS = 40
+
+
+class Route(NamedTuple):
+    """A prefill and a decode engine, by name. Both are "" where only the router knows."""
+
+    prefill: str
+    decode: str
+    via_router: bool = False
+
+    def __str__(self) -> str:
+        ends = f"{self.prefill} to {self.decode}" if self.prefill else "any route"
+        return ends + " through the router" * self.via_router
+
+
+class Trip:
+    """The settings of one run, and the numbering of its requests over all routes."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        save_to: Path | None,
+        memory_budget: int,
+        progress: Callable[[str], None],
+    ) -> None:
+        self.workload, self.save_to, self.memory_budget = workload, save_to, memory_budget
+        self.numbers = itertools.count(1)
+        self.names_routes = False
+        self._progress, self._last_progress = progress, 0.0
+
+    def tell(self, route: Route, number: int, tokens: int, label: str, outcome: str) -> None:
+        now = time.monotonic()
+        if number <= _PROGRESS_REQUESTS or now > self._last_progress + _PROGRESS_SECONDS:
+            self._last_progress = now
+            way = f", {route}" * self.names_routes
+            self._progress(f"request {number}{way}: {counted(tokens, 'token')}, {label}: {outcome}")
+
+    def together(self, send: Callable[[T], R], batch: Iterable[T]) -> list[R]:
+        pool = ThreadPoolExecutor(self.workload.concurrency)
+        try:
+            return list(pool.map(send, batch))
+        finally:
+            # Waiting would hold up Ctrl-C until the engines had answered.
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+class Course(ABC):
+    """One way of sending the workload. Its reports can be had at any time."""
+
+    def __init__(self, trip: Trip) -> None:
+        self.trip = trip
+        self.gaps: list[Finding] = []
+        self.notes: list[Finding] = []
+
+    @property
+    @abstractmethod
+    def failed(self) -> bool: ...
+
+    @abstractmethod
+    def rounds(self) -> Generator[None, None, None]:
+        """Yields whenever nothing is in flight or held, so that other routes get their turn."""
+
+    @abstractmethod
+    def reports(self, environment: dict[str, Any]) -> dict[Route, Report]: ...
+
+    def laps(
+        self, edges: Edges, given: Sequence[Case], *, endless: bool = False
+    ) -> Iterator[tuple[list[Case], str]]:
+        """Each lap's prompts, and a salt: they can hit each other's cache, and nobody else's."""
+        workload = self.trip.workload
+        for length in workload.lengths:
+            check_length("--lengths", length, edges.max_model_len)
+        rng = random.Random(workload.seed)
+        for lap in itertools.count() if endless or workload.repeats else [0]:
+            cases = [
+                Case("random tokens", random_tokens(rng, length, edges.vocab_size))
+                for length in workload.lengths
+            ] + [*given]
+            if not cases:
+                cases, too_long = edge_cases(edges, rng)
+                if too_long and lap == 0:
+                    message = f"The context is too short to try {listed(too_long)}."
+                    note = Finding(code="edge-not-tried", severity="note", message=message)
+                    self.notes.append(note)
+                if not cases:
+                    return
+            yield cases, secrets.token_hex(8)
+
+
+def encode(prompt: Prompt, engine: EngineClient, limit: int, vocab_size: int | None) -> Case:
+    try:
+        tokens = prompt.token_ids or engine.tokenize(prompt.content)
+    except RequestFailed as failure:
+        if failure.status not in (400, 422):
+            raise
+        raise UsageError(f"{prompt.label} cannot be tokenized. {failure.message}") from None
+    check_tokens(prompt.label, tokens, limit, vocab_size)
+    return Case(prompt.label, tokens)

@@ -1,0 +1,1 @@
+"""Talks to engines, launched or attached: requests, the two legs of a transfer, and the probe."""

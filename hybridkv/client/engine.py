@@ -1,0 +1,204 @@
+"""Requests to an engine or a router, with no retries: a retry would hide a failed transfer."""
+
+import json
+import ssl
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from hybridkv.client import logs
+from hybridkv.client.deployment import Deployment, Endpoint
+from hybridkv.errors import EngineError, UsageError
+from hybridkv.roles import ENGINE_ROLES
+
+DEFAULT_REQUEST_TIMEOUT = 600.0
+_DEATH_NOTICE_SECONDS = 2.0
+_POLL_SECONDS = 0.2
+_MAX_IN_FLIGHT = 4096
+_REPLICA_HEADER = "X-data-parallel-rank"
+# What vllm-router sends with the first leg of a request.
+_ASK_FOR_STATE = {
+    "do_remote_decode": True,
+    "do_remote_prefill": False,
+    "remote_engine_id": None,
+    "remote_block_ids": None,
+    "remote_host": None,
+    "remote_port": None,
+}
+
+
+class RequestFailed(EngineError):
+    """The engine lives, but answered with an error or not in time."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Completion:
+    token_ids: list[int]
+    first_logprobs: dict[str, float]
+    kv_transfer_params: dict[str, Any] | None
+    last_logprobs: dict[str, float]
+    cached_tokens: int | None
+    """Those of the prompt that the engine did not compute, if it was started to say so."""
+
+
+class EngineClient:
+    """Safe to share between threads. With a `replica`, it asks that data-parallel rank alone."""
+
+    def __init__(
+        self,
+        pair: Deployment,
+        name: str,
+        timeout: float = DEFAULT_REQUEST_TIMEOUT,
+        *,
+        replica: int | None = None,
+    ) -> None:
+        if name not in pair.endpoints:
+            raise UsageError(f"This pair has no {name}, only: {', '.join(pair.endpoints)}.")
+        self.name, self.endpoint, self.replica = name, pair.endpoints[name], replica
+        self._pair = pair
+        self._timeout = timeout
+        self._senders = ThreadPoolExecutor(_MAX_IN_FLIGHT)
+        self._title = self.endpoint.title
+        self._http = http_client(self.endpoint, timeout)
+        if replica is not None:
+            self._http.headers[_REPLICA_HEADER] = str(replica)
+
+    def close(self) -> None:
+        self._senders.shutdown(wait=False)
+        self._http.close()
+
+    def tokenize(self, prompt: str | Sequence[Any]) -> list[int]:
+        """Text, or chat messages, as the engine's own endpoints would encode them."""
+        body = {"prompt" if isinstance(prompt, str) else "messages": prompt}
+        with self._understanding():
+            return list(self._post_json("/tokenize", body)["tokens"])
+
+    def complete(self, tokens: Sequence[int], max_tokens: int = 1, **fields: Any) -> Completion:
+        """A greedy completion of exactly `max_tokens`. `fields` go into the request's body."""
+        body = {
+            "prompt": list(tokens),
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+            **fields,
+        }
+        with self._understanding():
+            reply = self._post_json("/v1/completions", body)
+            choice = reply["choices"][0]
+            logprobs = (choice.get("logprobs") or {}).get("top_logprobs") or [{}]
+            return Completion(
+                token_ids=choice.get("token_ids") or [],
+                first_logprobs=logprobs[0],
+                kv_transfer_params=reply.get("kv_transfer_params"),
+                last_logprobs=logprobs[-1],
+                cached_tokens=cached_tokens(reply),
+            )
+
+    def prefill(self, tokens: Sequence[int], **fields: Any) -> dict[str, Any] | None:
+        """Has the engine compute a prompt and hold its state. Returns what D needs to fetch it."""
+        asked = {**_ASK_FOR_STATE, **fields.pop("kv_transfer_params", {})}
+        return self.complete(tokens, kv_transfer_params=asked, **fields).kv_transfer_params
+
+    def load_refusal(self, request_id: str) -> str | None:
+        """The reason that the engine's log gives for a failed load. A reply never carries it."""
+        return logs.load_refusal(self.endpoint.log, request_id) if self.endpoint.log else None
+
+    def get(self, path: str) -> bytes:
+        return self._request(self._http.get, path)
+
+    def post(self, path: str, body: bytes, headers: Mapping[str, str] | None = None) -> bytes:
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        return self._request(self._http.post, path, content=body, headers=headers)
+
+    def _request(self, send: Callable[..., httpx.Response], path: str, **request: Any) -> bytes:
+        try:
+            response = self._watching_the_pair(send, path, **request)
+        except httpx.TimeoutException:
+            message = f"The {self._title} gave no answer in {self._timeout:g} s."
+            raise RequestFailed(message) from None
+        except httpx.TransportError as error:
+            self._raise_if_dying()
+            raise EngineError(f"Lost the {self._title}: {error}") from None
+        if response.is_success:
+            return response.content
+        reason = _reason(response)
+        if response.is_server_error:
+            if self.endpoint.log and self._is_unhealthy():
+                self._raise_if_dying()
+            reason = self._pair.root_cause(self.name) or reason
+        message = f"The {self._title} answered HTTP {response.status_code}: {reason}"
+        raise RequestFailed(message, response.status_code)
+
+    @contextmanager
+    def _understanding(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise EngineError(f"The {self._title} did not reply as vLLM does: {error!r}.") from None
+
+    def _post_json(self, path: str, body: dict[str, Any]) -> Any:
+        body = {"model": self._pair.served_model_name, **body}
+        return json.loads(self.post(path, json.dumps(body).encode()))
+
+    def _watching_the_pair(
+        self, send: Callable[..., httpx.Response], path: str, **request: Any
+    ) -> httpx.Response:
+        """A dead server's socket stays open in its children, so a request to it would just hang."""
+        response = self._senders.submit(send, path, **request)
+        while not wait([response], _POLL_SECONDS).done:
+            self._pair.raise_if_dead()
+        return response.result()
+
+    def _is_unhealthy(self) -> bool:
+        """A router's own health says little of the engines behind it, so they are asked."""
+        names = [self.name] if self.endpoint.role in ENGINE_ROLES else self._pair.names()
+        urls = (f"{self._pair.endpoints[name].url}/health" for name in names)
+        try:
+            return not all(self._watching_the_pair(self._http.get, url).is_success for url in urls)
+        except httpx.TransportError:
+            return True
+
+    def _raise_if_dying(self) -> None:
+        """An engine fails its requests a moment before its processes are seen to end."""
+        deadline = time.monotonic() + _DEATH_NOTICE_SECONDS
+        while self.endpoint.log and time.monotonic() < deadline:
+            self._pair.raise_if_dead()
+            time.sleep(_POLL_SECONDS)
+
+
+def cached_tokens(reply: Mapping[str, Any]) -> int | None:
+    details = (reply.get("usage") or {}).get("prompt_tokens_details") or {}
+    return details.get("cached_tokens")
+
+
+def http_client(endpoint: Endpoint, timeout: float) -> httpx.Client:
+    is_tls = endpoint.url.startswith("https:")
+    return httpx.Client(
+        base_url=endpoint.url,
+        headers={"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {},
+        # Loading the system's certificates takes longer than a request does.
+        verify=is_tls and ssl.create_default_context(cafile=endpoint.ca_file),
+        timeout=timeout,
+        # The server closes an idle connection after 5 s, and a request may race with that.
+        limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
+        # A proxy would see the probe's token.
+        trust_env=False,
+    )
+
+
+def _reason(response: httpx.Response) -> str:
+    try:
+        return str(response.json()["error"]["message"])
+    except (ValueError, KeyError, TypeError):
+        return response.text[:500]

@@ -1,0 +1,39 @@
+"""The sampler as seen from outside the engine."""
+
+from typing import Any
+
+import msgspec
+
+from hybridkv.client.engine import EngineClient
+from hybridkv.probe.protocol import MAX_CALL_BYTES, TOKEN_HEADER, read_answers
+from hybridkv.probe.samples.calls import SAMPLES_ROUTE, Job, News, Poll, SampleCall, Stop
+
+_RELEASES_PER_CALL = 8192
+
+
+class SampleProbe:
+    """`jobs` and `release` wait for the next `poll`."""
+
+    def __init__(self, engine: EngineClient, token: str, order: Poll) -> None:
+        self.engine, self.order, self._token = engine, order, token
+        self.jobs: list[Job] = []
+        self.release: list[str] = []
+
+    def poll(self) -> list[News]:
+        """By data-parallel replica. What does not fit into one call waits for another."""
+        jobs: list[Job] = []
+        size = 0
+        while self.jobs and size < MAX_CALL_BYTES // 2:
+            jobs.append(self.jobs.pop(0))
+            size += len(msgspec.json.encode(jobs[-1]))
+        release, self.release = self.release[:_RELEASES_PER_CALL], self.release[_RELEASES_PER_CALL:]
+        return self._call(msgspec.structs.replace(self.order, jobs=jobs, release=release), News)
+
+    def stop(self) -> None:
+        """Ends the sampling, and frees all that the engine holds for it."""
+        self._call(Stop(self.order.key), None)
+
+    def _call(self, call: SampleCall, answer_type: Any) -> list[Any]:
+        body, headers = msgspec.json.encode(call), {TOKEN_HEADER: self._token}
+        response = self.engine.post(SAMPLES_ROUTE, body, headers)
+        return read_answers(response, answer_type, self.engine.name)

@@ -1,0 +1,41 @@
+"""The table probe as seen from outside the engine. Each answer is a list, by data-parallel rank."""
+
+from typing import Any
+
+import msgspec
+
+from hybridkv.client.engine import EngineClient
+from hybridkv.probe.protocol import TOKEN_HEADER, read_answers
+from hybridkv.probe.tables.calls import TABLES_ROUTE, GetLayout, News, Read, Start, Stop, TableCall
+from hybridkv.probe.tables.records import Layout
+
+
+class TableProbe:
+    def __init__(self, engine: EngineClient, token: str) -> None:
+        self._engine = engine
+        self._token = token
+        self._guest_mark: str | None = None
+        self.layouts: list[Layout] = self._call(GetLayout(), Layout)
+
+    def start(
+        self,
+        pool_blocks: int | None,
+        *,
+        poison: bool,
+        abort_mark: str | None = None,
+        guest_mark: str | None = None,
+    ) -> list[int]:
+        """Returns the number of blocks in play."""
+        self._guest_mark = guest_mark
+        return self._call(Start(pool_blocks, poison, abort_mark, guest_mark), int)
+
+    def read(self, *, idle_batch: bool = False) -> list[News]:
+        return self._call(Read(idle_batch, self._guest_mark), News)
+
+    def stop(self) -> list[News]:
+        return self._call(Stop(self._guest_mark), News)
+
+    def _call(self, call: TableCall, answer_type: Any) -> list[Any]:
+        body, headers = msgspec.json.encode(call), {TOKEN_HEADER: self._token}
+        response = self._engine.post(TABLES_ROUTE, body, headers)
+        return read_answers(response, answer_type, self._engine.name)

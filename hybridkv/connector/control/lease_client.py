@@ -1,0 +1,113 @@
+"""D's holds on P's leases: taken on arrival, renewed while the request waits, then released."""
+
+import functools
+import ipaddress
+import secrets
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from hybridkv.connector.control import wire
+from hybridkv.connector.control.channel import Client
+from hybridkv.connector.control.executor import Lanes, logger
+from hybridkv.connector.control.ticket import Ticket
+from hybridkv.connector.failures import Cause, LoadFailure
+
+_RENEWALS_PER_LEASE = 4
+_IDLE_SECONDS = 60.0
+
+
+@dataclass(eq=False)
+class Hold:
+    """Written by a lane and read by the scheduler. Undecided until `granted` or `failure`."""
+
+    ticket: Ticket
+    # Our own name for the reader: siblings and other engines may use any request id.
+    reader: str = field(default_factory=lambda: secrets.token_hex(8))
+    granted: bool = False
+    failure: LoadFailure | None = None
+    released: bool = False
+    interval: float = 0.0
+
+
+class Claims:
+    """No method blocks. Messages to one peer keep their order."""
+
+    def __init__(self, timeout: float, networks: Sequence[str] = ()) -> None:
+        self._networks = [ipaddress.ip_network(network) for network in networks]
+        self._client = Client(timeout)
+        self._lanes = Lanes("hybridkv-claim")
+        self._changed = threading.Condition()
+        self._renew_at: dict[Hold, float] = {}
+        self._wake_at = 0.0
+        self._closed = False
+        # On a thread of its own, as a paused engine takes no steps and a step can be long.
+        threading.Thread(target=self._keep_renewing, name="hybridkv-renew", daemon=True).start()
+
+    def take(self, ticket: Ticket) -> Hold:
+        self._check_host(ticket.remote_host)
+        hold = Hold(ticket)
+        self._lanes.submit(ticket.address, functools.partial(self._claim, hold))
+        return hold
+
+    def _check_host(self, host: str) -> None:
+        try:
+            known = any(ipaddress.ip_address(host) in network for network in self._networks)
+        except ValueError:
+            known = False
+        if self._networks and not known:
+            raise LoadFailure(Cause.BAD_PARAMS, f"remote_host {host} is not in prefill_networks")
+
+    def _keep_renewing(self) -> None:
+        with self._changed:
+            while not self._closed:
+                now = time.monotonic()
+                for hold in [hold for hold, due in self._renew_at.items() if due <= now]:
+                    del self._renew_at[hold]
+                    self._lanes.submit(hold.ticket.address, functools.partial(self._claim, hold))
+                self._wake_at = min(self._renew_at.values(), default=now + _IDLE_SECONDS)
+                self._changed.wait(self._wake_at - now)
+
+    def release(self, hold: Hold) -> None:
+        with self._changed:
+            hold.released = True
+            self._renew_at.pop(hold, None)
+        self._lanes.submit(hold.ticket.address, functools.partial(self._release, hold))
+
+    def _claim(self, hold: Hold) -> None:
+        ticket = hold.ticket
+        claim = wire.Claim(ticket.remote_engine_id, ticket.remote_lease, hold.reader)
+        try:
+            grant = self._client.call(ticket.address, claim, wire.Grant)
+            ticket.check(grant)
+            hold.interval = grant.seconds / _RENEWALS_PER_LEASE
+            hold.granted = True
+        except LoadFailure as failure:
+            # A renewal that went unanswered is not the end: the next may be in time.
+            if not hold.granted or failure.cause not in (Cause.TIMEOUT, Cause.UNREACHABLE):
+                hold.failure = failure.with_traceback(None)
+                return
+        except Exception as error:
+            hold.failure = LoadFailure(Cause.INTERNAL, repr(error))
+            raise
+        with self._changed:
+            if not hold.released:
+                due = self._renew_at[hold] = time.monotonic() + hold.interval
+                if due < self._wake_at:
+                    self._changed.notify()
+
+    def _release(self, hold: Hold) -> None:
+        ticket = hold.ticket
+        release = wire.Release(ticket.remote_engine_id, ticket.remote_lease, hold.reader)
+        try:
+            self._client.call(ticket.address, release, wire.Done)
+        except LoadFailure as failure:
+            logger.debug("A lease is left to expire, as its release failed: %s", failure)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._lanes.close()
+        self._client.close()

@@ -1,0 +1,1 @@
+"""Where state lies in each engine, and the plan and digests that follow from that."""

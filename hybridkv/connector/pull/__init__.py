@@ -1,0 +1,1 @@
+"""Pull mode: P holds finished state, and D reads it. Push mode builds on these classes."""

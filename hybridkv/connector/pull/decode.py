@@ -1,0 +1,237 @@
+"""The scheduler's half on D: decide what each request loads, and answer for it until it ends."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from hybridkv.connector.control.executor import logger
+from hybridkv.connector.control.lease_client import Claims, Hold
+from hybridkv.connector.control.metadata import LoadOrder, LoadReport, Orders
+from hybridkv.connector.control.prompts import identity_of
+from hybridkv.connector.control.ticket import check_identity, from_params
+from hybridkv.connector.failures import SIBLING_CAUSES, Cause, LoadFailure
+from hybridkv.connector.layout.addresses import Group, live_table
+from hybridkv.connector.tally import Tally
+
+if TYPE_CHECKING:
+    from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+    from vllm.v1.request import Request
+
+
+@dataclass
+class Decode:
+    # Where the state to load ends.
+    end: int
+    hold: Hold | None = None
+    failure: LoadFailure | None = None
+    # vLLM's blocks that the load writes to.
+    targets: list[Any] = field(default_factory=list)
+    reports: list[LoadReport] = field(default_factory=list)
+
+    def end_at(self, num_tokens: int) -> None:
+        """P's count of tokens may fall short of ours, but not exceed it."""
+        if num_tokens > self.end:
+            self.failure = LoadFailure(
+                Cause.INCOMPATIBLE,
+                f"remote_num_tokens is {num_tokens}, but D must compute all "
+                f"after token {self.end} itself",
+            )
+        elif num_tokens:
+            self.end = num_tokens
+
+    @property
+    def may_be_a_sibling(self) -> bool:
+        """Whether healthy requests that share their parameters can fail as this one has."""
+        if self.failure is None or self.hold is None:
+            return False
+        # P answers a list of prompts after the last one, when the first one's lease may be over.
+        came_too_late = self.failure.cause is Cause.LEASE_EXPIRED and not self.hold.granted
+        return came_too_late or self.failure.cause in SIBLING_CAUSES
+
+
+@dataclass
+class _Quarantine:
+    # One entry for each reference taken.
+    blocks: list[Any] = field(default_factory=list)
+    ranks: int = 0
+
+
+class DecodeSide:
+    def __init__(
+        self,
+        claims: Claims,
+        groups: Sequence[Group],
+        manager: "KVCacheManager",
+        tally: Tally,
+        *,
+        own_tokens: int,
+        hit_unit: int,
+        recompute: bool,
+    ) -> None:
+        """`own_tokens` is how many of a prompt's last tokens this engine must compute itself.
+
+        `hit_unit` is the finest step of a prefix hit.
+        """
+        self.claims = claims
+        self._groups = groups
+        self._manager = manager
+        self._tally = tally
+        self._own_tokens = own_tokens
+        self._recompute = recompute
+        self._hit_unit = hit_unit
+        self._hit_block = math.lcm(*(group.block_size for group in groups))
+        # A request waits until it has blocks, and then loads or is forgotten. So one that is
+        # preempted, or whose load failed, computes its prompt here.
+        self.waiting: dict[str, Decode] = {}
+        self._loading: dict[str, Decode] = {}
+        self.quarantined: dict[str, _Quarantine] = {}
+        # A window that lagged behind the hit would not be loaded.
+        self._state_completes_hits = (
+            manager.enable_caching
+            and any(group.recurrent for group in groups)
+            and all(group.reach is None for group in groups)
+        )
+        self._need_common_hit: set[str] = set()
+        self._loads: list[LoadOrder] = []
+        self._refusals: list[str] = []
+
+    def add(self, request: "Request") -> None:
+        decode = Decode(end=request.num_prompt_tokens - self._own_tokens)
+        try:
+            # Even a request that will not read takes a hold, as it is the one to release P.
+            self._take_hold(request, decode)
+            if decode.hold is None:
+                return
+        except LoadFailure as failure:
+            decode.failure = failure.with_traceback(None)
+        self._never_offload_cut_blocks(request, decode.end)
+        self.waiting[request.request_id] = decode
+
+    def _never_offload_cut_blocks(self, request: "Request", end: int) -> None:
+        """An offloader in the same MultiConnector would store a window's first block as whole.
+
+        It reads this parameter when it first sees the request, so it must be listed after us.
+        """
+        windows = [group for group in self._groups if not group.recurrent]
+        if any(group.live_tokens(0, end).start for group in windows):
+            request.kv_transfer_params["max_offload_tokens"] = 0
+
+    def _take_hold(self, request: "Request", decode: Decode) -> None:
+        if ticket := from_params(request.kv_transfer_params):
+            decode.hold = self.claims.take(ticket)
+            check_identity(ticket.remote_identity, identity_of(request))
+            decode.end_at(ticket.remote_num_tokens)
+
+    @property
+    def accepts_attention_hits(self) -> bool:
+        """Whether a prefix hit may be in attention alone, the load bringing the recurrent state."""
+        return self._state_completes_hits and not self._need_common_hit
+
+    def tokens_to_load(self, request: "Request", held: int) -> int | None:
+        """None: ask again in the next step."""
+        decode = self.waiting.get(request.request_id)
+        if decode is None or request.skip_reading_external_kv:
+            return 0
+        # Read once, as a lane sets it. A pushed request learns its length only with the grant.
+        granted = decode.hold is not None and decode.hold.granted
+        if granted and decode.hold and decode.failure is None:
+            decode.end_at(decode.hold.ticket.remote_num_tokens)
+        if self.accepts_attention_hits and self._may_cover(held, decode.end):
+            # Such a hit may lack its recurrent state, and vLLM has no load of zero tokens: it
+            # would compute the prompt here. Have it look again, for a hit that all groups share.
+            self._need_common_hit.add(request.request_id)
+            return None
+        if held >= decode.end:
+            return 0
+        if decode.failure is None and decode.hold is not None:
+            decode.failure = decode.hold.failure
+            if decode.failure is None and not granted:
+                return None
+        if decode.failure and (self._recompute or decode.may_be_a_sibling):
+            return 0
+        # To fail a request takes a load, so one that is bound to fail asks for its tokens too.
+        return decode.end - held
+
+    def _may_cover(self, held: int, end: int) -> bool:
+        """vLLM rounds the hit that it tells us down to a block, though hits can be finer."""
+        return held >= end or (end - held < self._hit_block and end % self._hit_unit == 0)
+
+    def allocated(self, request: "Request", blocks: "KVCacheBlocks", num_tokens: int) -> None:
+        request_id = request.request_id
+        decode = self._stop_waiting(request_id)
+        if decode is None:
+            return
+        if not num_tokens:
+            self._conclude(request_id, decode)
+            return
+        self._loading[request_id] = decode
+        if decode.failure or decode.hold is None:
+            self._refusals.append(request_id)
+            return
+        held = decode.end - num_tokens
+        for group, row in zip(self._groups, blocks.blocks, strict=True):
+            columns = group.live_columns(held, decode.end)
+            decode.targets += row[columns.start : columns.stop]
+        self._never_cache_cut_blocks(request_id, held, decode.end)
+        table = live_table(self._groups, blocks.get_block_ids(), held, decode.end)
+        self._loads.append(LoadOrder(request_id, decode.hold.ticket, held, table))
+
+    def _stop_waiting(self, request_id: str) -> Decode | None:
+        self._need_common_hit.discard(request_id)
+        return self.waiting.pop(request_id, None)
+
+    def _never_cache_cut_blocks(self, request_id: str, held: int, end: int) -> None:
+        """Keep a window's first block out of the prefix cache if the load fills only its end.
+
+        vLLM would cache it as whole, and a later hit a few tokens short of `end` would attend to
+        its zeros. A manager caches only the blocks past its count of cached ones.
+        """
+        managers = self._manager.coordinator.single_type_managers
+        for group, manager in zip(self._groups, managers, strict=True):
+            whole, cut = divmod(group.live_tokens(held, end).start, group.block_size)
+            if cut and not group.recurrent:
+                counts = manager.num_cached_block
+                counts[request_id] = max(counts.get(request_id, 0), whole + 1)
+
+    def finish(self, request_id: str) -> None:
+        """An aborted load is not ended here: its blocks and its hold wait for the workers."""
+        if (decode := self._stop_waiting(request_id)) and decode.hold:
+            self.claims.release(decode.hold)
+
+    def step(self, orders: Orders) -> None:
+        orders.loads, self._loads = self._loads, []
+        orders.refusals, self._refusals = self._refusals, []
+
+    def update(
+        self, reports: Iterable[LoadReport], settled: Iterable[str], finished: Iterable[str]
+    ) -> None:
+        """Runs before vLLM frees the blocks of the `finished` loads that failed."""
+        pool = self._manager.block_pool
+        for report in reports:
+            decode = self._loading[report.request_id]
+            decode.reports.append(report)
+            decode.failure = decode.failure or report.failure
+            if report.unsettled:
+                # The request can now fail, while our reference keeps its blocks from reuse.
+                quarantine = self.quarantined.setdefault(report.request_id, _Quarantine())
+                pool.touch(decode.targets)
+                quarantine.blocks += decode.targets
+                quarantine.ranks += 1
+        for request_id in settled:
+            self.quarantined[request_id].ranks -= 1
+            if not self.quarantined[request_id].ranks:
+                pool.free_blocks(self.quarantined.pop(request_id).blocks)
+        for request_id in finished:
+            if request_id in self._loading:
+                self._conclude(request_id, self._loading.pop(request_id))
+
+    def _conclude(self, request_id: str, decode: Decode) -> None:
+        if decode.hold:
+            self.claims.release(decode.hold)
+        if failure := decode.failure:
+            self._tally.failed(failure.cause)
+            log = logger.info if failure.cause is Cause.LEASE_SPENT else logger.warning
+            log("HybridKVConnector refused the state of request %s (%s)", request_id, failure)
+        elif decode.reports:
+            self._tally.loaded(decode.reports)

@@ -1,0 +1,219 @@
+"""One rank of D: read the state, then check it. All that can block runs off the model's thread."""
+
+import contextlib
+import functools
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hybridkv.connector.control import wire
+from hybridkv.connector.control.channel import Client
+from hybridkv.connector.control.executor import Lanes, logger
+from hybridkv.connector.control.metadata import LoadOrder, LoadReport
+from hybridkv.connector.control.ticket import Ticket
+from hybridkv.connector.failures import Cause, LoadFailure
+from hybridkv.connector.layout.addresses import Extent, check_table
+from hybridkv.connector.layout.digest import digest, verify
+from hybridkv.connector.layout.memory import Memory
+from hybridkv.connector.layout.plan import STAGING_BYTES, Parcel, Plan, Route, Runs
+from hybridkv.connector.pull.peers import LOADS_PER_PEER, Local, Peer, Peers
+from hybridkv.connector.settings import Settings
+from hybridkv.connector.transport import Transfers, Transport
+
+_PARCEL_ALIGNMENT = 256
+_SETTLE_POLL_SECONDS = 0.05
+_PEER_IS_GONE = (Cause.UNREACHABLE, Cause.PEER_RESTARTED)
+
+
+@dataclass(eq=False)
+class Load:
+    """What a load holds until its reads have settled."""
+
+    order: LoadOrder
+    extent: Extent
+    report: LoadReport
+    reads: Transfers
+    peer: Peer | None = None
+    staging: torch.Tensor | None = None
+
+
+class Loader:
+    _width = LOADS_PER_PEER
+
+    def __init__(self, settings: Settings, local: Local, memory: Memory, transport: Transport):
+        self._settings = settings
+        self._memory = memory
+        self._transport = transport
+        self._client = Client(settings.peer_timeout_seconds)
+        self._peers = Peers(local, transport, self._client, settings.peer_timeout_seconds)
+        self._lanes = Lanes("hybridkv-load", self._width)
+        self._watchers = Lanes("hybridkv-settle", lingers=False)
+        self._spare_staging: deque[torch.Tensor] = deque()
+        self._closed = self._abandoned = False
+        # Filled by the lanes, and drained by the model's thread.
+        self.reports: deque[LoadReport] = deque()
+        self.settled: deque[str] = deque()
+
+    def start(self, order: LoadOrder, fence: Any = None) -> None:
+        """Call on the model's thread. Nothing is read until the work before `fence` is done."""
+        end = order.ticket.remote_num_tokens
+        extent = Extent(self._memory.map.groups, order.blocks, order.held, end)
+        load = Load(order, extent, LoadReport(order.request_id), Transfers(self._transport))
+        self._lanes.submit(order.ticket.address, functools.partial(self._run, load, fence))
+        self._memory.zero_unwritten(extent)
+
+    def _run(self, load: Load, fence: Any) -> None:
+        report = load.report
+        started = time.perf_counter()
+        try:
+            with self._memory.side_stream():
+                self._load(load, fence)
+        except LoadFailure as failure:
+            report.failure = failure.with_traceback(None)
+        except Exception as error:
+            logger.exception("Loading request %s failed", report.request_id)
+            report.failure = LoadFailure(Cause.INTERNAL, repr(error))
+        report.seconds = time.perf_counter() - started
+        report.unsettled = not self._has_settled(load)
+        self._forget_if_broken(load)
+        self.reports.append(report)
+        if report.unsettled:
+            self._watchers.submit(load.peer, functools.partial(self._watch, load))
+        else:
+            self._let_go(load)
+
+    def _load(self, load: Load, fence: Any) -> None:
+        peer = load.peer = self._peers.acquire(load.order.ticket)
+        with self._minding_time_outs(peer):
+            self._read_and_check(load, peer, peer.route, load.order.ticket, fence)
+
+    @contextlib.contextmanager
+    def _minding_time_outs(self, peer: Peer) -> Iterator[None]:
+        try:
+            if peer.is_in_doubt:
+                # A read cannot be taken back, and each would wait out a time-out of its own.
+                self._client.call(peer.address, wire.Hello(peer.engine_id), wire.Engine)
+                peer.is_in_doubt = False
+            yield
+        except LoadFailure as failure:
+            peer.is_in_doubt |= failure.cause is Cause.TIMEOUT
+            raise
+
+    def _forget_if_broken(self, load: Load) -> None:
+        """Not for a mere time-out: UCX keeps the socket of each connection to a peer that lives."""
+        failure = load.report.failure
+        if load.peer and failure and (load.reads.error or failure.cause in _PEER_IS_GONE):
+            self._peers.forget(load.peer, broken=load.reads.error is not None)
+
+    def _has_settled(self, load: Load) -> bool:
+        """Whether nothing can still write to the load's blocks."""
+        return load.reads.settled()
+
+    def _try_to_settle(self, load: Load) -> bool:
+        """The same, but it may block."""
+        return self._has_settled(load)
+
+    def _read_and_check(
+        self, load: Load, peer: Peer, unread: Route, ticket: Ticket, fence: Any
+    ) -> None:
+        """Read what `unread` covers, and check all of the state."""
+        route, ours = peer.route, load.extent
+        theirs = Extent(route.sources[0].groups, ticket.remote_block_ids, ours.held, ours.end)
+        check_table("P", theirs, route.sources[0].num_blocks)
+        check_table("D", ours, route.target.num_blocks)
+        plan = unread.plan(theirs, ours)
+        load.report.num_bytes += plan.num_bytes
+        load.report.num_descriptors += plan.num_descriptors
+        self._memory.wait(fence)
+        self.read(load, peer, plan)
+
+        started = time.perf_counter()
+        found = digest(self._memory, ours) if self._settings.digest else None
+        load.report.digest_seconds = time.perf_counter() - started
+        # Asked after the payload, digest or no digest: a lease that stands now stood throughout.
+        ranks = [] if found is None else route.ranks
+        confirm = wire.Confirm(ticket.remote_engine_id, ticket.remote_lease, ranks)
+        manifests = self._client.call(ticket.address, confirm, wire.Manifests)
+        if found is not None:
+            verify(route, ours, found, manifests.by_rank)
+
+    def read(self, load: Load, peer: Peer, plan: Plan) -> None:
+        timeout = self._settings.read_timeout_seconds
+        load.reads.start([(peer.remotes[rank], runs) for rank, runs in plan.direct.items()])
+        load.reads.finish(timeout)
+        if not plan.parcels:
+            return
+        staging = load.staging = self._take_staging(max(parcel.size for parcel in plan.parcels))
+        for batch in _batches(plan.parcels, len(staging)):
+            by_rank = defaultdict(list)
+            for offset, parcel in batch:
+                by_rank[parcel.rank].append(parcel.runs.shifted(0, staging.data_ptr() + offset))
+            load.reads.start([(peer.remotes[r], Runs.join(runs)) for r, runs in by_rank.items()])
+            load.reads.finish(timeout)
+            for offset, parcel in batch:
+                self._memory.unpack(parcel, staging[offset:], load.extent)
+            # NIXL does not know of our stream, and the next batch overwrites this one.
+            self._memory.wait(self._memory.fence())
+
+    def _take_staging(self, size: int) -> torch.Tensor:
+        try:
+            spare = self._spare_staging.pop()
+            if len(spare) >= size:
+                return spare
+            self._spare_staging.appendleft(spare)
+        except IndexError:
+            pass
+        size = max(size, STAGING_BYTES)
+        staging = torch.empty(size, dtype=torch.uint8, device=self._memory.device)
+        self._transport.register(staging)
+        return staging
+
+    def _watch(self, load: Load) -> None:
+        """One look, and then to the back of the lane, so that no load holds up another."""
+        try:
+            with self._memory.side_stream():
+                settled = self._try_to_settle(load)
+        except Exception:
+            logger.exception("Cannot tell whether request %s has settled", load.order.request_id)
+            settled = False
+            time.sleep(1)
+        self._forget_if_broken(load)
+        if settled:
+            self.settled.append(load.order.request_id)
+            self._let_go(load)
+        elif not self._closed:
+            time.sleep(_SETTLE_POLL_SECONDS)
+            self._watchers.submit(load.peer, functools.partial(self._watch, load))
+        else:
+            self._abandoned = True
+
+    def _let_go(self, load: Load) -> None:
+        if load.staging is not None:
+            self._spare_staging.append(load.staging)
+        if load.peer is not None:
+            self._peers.release(load.peer)
+
+    def close(self) -> bool:
+        """False if a load is still running, and memory must therefore stay registered."""
+        self._closed = True
+        idle = all([self._lanes.close(), self._watchers.close()])
+        self._peers.close()
+        self._client.close()
+        return idle and not self._abandoned
+
+
+def _batches(parcels: Sequence[Parcel], capacity: int) -> Iterator[list[tuple[int, Parcel]]]:
+    """As many parcels at a time as staging holds, each with its offset."""
+    batch: list[tuple[int, Parcel]] = []
+    used = 0
+    for parcel in parcels:
+        if used + parcel.size > capacity:
+            yield batch
+            batch, used = [], 0
+        batch.append((used, parcel))
+        used += parcel.size + -parcel.size % _PARCEL_ALIGNMENT
+    yield batch

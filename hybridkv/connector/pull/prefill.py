@@ -1,0 +1,112 @@
+"""The scheduler's half on P: stop early, and lease the blocks until D has read them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from hybridkv.connector.control.executor import logger
+from hybridkv.connector.control.lease_server import Lessor
+from hybridkv.connector.control.leases import Lease
+from hybridkv.connector.control.metadata import Orders, SealOrder
+from hybridkv.connector.control.ticket import Ticket, to_params
+from hybridkv.connector.failures import Cause
+from hybridkv.connector.layout.addresses import BlockTable, Group, live_table
+from hybridkv.connector.tally import Tally
+
+if TYPE_CHECKING:
+    from vllm.v1.request import Request
+
+
+@dataclass
+class Prefill:
+    request: "Request"
+    identity: str
+    draft: SealOrder | None = None
+
+
+class PrefillSide:
+    def __init__(self, lessor: Lessor, groups: Sequence[Group], tally: Tally) -> None:
+        self.lessor = lessor
+        self._groups = groups
+        self._tally = tally
+        self._prefills: dict[str, Prefill] = {}
+        self._seals: list[SealOrder] = []
+
+    def add(self, request: "Request", identity: str) -> None:
+        """`request` has been cut to the tokens whose state it hands over."""
+        self._prefills[request.request_id] = Prefill(request, identity)
+
+    def decline(self, request: "Request") -> None:
+        """`request` hands over nothing, which its reply will say."""
+
+    def step(
+        self, scheduled: Mapping[str, int], table_of: Callable[[str], BlockTable], orders: Orders
+    ) -> None:
+        for request_id in scheduled.keys() & self._prefills.keys():
+            prefill = self._prefills[request_id]
+            request = prefill.request
+            if self._absorbs_placeholders(request, scheduled[request_id]):
+                self._discard(self._prefills.pop(request_id))
+            elif request.num_computed_tokens + scheduled[request_id] >= request.num_prompt_tokens:
+                self._draft(prefill, self._live(request, table_of(request_id)))
+        orders.seals, self._seals = self._seals, []
+        for request_id, cause in self.lessor.reap():
+            orders.frees.append(request_id)
+            if cause is Cause.LEASE_EXPIRED:
+                logger.warning("Freeing request %s: no decode engine released it", request_id)
+                self._tally.count("leases_expired")
+        if orders.frees:
+            self._tally.leases_held(self.lessor.held)
+
+    def _absorbs_placeholders(self, request: "Request", scheduled: int) -> bool:
+        """Whether this step spoils the state, so that D must compute the prompt itself.
+
+        Beside decoding requests, vLLM pads a one-token step with placeholder drafts. It takes them
+        back out of recurrent state only if some token came before.
+        """
+        padded = request.num_computed_tokens == 0 and scheduled > request.num_prompt_tokens
+        return padded and any(group.recurrent for group in self._groups)
+
+    def _live(self, request: "Request", table: BlockTable) -> list[list[int]]:
+        return live_table(self._groups, table, 0, request.num_prompt_tokens)
+
+    def _draft(self, prefill: Prefill, blocks: list[list[int]]) -> SealOrder:
+        # A preempted request runs its last step again, in other blocks.
+        self._discard(prefill)
+        request, lessor = prefill.request, self.lessor
+        tokens = request.num_prompt_tokens
+        lease_id = lessor.draft(Lease(request.request_id, prefill.identity, tokens, blocks))
+        prefill.draft = SealOrder(lessor.address, lessor.secret, lease_id, tokens, blocks)
+        self._seals.append(prefill.draft)
+        return prefill.draft
+
+    def _discard(self, prefill: Prefill) -> None:
+        if prefill.draft is not None:
+            self.lessor.discard(prefill.draft.lease)
+
+    def finish(
+        self, request: "Request", table: BlockTable, completed: bool
+    ) -> tuple[bool, dict[str, Any] | None]:
+        """Whether the blocks are now leased, and the parameters for D."""
+        prefill = self._prefills.pop(request.request_id, None)
+        if prefill is None:
+            return False, to_params(None) if completed else None
+        if not completed or request.num_computed_tokens != request.num_prompt_tokens:
+            self._discard(prefill)
+            return False, to_params(None) if completed else None
+        blocks = self._live(request, table)
+        draft = prefill.draft
+        if draft is None or draft.blocks != blocks:
+            draft = self._draft(prefill, blocks)
+        self.lessor.grant(draft.lease)
+        self._tally.leases_held(self.lessor.held)
+        ticket = Ticket(
+            remote_engine_id=self.lessor.engine_id,
+            remote_host=self.lessor.address[0],
+            remote_port=self.lessor.address[1],
+            remote_lease=draft.lease,
+            remote_identity=prefill.identity,
+            remote_num_tokens=draft.num_tokens,
+            remote_block_ids=blocks,
+        )
+        return True, to_params(ticket)

@@ -1,0 +1,106 @@
+"""The NIXL agent through which P writes to one rank of D, and how D shuts a lost writer out.
+
+No call stops a peer's write. Bytes that a killed P left in a socket, or that wait behind a cut
+link, land whenever they arrive. Only the end of the receiving agent closes their way. So writes
+come through an agent of their own, which is replaced when P cannot vouch for one of them.
+"""
+
+import os
+import secrets
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from hybridkv.connector.control import wire
+from hybridkv.connector.layout.memory import Memory
+from hybridkv.connector.transport import Transport
+
+
+@dataclass(eq=False)
+class Landing:
+    transport: Transport
+    # An encoded `wire.Receiver`.
+    receiver: bytes
+    # Healthy loads, which a retired landing stays open for.
+    users: int = 0
+    closed: bool = False
+
+
+class Landings:
+    """Thread-safe. Every call can block."""
+
+    def __init__(self, memory: Memory, tp: int, backend: str) -> None:
+        self._memory, self._tp, self._backend = memory, tp, backend
+        self._name = secrets.token_hex(16)
+        self._lock = threading.Lock()
+        self._current: Landing | None = self._open()
+
+    def _open(self) -> Landing:
+        transport = Transport(self._memory.device, self._backend)
+        for segment in self._memory.segments:
+            transport.register(segment)
+        receiver = wire.Receiver(self._name, self._tp, transport.describe(self._memory.map))
+        return Landing(transport, msgspec.msgpack.encode(receiver))
+
+    def acquire(self) -> Landing:
+        with self._lock:
+            self._current = self._current or self._open()
+            self._current.users += 1
+            return self._current
+
+    def release(self, landing: Landing) -> None:
+        with self._lock:
+            landing.users -= 1
+            self._close_if_unused(landing)
+
+    def retire(self, landing: Landing) -> None:
+        """It takes no new load, and closes after the last one that it has."""
+        with self._lock:
+            if self._current is landing:
+                self._current = None
+            self._close_if_unused(landing)
+
+    def _close_if_unused(self, landing: Landing) -> None:
+        if landing is not self._current and not landing.users and not landing.closed:
+            landing.transport.destroy()
+            landing.closed = True
+
+    def close(self) -> None:
+        if landing := self._current:
+            self.retire(landing)
+
+
+def this_process() -> str:
+    """The machine's boot, the namespace of process ids, and the id."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getpid()}"
+
+
+def can_bypass_landing(process: str, *, on_gpu: bool, is_gone: bool) -> bool:
+    """Whether that worker of P could write with no connection, as a neighbour on a machine can.
+
+    `is_gone`: its side channel refuses connections, or is another engine's by now.
+    """
+    ours, theirs = this_process().split(), process.split()
+    if theirs[:1] != ours[:1]:
+        return False
+    if theirs[:2] != ours[:2]:
+        # Containers can share GPU memory without seeing each other's processes.
+        return on_gpu and not is_gone
+    return len(theirs) == 3 and theirs[2].isdecimal() and _is_alive(int(theirs[2]))
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        # Sends no signal. Unlike /proc, it also knows of other users' hidden processes.
+        os.kill(pid, 0)
+        worker = psutil.Process(pid)
+        # A process shows as a zombie once its first thread has ended.
+        return worker.status() != psutil.STATUS_ZOMBIE or worker.num_threads() > 1
+    except (ProcessLookupError, OverflowError):
+        return False
+    except (PermissionError, psutil.Error):
+        return True

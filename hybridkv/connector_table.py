@@ -1,0 +1,129 @@
+"""What hybridkv knows of each connector, and how to recognise one in a --kv-transfer-config."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from hybridkv.errors import UsageError
+
+EXTRA = "kv_connector_extra_config"
+MULTI = "MultiConnector"
+OFFLOAD_SIZE = "cpu_bytes_to_use"
+
+TransferConfig = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Connector:
+    class_name: str
+    module: str = ""
+    marks: Mapping[str, Any] = field(default_factory=dict)
+    """The extra config that sets it apart from another use of the same class."""
+    protocol: Literal["nixl", "mooncake"] | None = "nixl"
+    """vllm-router's name for the way a request's legs are sent. None: a cache within one engine."""
+    lease_seconds: float = 30.0
+    """How long P holds state that nobody fetches, unless the extra config says."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    cpu_defaults: Mapping[str, Any] = field(default_factory=dict)
+
+
+# By the name that --connector has for each.
+CONNECTORS = {
+    "bundled": Connector(class_name="HybridKVConnector", module="hybridkv.connector"),
+    "bundled-push": Connector(
+        class_name="HybridKVConnector", module="hybridkv.connector", marks={"transfer_mode": "push"}
+    ),
+    "nixl": Connector(class_name="NixlConnector"),
+    "nixl-push": Connector(class_name="NixlPushConnector"),
+    "mooncake": Connector(
+        class_name="MooncakeConnector",
+        protocol="mooncake",
+        lease_seconds=480.0,
+        cpu_defaults={"mooncake_protocol": "tcp"},
+    ),
+    "offload": Connector(
+        class_name="OffloadingConnector",
+        protocol=None,
+        defaults={OFFLOAD_SIZE: 4 << 30},
+        cpu_defaults={OFFLOAD_SIZE: 64 << 20},
+    ),
+}
+# These can be named in a --kv-transfer-config only.
+_OTHERS = (
+    Connector(class_name="SimpleCPUOffloadConnector", protocol=None),
+    Connector(class_name="MooncakeStoreConnector", protocol=None),
+    *(
+        Connector(class_name=name, protocol=None)
+        for name in ("ExampleConnector", "FlexKVConnectorV1", "HF3FSKVConnector")
+    ),
+)
+
+CARRIERS = tuple(name for name, connector in CONNECTORS.items() if connector.protocol)
+OFFLOAD_SUFFIX = "+offload"
+CHOICES = f"{', '.join(CARRIERS)} or module:Class, each with or without {OFFLOAD_SUFFIX}"
+DEFAULT_CONNECTOR = "bundled"
+_CLASS_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
+
+
+def check_connector(connector: str) -> None:
+    name = connector.removesuffix(OFFLOAD_SUFFIX)
+    if name not in CARRIERS and not _CLASS_PATH.fullmatch(name):
+        raise UsageError(f"Unknown connector {connector!r}.", f"Use {CHOICES}.")
+
+
+def extra_of(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    extra = config.get(EXTRA)
+    return extra if isinstance(extra, Mapping) else {}
+
+
+def members(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The connectors inside a MultiConnector, at any depth. Any other is its own only member."""
+    children = extra_of(config).get("connectors")
+    if config.get("kv_connector") != MULTI or not isinstance(children, list):
+        return [config]
+    inner = [one for child in children if isinstance(child, Mapping) for one in members(child)]
+    return inner or [config]
+
+
+def kind_of(config: Mapping[str, Any]) -> Connector:
+    """By the class's name alone, since a copy or subclass of that name speaks the same protocol."""
+    name, extra = str(config.get("kv_connector")), extra_of(config)
+    # vLLM has two spellings for each of NIXL's modes.
+    if name == "NixlConnector" and extra.get("transfer_mode") == "push":
+        name = "NixlPushConnector"
+    elif name == "NixlPullConnector":
+        name = "NixlConnector"
+    fitting = [
+        connector
+        for connector in (*CONNECTORS.values(), *_OTHERS)
+        if connector.class_name == name and connector.marks.items() <= extra.items()
+    ]
+    return max(fitting, key=lambda it: len(it.marks), default=Connector(class_name=name))
+
+
+def carrier(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The member that takes state from P to D, as far as names tell."""
+    moving = [member for member in members(config) if kind_of(member).protocol]
+    known = [member for member in moving if kind_of(member) in CONNECTORS.values()]
+    return next(iter(known or moving), config)
+
+
+def lease_seconds(config: Mapping[str, Any]) -> float:
+    member = carrier(config)
+    given = [extra_of(member).get(name) for name in ("lease_seconds", "kv_lease_duration")]
+    numbers = [value for value in given if isinstance(value, int | float)]
+    return max(numbers, default=kind_of(member).lease_seconds)
+
+
+def connector_name(config: Mapping[str, Any]) -> str:
+    """The name that --connector has for it, or else vLLM's. A MultiConnector's is "a+b"."""
+    return "+".join(map(_member_name, members(config)))
+
+
+def _member_name(config: Mapping[str, Any]) -> str:
+    kind, module = kind_of(config), config.get("kv_connector_module_path") or ""
+    for name, connector in CONNECTORS.items():
+        if connector is kind and connector.module == module:
+            return name
+    return f"{module}:{config.get('kv_connector')}".removeprefix(":")

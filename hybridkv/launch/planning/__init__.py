@@ -1,0 +1,1 @@
+"""From what the user asks for to exact commands. Nothing here starts an engine."""

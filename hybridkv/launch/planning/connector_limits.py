@@ -1,0 +1,112 @@
+"""What is known to go wrong with a connector, told before any engine starts."""
+
+import importlib.util
+import itertools
+import subprocess
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hybridkv.compat.known_bugs import Match, PairFacts, Side, State, matches
+from hybridkv.connector_table import carrier, connector_name, kind_of, members
+from hybridkv.errors import EngineError
+from hybridkv.launch.planning.engine import TP_FLAG, EnginePlan
+from hybridkv.launch.planning.models import Model
+from hybridkv.roles import ENGINE_ROLES, role_of
+from hybridkv.transfer_config import KV_TRANSFER_FLAG
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A `fatal` one stops the launch. Any other is a caution, since a check may want to see it."""
+
+    message: str
+    hint: str = ""
+    fatal: bool = True
+
+
+_MOONCAKE_IS_OPEN = Limit(
+    "Mooncake listens on every interface, with no authentication. On a shared network, "
+    "run this in a network namespace or behind a firewall.",
+    fatal=False,
+)
+
+
+def limits_of(
+    model: Model, engines: Collection[EnginePlan], vllm: str, router: bool
+) -> tuple[Limit, ...]:
+    # One side that is launched alone stands for its peer too.
+    sides = [[it for it in engines if role_of(it.name) == role] or engines for role in ENGINE_ROLES]
+    limits = [
+        _limit(match)
+        for prefill, decode in itertools.product(*sides)
+        for match in matches(pair_facts(model, prefill, decode, vllm, router))
+    ]
+    for engine in engines:
+        if transfer := engine.flags.json_object(KV_TRANSFER_FLAG):
+            limits += _order_limits(transfer, State.of(model.text_config(engine.flags)))
+        if engine.uses_mooncake:
+            limits.append(_MOONCAKE_IS_OPEN)
+    return tuple(dict.fromkeys(limits))
+
+
+def pair_facts(
+    model: Model, prefill: EnginePlan, decode: EnginePlan, vllm: str, router: bool
+) -> PairFacts:
+    """What config.json and the flags tell."""
+
+    def side(engine: EnginePlan) -> Side:
+        return Side(vllm=vllm, tp=engine.flags.count(TP_FLAG) or 1, host=engine.host)
+
+    transfers = (engine.flags.json_object(KV_TRANSFER_FLAG) for engine in (prefill, decode))
+    return PairFacts(
+        prefill=side(prefill),
+        decode=side(decode),
+        connectors={connector_name(member) for given in transfers for member in members(given)},
+        state=State.of(model.text_config(decode.flags)),
+        behind_vllm_router=router,
+    )
+
+
+def _limit(match: Match) -> Limit:
+    if match.is_certain and match.bug.effect == "refused":
+        return Limit(match.text, match.bug.advice)
+    return Limit(f"{match.text} {match.hint}", fatal=False)
+
+
+def _order_limits(transfer: Mapping[str, Any], state: State) -> Iterator[Limit]:
+    """The bundled connector can hold an offloader back only if it sees each request first."""
+    name, title = connector_name(carrier(transfer)), carrier(transfer)["kv_connector"]
+    first = members(transfer)[0]
+    is_decode = carrier(transfer)["kv_role"] != "kv_producer"
+    if name.startswith("bundled") and state.windows and is_decode and not kind_of(first).protocol:
+        yield Limit(
+            f"{first['kv_connector']} is listed before {title}, where it would store blocks of "
+            "a sliding window that a load has filled only in part.",
+            f"List {title} first.",
+        )
+
+
+def check_mooncake_installed(env: Mapping[str, str]) -> None:
+    """Imports it in a child, since only loading it shows which system library is missing."""
+    if importlib.util.find_spec("mooncake") is None:
+        raise EngineError(
+            "Mooncake's transfer engine is not installed.",
+            "Without a GPU, install hybridkv's mooncake extra. With one, install "
+            "mooncake-transfer-engine, or mooncake-transfer-engine-cuda13 for CUDA 13.",
+        )
+    # A CUDA build finds its runtime among the libraries that torch has loaded.
+    for imports in ("mooncake.engine", "torch, mooncake.engine"):
+        argv = [sys.executable, "-P", "-c", f"import {imports}"]
+        done = subprocess.run(argv, capture_output=True, text=True, env=env)
+        if done.returncode == 0:
+            return
+        if "libcud" not in done.stderr:
+            break
+    cause = done.stderr.strip().rpartition("\n")[2] or f"exit code {done.returncode}"
+    raise EngineError(
+        f"Mooncake's transfer engine does not load: {cause}",
+        "On Debian or Ubuntu it needs libibverbs1, libnuma1 and libcurl4. "
+        "A CUDA build also needs a driver and the same CUDA release as torch.",
+    )

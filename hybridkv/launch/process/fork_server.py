@@ -1,0 +1,158 @@
+"""Import vLLM once, then fork each engine from the result.
+
+Imports are most of an engine's start-up, and most of its memory. Each child runs vLLM's own `vllm`
+entry point with the argv and environment of its command. This process then exits, which hands
+the engines to the supervisor.
+
+A child may be told to wait for `RELEASE`, so that the launcher can start engines on GPUs in turn,
+or import early. Where forking proves unsafe for GPUs, this process exits with 0 and no child.
+"""
+
+import gc
+import importlib.metadata
+import json
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing import resource_tracker
+from typing import Any
+
+from hybridkv.errors import UsageError
+from hybridkv.faults.settings import ROLE_VARIABLE
+from hybridkv.host import platform_plugin, preload
+from hybridkv.launch.planning import devices
+from hybridkv.launch.planning.command import Command
+from hybridkv.launch.process import cuda_forks
+from hybridkv.launch.process.supervisor import EVENTS_VARIABLE, report
+from hybridkv.transfer_config import BOOTSTRAP_PORT_VARIABLE, SIDE_CHANNEL_PREFIXES
+
+SWITCH = "HYBRIDKV_FORK"
+RELEASE = signal.SIGUSR1
+# The variables that nothing reads during the imports, so that a child can still be given its own.
+READ_AFTER_IMPORT = frozenset(
+    {
+        *(f"{prefix}_{end}" for prefix in SIDE_CHANNEL_PREFIXES for end in ("HOST", "PORT")),
+        BOOTSTRAP_PORT_VARIABLE,
+        ROLE_VARIABLE,
+        "VLLM_SSM_CONV_STATE_LAYOUT",
+    }
+)
+# Optional packages that vLLM and tvm_ffi import wherever they are installed, for GPU kernels alone.
+# They are an eighth of the imports' time, so they are made to look absent meanwhile.
+_GPU_EXTRAS = ("b12x", "ml_dtypes")
+# The driver reads it when it is initialized, and vLLM and torch each time that they count GPUs.
+_GPUS = "CUDA_VISIBLE_DEVICES"
+
+
+def reason_to_execute(commands: Sequence[Command], device: str) -> str | None:
+    """Why these engines are not to be forked, as far as that is known before the imports."""
+    if (switch := os.environ.get(SWITCH) or "1") not in ("0", "1"):
+        raise UsageError(f"{SWITCH} must be 0 or 1, not {switch!r}.")
+    if switch == "0":
+        return f"{SWITCH} is 0"
+    if device == "cpu":
+        return None
+    for command in commands:
+        if any("torch_shm" in word for word in command.argv):
+            return "--mm-tensor-ipc torch_shm needs vLLM to spawn its processes"
+        if variable := cuda_forks.setting_against({**os.environ, **command.env}):
+            return f"{variable} is set"
+    # vLLM caches the compute capability of "device 0", and picks kernels by it as it is imported.
+    return None if devices.gpus_are_alike() else "this machine's GPUs may differ in model"
+
+
+def import_environment(command: Command) -> dict[str, str]:
+    return {name: value for name, value in command.env.items() if name not in READ_AFTER_IMPORT}
+
+
+def sharing_imports(commands: Sequence[Command], any_gpu: bool = False) -> list[list[Command]]:
+    """Group the commands whose imports would see the same environment, or that but for the GPUs."""
+    groups: dict[frozenset[tuple[str, str]], list[Command]] = {}
+    for command in commands:
+        env = import_environment(command) | ({_GPUS: ""} if any_gpu else {})
+        groups.setdefault(frozenset(env.items()), []).append(command)
+    return list(groups.values())
+
+
+def import_vllm() -> Callable[[], Any]:
+    """Import all that a host engine needs, and return the function behind the `vllm` command."""
+    sys.modules.update(dict.fromkeys(_GPU_EXTRAS))  # type: ignore[arg-type]
+    preload()
+    vllm_main = _import_command()
+    for name in _GPU_EXTRAS:
+        del sys.modules[name]
+    return vllm_main
+
+
+def _import_for_gpus() -> Callable[[], Any] | None:
+    """None if it cannot be shared. Workers' modules are left out, since they open the GPU."""
+    # The `vllm` command would choose spawn, and import everything again in each engine core.
+    os.environ[cuda_forks.START_METHOD_VARIABLE] = "fork"
+    try:
+        vllm_main = _import_command()
+        if cuda_forks.vllm_would_fork():
+            return vllm_main
+        print("After the imports, a fork could not use CUDA.")
+    except Exception:
+        # If the fault is not this process's own, the commands will show it again.
+        traceback.print_exc()
+    return None
+
+
+def _import_command() -> Callable[[], Any]:
+    scripts = importlib.metadata.distribution("vllm").entry_points.select(group="console_scripts")
+    vllm_main = scripts["vllm"].load()
+    # That function imports the API server and builds the flag parser before it reads any flag.
+    sys.argv = ["vllm", "--version"]
+    with suppress(SystemExit):
+        vllm_main()
+    return vllm_main
+
+
+def _become(engine: dict[str, Any]) -> None:
+    from setproctitle import setproctitle
+
+    with open(engine["log"], "ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    setproctitle(f"hybridkv {engine['role']}: vllm serve")
+    os.environ.update({k: v for k, v in engine["env"].items() if k in {*READ_AFTER_IMPORT, _GPUS}})
+    sys.argv = engine["argv"]
+    # Otherwise the forked engine core starts the tracker as its own child, vLLM's shutdown kills
+    # both, and the workers' queues stay in /dev/shm.
+    resource_tracker.ensure_running()
+
+
+def main() -> None:
+    engines = json.load(sys.stdin)
+    events = int(os.environ.pop(EVENTS_VARIABLE))
+    os.set_inheritable(events, False)
+
+    # Imports make few dead cycles, so collecting during them is wasted. Freezing keeps later
+    # collections from writing to, and so copying, the pages that the children share.
+    gc.disable()
+    on_gpus = platform_plugin() is None
+    vllm_main = _import_for_gpus() if on_gpus else import_vllm()
+    gc.freeze()
+    gc.enable()
+
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if vllm_main is None:
+        os._exit(0)
+    # Blocked from before the fork, a release that comes early waits for its child.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [RELEASE])
+    for engine in engines:
+        if (pid := os.fork()) == 0:
+            os.close(events)
+            if engine["waits"]:
+                signal.sigwait([RELEASE])
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            _become(engine)
+            sys.exit(vllm_main())
+        report(events, name=engine["role"], pid=pid)
+    # Exit handlers belong to the children now.
+    os._exit(0)

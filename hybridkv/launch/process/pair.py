@@ -1,0 +1,349 @@
+"""Start a planned pair, watch it, and stop it."""
+
+import fcntl
+import json
+import os
+import re
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from hybridkv.client import logs
+from hybridkv.client.deployment import Deployment, Endpoint
+from hybridkv.compat.inspection import require
+from hybridkv.errors import EngineError, HybridKVError, UsageError
+from hybridkv.launch.planning.command import Command
+from hybridkv.launch.planning.config import PairConfig
+from hybridkv.launch.planning.engine import SECRET_FLAGS
+from hybridkv.launch.planning.models import TOY_PREFIX
+from hybridkv.launch.planning.plan import PairPlan
+from hybridkv.launch.planning.ports import claim_ports
+from hybridkv.launch.process import deaths, fork_server
+from hybridkv.launch.process.processes import SUPERVISOR, ProcessTree
+from hybridkv.probe.settings import TOKEN_VARIABLE
+from hybridkv.toys import get_toy
+
+Progress = Callable[[str], None]
+
+_FORK_SERVER = (sys.executable, "-P", "-c", f"from {fork_server.__name__} import main; main()")
+_IMPORTS = "imports"
+_POLL_SECONDS = 0.1
+_HEARTBEAT_SECONDS = 30.0
+# The titles that vLLM gives the processes which an engine cannot work without.
+_VITAL_TITLE = re.compile(r"\w+::((EngineCore|Worker)\S*)")
+
+
+class Pair(Deployment):
+    """A running pair, as given by `launch_pair`. Its methods are safe in any thread.
+
+    `logs` and `pids` are keyed by name, as `endpoints` is.
+    """
+
+    def __init__(
+        self, plan: PairPlan, log_dir: Path, tree: ProcessTree, stop: threading.Event
+    ) -> None:
+        self.plan = plan
+        self.logs = {command.role: log_dir / f"{command.role}.log" for command in plan.commands}
+        endpoints = {name: _endpoint(plan, name, log) for name, log in self.logs.items()}
+        super().__init__(endpoints, plan.served_model_name, _probe_token(plan.config))
+        self._launcher_log = _launcher_log(log_dir)
+        self._tree = tree
+        self._stop = stop
+        self._vital: dict[psutil.Process, tuple[str, str]] = {}
+        # Where each log stood once its process was ready: errors before that were survived.
+        self._ready_offsets: dict[str, int] = {}
+        self._gpu_forks: set[str] = set()
+        self._early_importers: list[str] = []
+
+    @property
+    def pids(self) -> dict[str, int]:
+        return {role: pid for role, pid in self._tree.pids().items() if role in self.logs}
+
+    def root_cause(self, name: str) -> str | None:
+        """The latest error in a log, passing over those that only echo an earlier one."""
+        return logs.root_cause(self.logs[name], self._ready_offsets.get(name, 0))
+
+    def raise_if_dead(self) -> None:
+        """Raise `EngineError` if a process has ended, be it one worker behind a living server."""
+        if self._tree.closed:
+            raise EngineError("The pair has been stopped.")
+        for name, status in self._tree.exits().items():
+            if name in self.logs:
+                raise self._death(name, deaths.ending(status))
+            if name == SUPERVISOR or status != 0:
+                what = "The supervisor" if name == SUPERVISOR else "Importing vLLM failed: Python"
+                cause = logs.root_cause(self._launcher_log)
+                raise deaths.engine_error(
+                    f"{what} {deaths.ending(status)}", cause, self._launcher_log
+                )
+        # Workers come first: a dead one takes its engine core with it.
+        for process, (role, title) in reversed(self._vital.items()):
+            if not deaths.is_alive(process):
+                raise self._death(role, f"lost its {title} process (pid {process.pid})")
+
+    def wait(self) -> None:
+        """Block until a process dies, which raises `EngineError`, or the pair is stopped."""
+        while True:
+            try:
+                self.raise_if_dead()
+            except EngineError:
+                if self._tree.closed:
+                    return
+                raise
+            time.sleep(2 * _POLL_SECONDS)
+
+    def _death(self, role: str, how: str) -> HybridKVError:
+        log = self.logs[role]
+        started = role in self._ready_offsets
+        if not started and (refusal := logs.refusal(log)):
+            return UsageError(f"vLLM refused the {role} engine's settings: {refusal}")
+        what, cause = f"The {self.endpoints[role].title} {how}", self.root_cause(role)
+        if not started:
+            what += " while starting"
+        elif cause:
+            # Not called the cause: it may belong to an earlier request that the engine survived.
+            what += ". The last error that it logged"
+        return deaths.engine_error(what, cause, log, self._fork_advice())
+
+    def _engine_commands(self) -> list[Command]:
+        secret = {TOKEN_VARIABLE: self.probe_token} if self.probe_token else {}
+        return [
+            replace(command, env={**secret, **engine.secrets, **command.env})
+            for command, engine in zip(
+                self.plan.commands, self.plan._engines.values(), strict=False
+            )
+        ]
+
+    def _import_early(self) -> None:
+        engines = self._engine_commands()
+        if self.plan.device == "cpu" and not fork_server.reason_to_execute(engines, "cpu"):
+            groups = fork_server.sharing_imports(engines)
+            self._early_importers = [self._fork(group, wait=True) for group in groups]
+
+    def _start(self, progress: Progress) -> None:
+        deadline = time.monotonic() + self.plan.config.startup_timeout
+        for log in self.logs.values():
+            log.write_bytes(b"")
+        engines = self._engine_commands()
+        for command in self.plan.commands[len(engines) :]:
+            self._execute(command)
+        on_gpus = self.plan.device != "cpu"
+        if reason := fork_server.reason_to_execute(engines, self.plan.device):
+            progress(f"each engine imports vLLM for itself: {reason}")
+        elif self._early_importers:
+            self._wait_for_imports(self._early_importers, deadline)
+            for command in engines:
+                self._release(command.role)
+        else:
+            progress("importing vLLM")
+            groups = fork_server.sharing_imports(engines, any_gpu=on_gpus)
+            importers = [self._fork(group, wait=on_gpus) for group in groups]
+            if on_gpus:
+                self._wait_for_imports(importers, deadline)
+                self._gpu_forks = self.pids.keys() & {command.role for command in engines}
+                if len(self._gpu_forks) < len(engines):
+                    progress(f"the import cannot be shared; see {self._launcher_log}")
+        for command in engines if on_gpus or reason else ():
+            if on_gpus:
+                progress(f"{command.role}: starting on GPU {command.env['CUDA_VISIBLE_DEVICES']}")
+            if command.role in self._gpu_forks:
+                self._release(command.role)
+            else:
+                self._execute(command)
+            if self.plan.shares_gpus:
+                # vLLM sizes its cache by watching free memory, which a second engine that is
+                # starting on the same GPU would disturb.
+                self._wait_until_ready([command.role], deadline, progress)
+        self._wait_until_ready(list(self.logs), deadline, progress)
+
+    def _execute(self, command: Command) -> None:
+        self._tree.start(command.role, command.argv, command.env, self.logs[command.role])
+
+    def _release(self, role: str) -> None:
+        self.raise_if_dead()
+        with suppress(ProcessLookupError):
+            os.kill(self.pids[role], fork_server.RELEASE)
+
+    def _fork(self, commands: Sequence[Command], *, wait: bool) -> str:
+        """Returns the name of the process that imports for them. They may `wait` for a release."""
+        engines = [
+            {"role": c.role, "argv": c.argv, "env": c.env, "log": str(self.logs[c.role])}
+            for c in commands
+        ]
+        self._tree.start(
+            name := f"{_IMPORTS} for {commands[0].role}",
+            _FORK_SERVER,
+            fork_server.import_environment(commands[0]),
+            self._launcher_log,
+            stdin=json.dumps([engine | {"waits": wait} for engine in engines]),
+            reports=True,
+        )
+        return name
+
+    def _wait_for_imports(self, importers: list[str], deadline: float) -> None:
+        """An importer announces its forks before it exits, so they are all known after this."""
+        while not self._tree.exits().keys() >= set(importers):
+            self._raise_if_given_up()
+            if time.monotonic() > deadline:
+                raise self._timeout("The import of vLLM", self._launcher_log)
+            time.sleep(_POLL_SECONDS)
+        self._raise_if_given_up()
+
+    def _raise_if_given_up(self) -> None:
+        self.raise_if_dead()
+        if self._stop.is_set():
+            raise EngineError("The launch was stopped before the pair was ready.")
+
+    def _wait_until_ready(self, roles: list[str], deadline: float, progress: Progress) -> None:
+        import httpx
+
+        stages = {role: logs.StageReader(self.logs[role]) for role in roles}
+        last_news = time.monotonic()
+        with httpx.Client(trust_env=False, verify=False, timeout=2.0) as client:
+            while waiting := [role for role in roles if role not in self._ready_offsets]:
+                self._raise_if_given_up()
+                news = []
+                for role in waiting:
+                    url, is_ready = self.endpoints[role].url, False
+                    with suppress(httpx.TransportError):
+                        is_ready = role in self.pids and client.get(f"{url}/health").is_success
+                    # In this order, since the log of an engine that is ready is not read again.
+                    news += [f"{role}: {stage}" for stage in stages[role].new_stages()]
+                    if is_ready:
+                        self._note_ready(role)
+                        news.append(f"{role}: ready at {url}")
+                if not news:
+                    if time.monotonic() > deadline:
+                        late = self.endpoints[waiting[0]]
+                        raise self._timeout(f"The {late.title}", self.logs[late.name])
+                    if time.monotonic() > last_news + _HEARTBEAT_SECONDS:
+                        news.append(f"still waiting for {waiting[0]}; see {self.logs[waiting[0]]}")
+                    time.sleep(_POLL_SECONDS)
+                for line in news:
+                    progress(line)
+                    last_news = time.monotonic()
+
+    def _note_ready(self, role: str) -> None:
+        self._ready_offsets[role] = self.logs[role].stat().st_size
+        with suppress(psutil.Error):
+            for process in psutil.Process(self.pids[role]).children(recursive=True):
+                with suppress(psutil.Error):
+                    title = _VITAL_TITLE.match(" ".join(process.cmdline()))
+                    if title:
+                        self._vital[process] = (role, title[1])
+
+    def _timeout(self, what: str, log: Path) -> EngineError:
+        return EngineError(
+            f"{what} was not ready after {self.plan.config.startup_timeout:g} s.",
+            f"Its log is {log}. If it is only slow, raise --startup-timeout.{self._fork_advice()}",
+        )
+
+    def _fork_advice(self) -> str:
+        if not self._gpu_forks - self._ready_offsets.keys():
+            return ""
+        return f" The engines were forked from one import; {fork_server.SWITCH}=0 rules that out."
+
+
+@contextmanager
+def launch_pair(
+    plan: PairPlan,
+    log_dir: str | os.PathLike[str],
+    progress: Progress | None = None,
+    stop: threading.Event | None = None,
+) -> Iterator[Pair]:
+    """Start the pair, and give it once every process answers. Leaving the block stops them all.
+
+    So does the death of this process, however it dies. Raises `UsageError` if vLLM refuses a flag
+    and `EngineError` if this vLLM lacks internals that the pair needs, or a process does not come
+    up. A port that was taken since the plan was made is replaced, unless the user chose it;
+    `Pair.plan` has the commands that ran. Another thread can give up a launch that is not yet
+    ready by setting `stop`, which raises `EngineError` here.
+    """
+    progress = progress or (lambda _: None)
+    with _unstarted(plan, log_dir, progress, stop or threading.Event()) as pair:
+        pair._start(progress)
+        yield pair
+
+
+@contextmanager
+def prepare_pair(plan: PairPlan, log_dir: Path) -> Iterator[Callable[[], Pair]]:
+    """`launch_pair` in two steps. Gives at once the function that starts the pair.
+
+    On the CPU, vLLM is imported from now on, and no engine runs before that call.
+    """
+    with _unstarted(plan, log_dir, lambda _: None, threading.Event()) as pair:
+
+        def start() -> Pair:
+            pair._start(lambda _: None)
+            return pair
+
+        pair._import_early()
+        yield start
+
+
+@contextmanager
+def _unstarted(
+    plan: PairPlan, log_dir: str | os.PathLike[str], progress: Progress, stop: threading.Event
+) -> Iterator[Pair]:
+    plan.check_connector(progress)
+    require(*plan._features)
+    log_dir = Path(log_dir).absolute()
+    with ExitStack() as stack:
+        _claim_log_dir(log_dir, stack)
+        plan = replace(plan, _ports=claim_ports(plan._ports, stack))
+        _build_toy(plan.config.model, progress)
+        tree = ProcessTree(_launcher_log(log_dir))
+        stack.callback(tree.close)
+        yield Pair(plan, log_dir, tree, stop)
+
+
+def _claim_log_dir(log_dir: Path, stack: ExitStack) -> None:
+    try:
+        log_dir.mkdir(parents=True, exist_ok=True)
+        log = stack.enter_context(_launcher_log(log_dir).open("ab"))
+    except OSError as error:
+        raise UsageError(f"Cannot write logs to {log_dir}: {error.strerror}.") from None
+    try:
+        fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UsageError(f"Another launch is writing its logs to {log_dir}.") from None
+    except OSError:
+        pass  # Some network file systems have no locks.
+    else:
+        # Closing alone would leave it locked while any fork of this process lives.
+        stack.callback(fcntl.flock, log, fcntl.LOCK_UN)
+    log.truncate(0)
+
+
+def _build_toy(model: str, progress: Progress) -> None:
+    if model.startswith(TOY_PREFIX):
+        toy = get_toy(model.removeprefix(TOY_PREFIX))
+        if not toy.is_built:
+            progress(f"building {model}, once")
+            toy.build()
+
+
+def _launcher_log(log_dir: Path) -> Path:
+    return log_dir / "launcher.log"
+
+
+def _endpoint(plan: PairPlan, name: str, log: Path) -> Endpoint:
+    endpoint = Endpoint(name=name, url=plan._ports[name].url, log=log)
+    if (engine := plan._engines.get(name)) is None:
+        return endpoint
+    key = (os.environ | engine.secrets).get(SECRET_FLAGS["--api-key"])
+    return replace(endpoint, api_key=key, transfer=plan.transfer_of(name))
+
+
+def _probe_token(config: PairConfig) -> str | None:
+    if not config.probe:
+        return None
+    # Sides that start apart need one token between them.
+    return (config.role and os.environ.get(TOKEN_VARIABLE)) or secrets.token_urlsafe(32)

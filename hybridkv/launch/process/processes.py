@@ -1,0 +1,124 @@
+"""The launcher's handle on the supervisor, and through it on every launched process."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from hybridkv.launch.process import supervisor
+
+SUPERVISOR = "supervisor"
+
+
+class ProcessTree:
+    """Named processes that end with this object, or with this process. Safe in any thread."""
+
+    def __init__(self, log: Path, grace_seconds: float = 5.0) -> None:
+        self._lock = threading.Lock()
+        self._pending = b""
+        self._pids: dict[str, int] = {}
+        self._statuses: dict[int, int] = {}
+        self._events, writer = os.pipe()
+        os.set_blocking(self._events, False)
+        try:
+            with log.open("ab") as output:
+                # Run as a file: `-m` would import this whole package first.
+                self._supervisor = subprocess.Popen(
+                    [
+                        sys.executable,
+                        "-P",
+                        supervisor.__file__,
+                        *map(str, (writer, os.getpid(), grace_seconds)),
+                    ],
+                    stdin=subprocess.PIPE,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=[writer],
+                    start_new_session=True,
+                )
+        finally:
+            os.close(writer)
+        self._pids[SUPERVISOR] = self._supervisor.pid
+        self.closed = False
+
+    def start(
+        self,
+        name: str,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        log: Path,
+        stdin: str = "",
+        reports: bool = False,
+    ) -> None:
+        """Start a process, with `env` on top of ours. One that `reports` may announce others."""
+        request = {
+            "name": name,
+            "argv": list(argv),
+            "env": {**os.environ, **env},
+            "log": str(log),
+            "stdin": stdin,
+            "reports": reports,
+        }
+        assert self._supervisor.stdin is not None
+        # A dead supervisor shows in exits().
+        with self._lock, suppress(BrokenPipeError):
+            self._supervisor.stdin.write(json.dumps(request).encode() + b"\n")
+            self._supervisor.stdin.flush()
+
+    def pids(self) -> dict[str, int]:
+        with self._lock:
+            self._read_events()
+            return dict(self._pids)
+
+    def exits(self) -> dict[str, int]:
+        """The status of each process that has ended, the earliest first."""
+        with self._lock:
+            self._read_events()
+            names = {pid: name for name, pid in self._pids.items()}
+            exits = {names[pid]: code for pid, code in self._statuses.items() if pid in names}
+            if not self.closed and (code := self._supervisor_status()) is not None:
+                exits[SUPERVISOR] = code
+            return exits
+
+    def close(self) -> None:
+        """End every process, and return once they are gone."""
+        with self._lock:
+            if self.closed:
+                return
+            self.closed = True
+        assert self._supervisor.stdin is not None
+        with suppress(BrokenPipeError):
+            self._supervisor.stdin.close()
+        pid = self._supervisor.pid
+        with suppress(ProcessLookupError, ChildProcessError):
+            os.kill(pid, signal.SIGTERM)
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+            # Left over only if the supervisor was killed. Until it is reaped, its group's id
+            # cannot be given to a stranger.
+            os.killpg(pid, signal.SIGKILL)
+        self._supervisor.wait()
+        os.close(self._events)
+
+    def _supervisor_status(self) -> int | None:
+        ended = os.waitid(os.P_PID, self._supervisor.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if ended is None:
+            return None
+        return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+
+    def _read_events(self) -> None:
+        if self.closed:
+            return
+        with suppress(BlockingIOError):
+            while received := os.read(self._events, 65536):
+                self._pending += received
+        *lines, self._pending = self._pending.split(b"\n")
+        for event in map(json.loads, lines):
+            if "name" in event:
+                self._pids[event["name"]] = event["pid"]
+            else:
+                self._statuses[event["pid"]] = event["status"]

@@ -1,0 +1,150 @@
+"""Has vLLM plan an engine's cache, from a model built on the meta device.
+
+The engine core's own start-up does the planning, with a worker that allocates nothing.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import torch
+from vllm.config import CompilationMode, set_current_vllm_config
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor.abstract import Executor
+from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
+from vllm.v1.worker.utils import AttentionGroup, prepare_kernel_block_sizes
+from vllm.v1.worker.worker_base import WorkerBase
+
+from hybridkv.probe.cache_plan.platform import NothingOnTheGpu, become_rank_zero, unquantize_weights
+from hybridkv.probe.cache_plan.reader import check_whole_on_each_rank, describe_cache
+from hybridkv.probe.cache_plan.records import CachePlan
+
+# Enough for any context, so that a pool of unknown size is never what vLLM refuses.
+_AMPLE_MEMORY = 1 << 44
+
+
+def plan_cache(model: str, flags: Sequence[str]) -> CachePlan:
+    config = _configure(model, flags)
+    check_whole_on_each_rank(config)
+    config.compilation_config.mode = CompilationMode.NONE
+    if current_platform.is_cuda():
+        # It takes unquantized experts on any GPU, and the search for a faster one takes a second.
+        config.kernel_config.moe_backend = "triton"
+    with set_current_vllm_config(config):
+        become_rank_zero(config)
+        _build_layers(config)
+        current_platform.update_block_size_for_backend(config)
+        cache = _plan(config)
+        plan = describe_cache(config, cache, _kernel_block_sizes(config, cache))
+    pool = config.cache_config
+    is_fixed = pool.num_gpu_blocks_override or pool.kv_cache_memory_bytes
+    return plan if is_fixed else msgspec.structs.replace(plan, num_blocks=None)
+
+
+def _configure(model: str, flags: Sequence[str]) -> Any:
+    words = ["--model", model, *flags]
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm serve"))
+    if any(word.startswith("--") and not _knows(parser, word) for word in flags):
+        # The API server's own flags take seconds more to import, and most plans have none.
+        from vllm.entrypoints.common.cli_args import make_arg_parser
+
+        parser = make_arg_parser(FlexibleArgumentParser(prog="vllm serve"))
+    arguments = parser.parse_args(words)
+    # These would load the tokenizer.
+    arguments.reasoning_parser, arguments.reasoning_config = "", None
+    return AsyncEngineArgs.from_cli_args(arguments).create_engine_config(
+        UsageContext.OPENAI_API_SERVER
+    )
+
+
+def _knows(parser: Any, flag: str) -> bool:
+    return re.split("[=.]", flag)[0] in parser._option_string_actions
+
+
+def _build_layers(config: Any) -> None:
+    """Each layer that keeps state enters itself in the config as it is built."""
+    _build(config, config.model_config)
+    speculation = config.speculative_config
+    draft = speculation and speculation.draft_model_config
+    if draft is None or draft is config.model_config:
+        return
+    if not speculation.uses_target_hidden_states:
+        raise NotImplementedError(f"Speculation by {speculation.method} cannot be planned.")
+    layers = config.compilation_config.static_forward_context
+    own = set(layers)
+    _build(speculation.apply_draft_overrides(config), draft)
+    for name in layers.keys() - own:
+        layers[name].is_draft_layer = True
+
+
+def _build(config: Any, model_config: Any) -> None:
+    if config.quant_config is not None:
+        unquantize_weights(config.quant_config)
+    with set_default_torch_dtype(model_config.dtype), torch.device("meta"), NothingOnTheGpu():
+        initialize_model(config, model_config=model_config)
+
+
+class _Planned(Exception):
+    """Ends the engine core's start-up at the point where the cache would be allocated."""
+
+    def __init__(self, cache: Any) -> None:
+        self.cache = cache
+
+
+class _WeightlessWorker(WorkerBase):
+    def get_kv_cache_layer_configs(self) -> Any:
+        return get_kv_cache_layer_configs(self.vllm_config)
+
+    def extensible_kv_cache_unsupported_reason(self) -> None:
+        """Such a cache has the same pages, and only settles their number later."""
+
+    def determine_available_memory(self) -> int:
+        return self.cache_config.kv_cache_memory_bytes or _AMPLE_MEMORY
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        """The worker shares the core's config, which has the new length already."""
+
+    def initialize_from_config(self, caches: list[Any]) -> None:
+        raise _Planned(caches[0])
+
+
+class _WeightlessExecutor(Executor):
+    def _init_executor(self) -> None:
+        self._worker = _WeightlessWorker(self.vllm_config, 0, 0, "")
+
+    def collective_rpc(
+        self, method: str, timeout: Any = None, args: Any = (), kwargs: Any = None, **_: Any
+    ) -> list[Any]:
+        return [getattr(self._worker, method)(*args, **kwargs or {})]
+
+    def check_health(self) -> None: ...
+
+
+def _plan(config: Any) -> Any:
+    core = EngineCore.__new__(EngineCore)
+    core.vllm_config, core.model_executor = config, _WeightlessExecutor(config)
+    try:
+        core._initialize_kv_caches(config)
+    except _Planned as planned:
+        return planned.cache
+    raise RuntimeError("vLLM's engine core started without allocating a cache.")
+
+
+def _kernel_block_sizes(config: Any, cache: Any) -> list[int]:
+    layers = config.compilation_config.static_forward_context
+    by_group = [
+        [
+            AttentionGroup(layers[name].get_attn_backend(), [name], spec, index)
+            for name, spec in group.kv_cache_specs.items()
+            if spec.has_layer_views
+        ]
+        for index, group in enumerate(cache.kv_cache_groups)
+    ]
+    return prepare_kernel_block_sizes(cache, by_group)

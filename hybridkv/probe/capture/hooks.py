@@ -1,0 +1,103 @@
+"""The hooks through which the recorder follows vLLM's model runner. All lie outside CUDA graphs."""
+
+from collections.abc import Callable
+from typing import Any
+
+from hybridkv.probe.capture.recorder import Recorder, Row
+from hybridkv.probe.capture.watch import watch_of
+from hybridkv.probe.guard import guard
+
+
+def install_barrier(runner: Any, wait_for_ranks: Callable[[], None]) -> None:
+    """Call before `install_hooks`, so that the ranks meet after each has poisoned its blocks.
+
+    A P that pushes may write to every rank as soon as one of them has asked. A rank whose probe is
+    off still comes, or the others would wait for it for ever.
+    """
+
+    def wait_after_poison(scheduler_output: Any, *_: Any, **__: Any) -> None:
+        if any(watch.poisons for _, watch, _ in getattr(scheduler_output, "hybridkv_loads", ())):
+            wait_for_ranks()
+
+    guard.wrap(runner, "execute_model", before=wait_after_poison, even_when_off=True)
+
+
+def install_hooks(runner: Any, recorder: Recorder, connector: Any) -> None:
+    """Call after warm-up, which replaces the runner's connector and its cache views."""
+    hooks = _RunnerHooks(runner, recorder)
+    guard.wrap(runner, "execute_model", before=hooks.note_requests)
+    guard.wrap(runner.kv_connector, "pre_forward", after=hooks.capture_before_forward)
+    guard.wrap(runner, "sample_tokens", before=hooks.keep_output, after=hooks.capture_after_step)
+    if connector is not None:
+        guard.wrap(connector, "get_transfer_results", after=hooks.capture_on_arrival)
+
+
+class _RunnerHooks:
+    def __init__(self, runner: Any, recorder: Recorder) -> None:
+        self._runner, self._recorder = runner, recorder
+        self._rows: list[Row] = []
+        self._has_run = False
+
+    def note_requests(self, scheduler_output: Any, *_: Any, **__: Any) -> None:
+        recorder = self._recorder
+        if recorder.by_request:
+            recorder.finished(scheduler_output.finished_req_ids)
+        # The connector has not yet seen this step's metadata, so no load of it has begun.
+        for request_id, watch, load in getattr(scheduler_output, "hybridkv_loads", ()):
+            recorder.before_load(request_id, watch, load)
+        # A scheduler whose probe is off names no hits, and then no request is followed.
+        hits = getattr(scheduler_output, "hybridkv_hits", None)
+        for request in scheduler_output.scheduled_new_reqs if hits else ():
+            sampled = getattr(scheduler_output, "hybridkv_samples", {}).get(request.req_id)
+            if watch := sampled or watch_of(request.sampling_params):
+                recorder.follow(request.req_id, watch, request.prompt_len)
+                followed = recorder.by_request.get(request.req_id)
+                if followed and followed.trace.first_query is None:
+                    followed.trace.reported_hit = scheduler_output.hybridkv_hits[request.req_id]
+
+    def capture_before_forward(
+        self, _result: None, scheduler_output: Any, input_batch: Any = None, *_: Any, **__: Any
+    ) -> None:
+        """Zeroing, block copies and the move of recurrent state are all queued by now."""
+        self._rows = []
+        if input_batch is not None and self._recorder.by_request:
+            self._rows = self._watched_rows(input_batch)
+            for row in self._rows:
+                self._recorder.before_forward(row)
+
+    def keep_output(self, *_: Any, **__: Any) -> None:
+        self._has_run = bool(self._rows) and self._runner.execute_model_state is not None
+        for row in self._followed_rows():
+            self._recorder.after_forward(row, self._runner.execute_model_state.hidden_states)
+
+    def capture_after_step(self, *_: Any, **__: Any) -> None:
+        for row in self._followed_rows():
+            self._recorder.after_step(row)
+        if self._has_run:
+            self._rows = []
+
+    def capture_on_arrival(self, results: Any, *_: Any, **__: Any) -> None:
+        for request_id in results.finished_recving or ():
+            if request_id in self._recorder.by_request:
+                self._recorder.after_load(request_id, failed=request_id in results.failed_recving)
+
+    def _followed_rows(self) -> list[Row]:
+        """A watch may be released between a forward pass and its sampling."""
+        rows = self._rows if self._has_run else []
+        return [row for row in rows if row.request_id in self._recorder.by_request]
+
+    def _watched_rows(self, batch: Any) -> list[Row]:
+        tables = self._runner.block_tables.input_block_tables
+        return [
+            Row(
+                request_id=request_id,
+                # Under async scheduling this count is an upper bound, but exact within the prompt.
+                start=int(batch.num_computed_tokens_np[index]),
+                scheduled=int(batch.num_scheduled_tokens[index]),
+                first_token_index=int(batch.query_start_loc_np[index]),
+                batch_tokens=batch.num_tokens,
+                tables=[table[index].clone() for table in tables],
+            )
+            for index, request_id in enumerate(batch.req_ids)
+            if request_id in self._recorder.by_request
+        ]

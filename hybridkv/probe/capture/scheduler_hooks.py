@@ -1,0 +1,96 @@
+"""The probe's hooks on the scheduler. They leave requests that are not watched as they were."""
+
+from typing import Any
+
+from hybridkv.compat.differences import chunk_limiter
+from hybridkv.probe.capture.members import loads_from_a_cache
+from hybridkv.probe.capture.messages import Load
+from hybridkv.probe.capture.watch import Watch, watch_of
+from hybridkv.probe.guard import guard
+
+
+def install(scheduler: Any) -> None:
+    scheduler.hybridkv_sampler = None
+    loads = _Loads(scheduler)
+    guard.wrap(scheduler, "schedule", after=loads.announce)
+    guard.wrap(scheduler, chunk_limiter(scheduler), after=_cut_chunk)
+    if (connector := scheduler.connector) is not None:
+        guard.wrap(connector, "get_num_new_matched_tokens", before=_note_hit)
+        guard.wrap(connector, "update_state_after_alloc", before=loads.note)
+
+
+class _Loads:
+    """Tells workers where a load will land.
+
+    A worker first hears of a request at its first step, which is too late to poison the
+    destination or to see the state arrive.
+    """
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._promised: list[tuple[Any, Watch, int]] = []
+
+    def note(self, request: Any, blocks: Any, num_external_tokens: int, *_: Any, **__: Any) -> None:
+        if not num_external_tokens:
+            return
+        if loads_from_a_cache(self._scheduler.connector, request.request_id):
+            # It is as good as a prefix hit, and no proof of a transfer.
+            request.hybridkv_hit += num_external_tokens
+        elif watch := self._watch_of(request):
+            self._promised.append((request, watch, num_external_tokens))
+
+    def announce(self, output: Any, *_: Any, **__: Any) -> None:
+        requests, sampler = self._scheduler.requests, self._scheduler.hybridkv_sampler
+        if output.scheduled_new_reqs:
+            output.hybridkv_hits = {
+                new.req_id: getattr(requests[new.req_id], "hybridkv_hit", 0)
+                for new in output.scheduled_new_reqs
+            }
+            if sampler:
+                output.hybridkv_samples = sampler.scheduled(output.hybridkv_hits)
+        if self._promised:
+            output.hybridkv_loads = [
+                (request.request_id, watch, self._describe(request, external, output))
+                for request, watch, external in self._promised
+                if not request.is_finished()
+            ]
+            self._promised = []
+            for request_id, _watch, load in output.hybridkv_loads:
+                if sampler and load.is_async:
+                    sampler.load_began(request_id)
+
+    def _watch_of(self, request: Any) -> Watch | None:
+        sampler = self._scheduler.hybridkv_sampler
+        sampled = sampler.watch_for(request.request_id) if sampler else None
+        return sampled or watch_of(request.sampling_params)
+
+    def _describe(self, request: Any, external: int, output: Any) -> Load:
+        from vllm.v1.request import RequestStatus
+
+        groups = self._scheduler.kv_cache_manager.get_blocks(request.request_id).blocks
+        stop = request.num_computed_tokens - output.num_scheduled_tokens.get(request.request_id, 0)
+        return Load(
+            local_hit=stop - external,
+            stop=stop,
+            is_async=request.status == RequestStatus.WAITING_FOR_REMOTE_KVS,
+            prompt_tokens=request.num_tokens,
+            blocks=[[block.block_id for block in group] for group in groups],
+            shared_blocks=[
+                block.block_id for group in groups for block in group if block.block_hash
+            ],
+        )
+
+
+def _note_hit(request: Any, num_computed_tokens: int, *_: Any, **__: Any) -> None:
+    request.hybridkv_hit = num_computed_tokens
+
+
+def _cut_chunk(
+    length: int, request: Any, num_computed_tokens: int, *_: Any, **__: Any
+) -> int | None:
+    """A cut comes last: vLLM would shrink a chunk that ends near the prompt's end to nothing."""
+    is_prefill = length > 1 and num_computed_tokens < request.num_prompt_tokens - 1
+    if is_prefill and (watch := watch_of(request.sampling_params)):
+        ahead = [cut - num_computed_tokens for cut in watch.cuts if cut > num_computed_tokens]
+        return int(min([length, *ahead]))
+    return None
