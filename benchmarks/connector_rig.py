@@ -216,8 +216,8 @@ class Rig:
         params = self.contenders[name].prefill(tokens)
         if name == "digest":
             # Only D's side is timed. P's digest would compete with it for this machine's cores.
-            lessor = self.contenders[name].scheduler.connector._prefill.lessor
-            lessor.answer(Confirm(lessor.engine_id, params["remote_lease"], [0]))
+            lease_server = self.contenders[name].scheduler.connector._prefill.lease_server
+            lease_server.answer(Confirm(lease_server.engine_id, params["remote_lease"], [0]))
         return params
 
     def decode(self, name: str, tokens: int, params: dict[str, Any]) -> dict[str, float]:

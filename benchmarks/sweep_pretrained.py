@@ -26,7 +26,7 @@ from hybridkv.client.engine import EngineClient
 from hybridkv.faults import FAULTS, planting
 from hybridkv.launch import Pair, PairConfig, launch_pair, plan_pair
 from hybridkv_checks import Matrix, Row, SweepOptions, Workload, run_sweep, verify_transfer
-from hybridkv_checks.sweep.eval_task import Exam
+from hybridkv_checks.sweep.eval_task import EvalTask
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FAULT = "layout-mismatch"
@@ -82,7 +82,9 @@ class Study:
             )
 
     def plain_lm_eval(self, pair: Pair, folder: Path, limit: int | None) -> dict[str, Any]:
-        prompts = [question.body["prompt"] for question in Exam("gsm8k", self.options).questions]
+        prompts = [
+            question.body["prompt"] for question in EvalTask("gsm8k", self.options).questions
+        ]
         shots = os.path.commonprefix(prompts)  # noqa: RUF071 (they are not paths)
         with closing(EngineClient(pair, "router" if pair.router_url else "decode")) as client:
             body = {"model": MODEL, "prompt": shots, "max_tokens": 1}

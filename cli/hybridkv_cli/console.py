@@ -80,7 +80,7 @@ def describe_plan(plan: PairPlan) -> str:
 def describe_attached(engines: Attached) -> str:
     found = []
     for name in engines.names():
-        facts = engines.sightings[name].facts
+        facts = engines.info[name].facts
         found.append(f"{name} at TP {facts.tp}" if facts else f"{name} with no probe")
     return f"attached to {engines.served_model_name}: {listed(found)}"
 

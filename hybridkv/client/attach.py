@@ -26,7 +26,7 @@ _AT_ONCE = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sighting:
+class EngineInfo:
     """What was found at one URL. `models` is empty where it takes no completions."""
 
     models: Mapping[str, int | None]
@@ -42,15 +42,15 @@ class Attached(Deployment):
     def __init__(
         self,
         endpoints: Mapping[str, Endpoint],
-        sightings: Mapping[str, Sighting],
+        info: Mapping[str, EngineInfo],
         served_model_name: str,
         probe_token: str | None,
         http_only: bool,
     ) -> None:
         super().__init__(endpoints, served_model_name, probe_token)
-        self.sightings, self.http_only = dict(sightings), http_only
-        self.without_probe = [name for name in self.names() if not sightings[name].facts]
-        self.behind_front_end = [name for name in self.names() if not sightings[name].models]
+        self.info, self.http_only = dict(info), http_only
+        self.without_probe = [name for name in self.names() if not info[name].facts]
+        self.behind_front_end = [name for name in self.names() if not info[name].models]
 
     def require(self, check: str, *, probe: bool = False, requests: bool = False) -> None:
         """Raises `UsageError` unless every engine has what `check` needs."""
@@ -94,12 +94,12 @@ def attach(
         raise UsageError("There is no engine to attach to.", "Give --prefill URL --decode URL.")
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         seen = pool.map(lambda endpoint: _look(endpoint, token, http_only), endpoints.values())
-        sightings = dict(zip(endpoints, seen, strict=True))
-    for name, sighting in sightings.items():
+        info = dict(zip(endpoints, seen, strict=True))
+    for name, engine_info in info.items():
         if name != "router":
-            endpoints[name] = _with_connector(endpoints[name], sighting.facts, connector)
+            endpoints[name] = _with_connector(endpoints[name], engine_info.facts, connector)
     _check_distinct(endpoints)
-    return Attached(endpoints, sightings, _served_name(sightings, model), token, http_only)
+    return Attached(endpoints, info, _served_name(info, model), token, http_only)
 
 
 def token_of(probe_token: str | None) -> str | None:
@@ -162,20 +162,20 @@ def _authority(ca_file: str | os.PathLike[str] | None) -> Path | None:
     return Path(ca_file).absolute()
 
 
-def _look(endpoint: Endpoint, token: str | None, http_only: bool) -> Sighting:
+def _look(endpoint: Endpoint, token: str | None, http_only: bool) -> EngineInfo:
     where = f"{endpoint.name} at {endpoint.url}"
     try:
         with http_client(endpoint, _TIMEOUT_SECONDS) as http:
             models = _models(http, where)
             if endpoint.name == "router":
-                return Sighting(models=models, vllm=None, facts=None)
+                return EngineInfo(models=models, vllm=None, facts=None)
             facts = None if http_only else _facts(http, where, token)
             if not models and not facts:
                 raise EngineError(
                     f"{where} answers neither as vLLM nor as the probe.",
                     "Give the URL of the engine's API server, or of the probe's own port.",
                 )
-            return Sighting(
+            return EngineInfo(
                 models=models, vllm=facts.vllm if facts else _version(http), facts=facts
             )
     except httpx.HTTPError as error:
@@ -251,13 +251,14 @@ def _check_distinct(endpoints: Mapping[str, Endpoint]) -> None:
             )
 
 
-def _served_name(sightings: Mapping[str, Sighting], wanted: str | None) -> str:
+def _served_name(info: Mapping[str, EngineInfo], wanted: str | None) -> str:
     served = {
-        name: list(sighting.models) or (sighting.facts.served_model_names if sighting.facts else [])
-        for name, sighting in sightings.items()
+        name: list(engine_info.models)
+        or (engine_info.facts.served_model_names if engine_info.facts else [])
+        for name, engine_info in info.items()
     }
     # A front end may serve the model under a name that the engines do not know.
-    asked = [name for name, sighting in sightings.items() if sighting.models and name != "router"]
+    asked = [name for name, engine_info in info.items() if engine_info.models and name != "router"]
     asked = asked or (["router"] if served.get("router") else [])
     if not asked and wanted:
         return wanted

@@ -6,7 +6,14 @@ import msgspec
 
 from hybridkv.client.engine import EngineClient
 from hybridkv.probe.protocol import MAX_CALL_BYTES, TOKEN_HEADER, read_answers
-from hybridkv.probe.samples.calls import SAMPLES_ROUTE, Job, News, Poll, SampleCall, Stop
+from hybridkv.probe.samples.calls import (
+    SAMPLES_ROUTE,
+    DigestJob,
+    Poll,
+    SampleCall,
+    SampleUpdate,
+    Stop,
+)
 
 _RELEASES_PER_CALL = 8192
 
@@ -16,18 +23,20 @@ class SampleProbe:
 
     def __init__(self, engine: EngineClient, token: str, order: Poll) -> None:
         self.engine, self.order, self._token = engine, order, token
-        self.jobs: list[Job] = []
+        self.jobs: list[DigestJob] = []
         self.release: list[str] = []
 
-    def poll(self) -> list[News]:
+    def poll(self) -> list[SampleUpdate]:
         """By data-parallel replica. What does not fit into one call waits for another."""
-        jobs: list[Job] = []
+        jobs: list[DigestJob] = []
         size = 0
         while self.jobs and size < MAX_CALL_BYTES // 2:
             jobs.append(self.jobs.pop(0))
             size += len(msgspec.json.encode(jobs[-1]))
         release, self.release = self.release[:_RELEASES_PER_CALL], self.release[_RELEASES_PER_CALL:]
-        return self._call(msgspec.structs.replace(self.order, jobs=jobs, release=release), News)
+        return self._call(
+            msgspec.structs.replace(self.order, jobs=jobs, release=release), SampleUpdate
+        )
 
     def stop(self) -> None:
         """Ends the sampling, and frees all that the engine holds for it."""

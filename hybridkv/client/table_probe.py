@@ -6,7 +6,15 @@ import msgspec
 
 from hybridkv.client.engine import EngineClient
 from hybridkv.probe.protocol import TOKEN_HEADER, read_answers
-from hybridkv.probe.tables.calls import TABLES_ROUTE, GetLayout, News, Read, Start, Stop, TableCall
+from hybridkv.probe.tables.calls import (
+    TABLES_ROUTE,
+    GetLayout,
+    Read,
+    Start,
+    Stop,
+    TableCall,
+    TraceUpdate,
+)
 from hybridkv.probe.tables.records import Layout
 
 
@@ -29,11 +37,11 @@ class TableProbe:
         self._guest_mark = guest_mark
         return self._call(Start(pool_blocks, poison, abort_mark, guest_mark), int)
 
-    def read(self, *, idle_batch: bool = False) -> list[News]:
-        return self._call(Read(idle_batch, self._guest_mark), News)
+    def read(self, *, idle_batch: bool = False) -> list[TraceUpdate]:
+        return self._call(Read(idle_batch, self._guest_mark), TraceUpdate)
 
-    def stop(self) -> list[News]:
-        return self._call(Stop(self._guest_mark), News)
+    def stop(self) -> list[TraceUpdate]:
+        return self._call(Stop(self._guest_mark), TraceUpdate)
 
     def _call(self, call: TableCall, answer_type: Any) -> list[Any]:
         body, headers = msgspec.json.encode(call), {TOKEN_HEADER: self._token}

@@ -29,9 +29,9 @@ from vllm.v1.request import Request, RequestStatus
 
 from hybridkv.connector.control import wire
 from hybridkv.connector.control.executor import logger
-from hybridkv.connector.control.lease_client import Claims
-from hybridkv.connector.control.lease_server import Lessor
-from hybridkv.connector.control.metadata import LoadReport, Orders
+from hybridkv.connector.control.lease_client import LeaseClient
+from hybridkv.connector.control.lease_server import LeaseServer
+from hybridkv.connector.control.metadata import LoadReport, SchedulerMetadata
 from hybridkv.connector.control.prompts import (
     asks_for,
     cut_prompt,
@@ -45,12 +45,12 @@ from hybridkv.connector.pull.decode import DecodeSide
 from hybridkv.connector.pull.loader import Loader
 from hybridkv.connector.pull.peers import Local
 from hybridkv.connector.pull.prefill import PrefillSide
-from hybridkv.connector.pull.publisher import Sealer
+from hybridkv.connector.pull.publisher import StatePublisher
 from hybridkv.connector.push.decode import Joins, PushDecodeSide
 from hybridkv.connector.push.loader import PushLoader
 from hybridkv.connector.push.prefill import PushPrefillSide
 from hybridkv.connector.push.receive_agent import this_process
-from hybridkv.connector.push.server import Hub
+from hybridkv.connector.push.server import PushServer
 from hybridkv.connector.push.writer import Writer
 from hybridkv.connector.settings import read_settings
 from hybridkv.connector.tally import Tally
@@ -68,17 +68,17 @@ class _Handshake(KVConnectorHandshakeMetadata):
 
 
 @dataclass
-class _Orders(Orders, KVConnectorMetadata):
+class _SchedulerMetadata(SchedulerMetadata, KVConnectorMetadata):
     pass
 
 
 @dataclass
-class _News(KVConnectorWorkerMetadata):
+class _WorkerMetadata(KVConnectorWorkerMetadata):
     reports: list[LoadReport]
     settled: list[str]
 
-    def aggregate(self, other: "_News") -> "_News":
-        return _News(self.reports + other.reports, self.settled + other.settled)
+    def aggregate(self, other: "_WorkerMetadata") -> "_WorkerMetadata":
+        return _WorkerMetadata(self.reports + other.reports, self.settled + other.settled)
 
 
 def _drain(queue: deque[T]) -> list[T]:
@@ -110,14 +110,14 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
         self._decode: DecodeSide | None = None
 
         self._transport: Transport | None = None
-        self._sealer: Sealer | None = None
+        self._publisher: StatePublisher | None = None
         self._writer: Writer | None = None
         self._hooked_layers: dict[str, int] = {}
         self._loader: Loader | None = None
-        self._orders = Orders()
+        self._orders = SchedulerMetadata()
         self._step_start: Any = None
         self._results = KVConnectorTransferResults()
-        self._news = _News([], [])
+        self._news = _WorkerMetadata([], [])
 
     # What vLLM asks of the class.
 
@@ -167,7 +167,7 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
             self._decode = (PushDecodeSide if self._pushes else DecodeSide)(
                 Joins(settings)
                 if self._pushes
-                else Claims(settings.peer_timeout_seconds, settings.prefill_networks),
+                else LeaseClient(settings.peer_timeout_seconds, settings.prefill_networks),
                 self._groups,
                 kv_cache_manager,
                 self._tally,
@@ -190,10 +190,12 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
         engine = wire.Engine(facts, settings.digest, workers)
         if self._pushes:
             lag = self._vllm_config.num_reprefillable_tokens
-            self._prefill = PushPrefillSide(Hub(settings, engine), self._groups, self._tally, lag)
+            self._prefill = PushPrefillSide(
+                PushServer(settings, engine), self._groups, self._tally, lag
+            )
         else:
-            self._prefill = PrefillSide(Lessor(settings, engine), self._groups, self._tally)
-        address = self._prefill.lessor.address
+            self._prefill = PrefillSide(LeaseServer(settings, engine), self._groups, self._tally)
+        address = self._prefill.lease_server.address
         logger.info("HybridKVConnector's side channel is at %s port %d", *address)
 
     def on_new_request(self, request: Request) -> None:
@@ -237,8 +239,8 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
         if self._decode:
             self._decode.allocated(request, blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> _Orders:
-        orders = _Orders()
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> _SchedulerMetadata:
+        orders = _SchedulerMetadata()
         if self._prefill:
             table_of = self._kv_cache_manager.get_block_ids
             self._prefill.step(scheduler_output.num_scheduled_tokens, table_of, orders)
@@ -248,7 +250,7 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         if self._decode:
-            news = connector_output.kv_connector_worker_meta or _News([], [])
+            news = connector_output.kv_connector_worker_meta or _WorkerMetadata([], [])
             self._decode.update(news.reports, news.settled, connector_output.finished_recving or ())
 
     def has_pending_push_work(self) -> bool:
@@ -288,7 +290,7 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
         for segment in memory.segments:
             self._transport.register(segment)
         if self._kv_transfer_config.is_kv_producer:
-            self._sealer = Sealer(settings, memory, rank)
+            self._publisher = StatePublisher(settings, memory, rank)
             if self._pushes:
                 self._writer = Writer(settings, memory, self._transport, rank)
                 self._hooked_layers = geometry.final_at_their_hook(config, memory.map)
@@ -304,7 +306,7 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
         worker = nixl.describe(self._memory.map, this_process() if self._pushes else "")
         return _Handshake(worker, self._facts)
 
-    def bind_connector_metadata(self, connector_metadata: _Orders) -> None:
+    def bind_connector_metadata(self, connector_metadata: _SchedulerMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._orders = orders = connector_metadata
         self._results.finished_sending.update(orders.frees)
@@ -335,14 +337,14 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
     def wait_for_save(self) -> None:
         """Follows the step's last forward, a drafter's included. It waits for nothing."""
         orders = self._orders
-        if self._sealer and (orders.seals or orders.pushes or orders.ended_streams):
+        if self._publisher and (orders.seals or orders.pushes or orders.ended_streams):
             fence = self._memory.fence()
             if self._writer:
                 self._writer.advance(orders.pushes, fence)
                 self._writer.forget(orders.ended_streams)
             for order in orders.seals:
-                self._sealer.start(order, fence)
-            self._orders = Orders(loads=orders.loads)
+                self._publisher.start(order, fence)
+            self._orders = SchedulerMetadata(loads=orders.loads)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         results, self._results = self._results, KVConnectorTransferResults()
@@ -356,17 +358,17 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
                     results.failed_recving.add(report.request_id)
         return results
 
-    def build_connector_worker_meta(self) -> _News | None:
-        news, self._news = self._news, _News([], [])
+    def build_connector_worker_meta(self) -> _WorkerMetadata | None:
+        news, self._news = self._news, _WorkerMetadata([], [])
         return news if news.reports or news.settled else None
 
     def shutdown(self) -> None:
         if self._prefill:
-            self._prefill.lessor.close()
+            self._prefill.lease_server.close()
         if self._decode:
-            self._decode.claims.close()
-        if self._sealer:
-            self._sealer.close()
+            self._decode.lease_client.close()
+        if self._publisher:
+            self._publisher.close()
         idle = [half.close() for half in (self._writer, self._loader) if half]
         if all(idle) and self._transport:
             self._transport.close()

@@ -40,7 +40,7 @@ class ProbeExtension:
 
                 return describe_running(self.model_runner)
             probe = _probe_of(self)
-            return probe.describe() if isinstance(asked, Describe) else probe.keeper.answer(asked)
+            return probe.describe() if isinstance(asked, Describe) else probe.store.answer(asked)
 
         return answered(work)
 
@@ -55,7 +55,7 @@ class ProbeExtension:
         return answered(work)
 
     def hybridkv_tables(self: Any, action: str, *args: Any) -> bytes:
-        """Called by the engine core alone, with the name of a method of `Tracer`."""
+        """Called by the engine core alone, with the name of a method of `WorkerTracer`."""
 
         def work() -> object:
             # Stopping rids the pool of poison, which an engine needs most once the probe is off.
@@ -63,9 +63,9 @@ class ProbeExtension:
                 guard.refuse_if_off()
             if not hasattr(self, "_hybridkv_tracer"):
                 _check_support(self.vllm_config, "scan-tables")
-                from hybridkv.probe.tables.tracer import Tracer
+                from hybridkv.probe.tables.tracer import WorkerTracer
 
-                self._hybridkv_tracer = Tracer(self)
+                self._hybridkv_tracer = WorkerTracer(self)
                 guard.refuse_if_off()
             return getattr(self._hybridkv_tracer, action)(*args)
 

@@ -5,16 +5,16 @@ from types import SimpleNamespace
 import numpy as np
 
 from hybridkv.connector.control import wire
-from hybridkv.connector.control.metadata import LoadOrder, Orders
+from hybridkv.connector.control.metadata import LoadOrder, SchedulerMetadata
 from hybridkv.connector.control.ticket import Invitation
 from hybridkv.connector.layout.addresses import live_table
 from hybridkv.connector.pull.peers import Local
-from hybridkv.connector.pull.publisher import Sealer
+from hybridkv.connector.pull.publisher import StatePublisher
 from hybridkv.connector.push.decode import Joins
 from hybridkv.connector.push.loader import PushLoader
 from hybridkv.connector.push.prefill import PushPrefillSide
 from hybridkv.connector.push.receive_agent import this_process
-from hybridkv.connector.push.server import Hub
+from hybridkv.connector.push.server import PushServer
 from hybridkv.connector.push.writer import Writer
 from hybridkv.connector.settings import Settings
 from hybridkv.connector.tally import Tally
@@ -35,13 +35,15 @@ class Pusher:
         self.caches = [Cache(model, shape, rank, num_blocks) for rank in range(shape.tp)]
         ranks = [connected(cache, stack, "cpu") for cache in self.caches]
         workers = [nixl.describe(memory.map, this_process()) for memory, nixl in ranks]
-        self.hub = Hub(settings, wire.Engine(FACTS, settings.digest, workers))
-        self.side = PushPrefillSide(self.hub, self.caches[0].groups, Tally(), lag=0)
+        self.push_server = PushServer(settings, wire.Engine(FACTS, settings.digest, workers))
+        self.side = PushPrefillSide(self.push_server, self.caches[0].groups, Tally(), lag=0)
         self.writers = [Writer(settings, *it, rank) for rank, it in enumerate(ranks)]
-        self.sealers = [Sealer(settings, memory, rank) for rank, (memory, _) in enumerate(ranks)]
-        for part in (self.hub, *self.writers, *self.sealers):
+        self.sealers = [
+            StatePublisher(settings, memory, rank) for rank, (memory, _) in enumerate(ranks)
+        ]
+        for part in (self.push_server, *self.writers, *self.sealers):
             stack.callback(part.close)
-        self.invitation = Invitation(*self.hub.address, KEY)
+        self.invitation = Invitation(*self.push_server.address, KEY)
         self.freed = []
 
     def arrive(self, seed=0):
@@ -57,7 +59,7 @@ class Pusher:
 
     def step(self, stop=None, after_layer=None):
         """Computes up to token `stop`. With `after_layer`, attention layers call their hooks."""
-        request, orders = self.request, Orders()
+        request, orders = self.request, SchedulerMetadata()
         scheduled = {request.request_id: stop - request.num_computed_tokens} if stop else {}
         self.side.step(scheduled, lambda _: self.table, orders)
         for layer, kind in enumerate(self.model.layers if stop else ()):
@@ -70,13 +72,13 @@ class Pusher:
                         writer.advance(orders.pushes, None, layer)
                 if after_layer:
                     after_layer(layer)
-        for cache, writer, sealer in zip(self.caches, self.writers, self.sealers, strict=True):
+        for cache, writer, publisher in zip(self.caches, self.writers, self.sealers, strict=True):
             if stop == self.end:
                 cache.put(self.state, self.table, self.end, self.end)
             writer.advance(orders.pushes, None)
             writer.forget(orders.ended_streams)
             for seal in orders.seals:
-                sealer.start(seal)
+                publisher.start(seal)
         request.num_computed_tokens = stop or request.num_computed_tokens
         self.freed += orders.frees
 
@@ -99,10 +101,15 @@ class Pusher:
 
     def holds_nothing(self):
         self.step()
-        streams = self.hub._streams
+        streams = self.push_server._streams
         return until(
             lambda: (
-                not (streams.open or self.hub._leased or self.side._pushes or self.hub.held)
+                not (
+                    streams.open
+                    or self.push_server._leased
+                    or self.side._pushes
+                    or self.push_server.held
+                )
                 and not any(stream.writers for stream in streams.by_id.values())
                 and not any(writer._jobs or writer._flows for writer in self.writers)
             )

@@ -22,7 +22,7 @@ class Prefill:
 
     def prefill(self, seed):
         self.pusher.arrive(seed).complete()
-        return self.pusher.hub.address
+        return self.pusher.push_server.address
 
     def is_free(self):
         return self.pusher.frees_its_blocks() and self.pusher.holds_nothing()

@@ -17,7 +17,7 @@ from hybridkv.connector.layout.addresses import Extent, check_table
 from hybridkv.connector.layout.plan import Route
 from hybridkv.connector.pull.peers import Local, check_compatible
 from hybridkv.connector.push.receivers import read_offer
-from hybridkv.connector.push.server import Hub
+from hybridkv.connector.push.server import PushServer
 from hybridkv.connector.settings import Settings
 from tests.connector.caches import Cache, Model, Shape, allocate
 
@@ -46,7 +46,7 @@ def samples(engine="e", stream="s", secret="guess"):
         *(wire.Await(*reader, 0), wire.Withdraw(*reader, 0), wire.Poll(secret, 0, 0)),
         *(wire.Wrote(*worker, 0, 1, 1), wire.Stopped(*worker, True), wire.Joined(*reader, END)),
         *(wire.Pending(0), wire.Written("lease", TABLE, 1, 1), wire.Quiet(True)),
-        wire.Errands([offer, wire.Stop(stream)]),
+        wire.WorkerCommands([offer, wire.Stop(stream)]),
     ]
 
 
@@ -95,26 +95,26 @@ def test_damaged_bytes_are_a_message_or_a_refusal(data):
 
 
 @pytest.fixture(scope="module")
-def hub():
-    hub = Hub(Settings(peer_timeout_seconds=0.001), ENGINE)
-    yield hub
-    hub.close()
+def push_server():
+    push_server = PushServer(Settings(peer_timeout_seconds=0.001), ENGINE)
+    yield push_server
+    push_server.close()
 
 
 @fuzz
 @given(data=st.data())
-def test_p_answers_every_damaged_request_of_a_reader(hub, data):
-    stream = hub.open("request", "identity", END)
-    hub.advance(stream, 0)
-    with socket.create_connection(hub.address, 10) as connection:
+def test_p_answers_every_damaged_request_of_a_reader(push_server, data):
+    stream = push_server.open("request", "identity", END)
+    push_server.advance(stream, 0)
+    with socket.create_connection(push_server.address, 10) as connection:
         wire.send(connection, wire.Join("request", "identity", "r"))
         wire.receive(connection)
-        message = data.draw(st.sampled_from(samples(hub.engine_id, stream.id)))
+        message = data.draw(st.sampled_from(samples(push_server.engine_id, stream.id)))
         connection.sendall(framed(damaged(data, message)))
         # A handler that raised anything else would close the connection with no answer.
         assert isinstance(wire.receive(connection), wire.Reply | wire.PushReply)
     assert not any(stream.writers.values()), "only P's workers may say that state has landed"
-    hub.end(stream, Cause.ABORTED, "")
+    push_server.end(stream, Cause.ABORTED, "")
 
 
 def assert_stays_in_the_request(route, side):

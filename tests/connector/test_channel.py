@@ -8,9 +8,9 @@ import pytest
 
 from hybridkv.connector.control import wire
 from hybridkv.connector.control.channel import Client
-from hybridkv.connector.control.executor import Lanes
-from hybridkv.connector.control.lease_client import Claims
-from hybridkv.connector.control.lease_server import Lessor
+from hybridkv.connector.control.executor import PerPeerExecutor
+from hybridkv.connector.control.lease_client import LeaseClient
+from hybridkv.connector.control.lease_server import LeaseServer
 from hybridkv.connector.control.leases import Lease
 from hybridkv.connector.control.ticket import Ticket
 from hybridkv.connector.failures import Cause, LoadFailure, NobodyListens
@@ -26,23 +26,23 @@ def start():
 
     def start(ranks=1, **options):
         engine = wire.Engine({"model": "m"}, True, [WORKER] * ranks)
-        lessors.append(Lessor(Settings(**options), engine))
+        lessors.append(LeaseServer(Settings(**options), engine))
         return lessors[-1]
 
     yield start
-    for lessor in lessors:
-        lessor.close()
+    for lease_server in lessors:
+        lease_server.close()
 
 
 WORKER = wire.Worker(b"", "DRAM", 0, RankMap((), 0, ()))
 
 
-def lease_out(lessor, sealed=True):
-    lease_id = lessor.draft(Lease("request", "identity", 5, [[7]]))
-    lessor.grant(lease_id)
+def lease_out(lease_server, sealed=True):
+    lease_id = lease_server.draft(Lease("request", "identity", 5, [[7]]))
+    lease_server.grant(lease_id)
     if sealed:
-        lessor.answer(wire.Seal(lessor.secret, lease_id, 0))
-    return Ticket(lessor.engine_id, *lessor.address, lease_id, "identity", 5, [[7]])
+        lease_server.answer(wire.Seal(lease_server.secret, lease_id, 0))
+    return Ticket(lease_server.engine_id, *lease_server.address, lease_id, "identity", 5, [[7]])
 
 
 def refusal(address, request, expected=wire.Done, client=None):
@@ -57,8 +57,8 @@ def test_both_address_families(start, host):
         socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0]).close()
     except OSError:
         pytest.skip(f"this machine has no {host}")
-    lessor = start(side_channel_host=host)
-    engine = Client(2).call(lessor.address, wire.Hello(lessor.engine_id), wire.Engine)
+    lease_server = start(side_channel_host=host)
+    engine = Client(2).call(lease_server.address, wire.Hello(lease_server.engine_id), wire.Engine)
     assert engine.facts == {"model": "m"}
 
 
@@ -78,11 +78,13 @@ def test_a_busy_port_is_named(start):
     ],
 )
 def test_the_server_refuses_other_traffic_and_lives_on(start, sent, said):
-    lessor = start()
-    with socket.create_connection(lessor.address, 2) as connection:
+    lease_server = start()
+    with socket.create_connection(lease_server.address, 2) as connection:
         connection.sendall(sent)
         assert said in wire.receive(connection).message
-    assert Client(2).call(lessor.address, wire.Hello(lessor.engine_id), wire.Engine).digest
+    assert (
+        Client(2).call(lease_server.address, wire.Hello(lease_server.engine_id), wire.Engine).digest
+    )
 
 
 def test_a_dead_peer_and_its_successor_are_told_apart(start):
@@ -97,39 +99,42 @@ def test_a_dead_peer_and_its_successor_are_told_apart(start):
 
 
 def test_nothing_is_granted_until_every_rank_is_final(start):
-    lessor = start(ranks=2, peer_timeout_seconds=0.05)
-    ticket = lease_out(lessor)
-    claim = wire.Claim(lessor.engine_id, ticket.remote_lease, "reader")
-    assert refusal(lessor.address, claim).cause is Cause.TIMEOUT
-    assert refusal(lessor.address, wire.Seal("guess", claim.lease, 1)).cause is Cause.INCOMPATIBLE
-    lessor.answer(wire.Seal(lessor.secret, claim.lease, 1))
-    assert Client(2).call(lessor.address, claim, wire.Grant).blocks == [[7]]
+    lease_server = start(ranks=2, peer_timeout_seconds=0.05)
+    ticket = lease_out(lease_server)
+    claim = wire.Claim(lease_server.engine_id, ticket.remote_lease, "reader")
+    assert refusal(lease_server.address, claim).cause is Cause.TIMEOUT
+    assert (
+        refusal(lease_server.address, wire.Seal("guess", claim.lease, 1)).cause
+        is Cause.INCOMPATIBLE
+    )
+    lease_server.answer(wire.Seal(lease_server.secret, claim.lease, 1))
+    assert Client(2).call(lease_server.address, claim, wire.Grant).blocks == [[7]]
 
 
 def test_a_hold_is_renewed_past_the_lease_and_then_released(start):
-    lessor, claims = start(lease_seconds=1.2), Claims(2)
-    hold = claims.take(lease_out(lessor))
+    lease_server, lease_client = start(lease_seconds=1.2), LeaseClient(2)
+    hold = lease_client.take(lease_out(lease_server))
     until(lambda: hold.granted)
     time.sleep(1.4)
-    assert lessor.reap() == []
-    claims.release(hold)
-    assert until(lessor.reap) == [("request", Cause.LEASE_SPENT)]
+    assert lease_server.reap() == []
+    lease_client.release(hold)
+    assert until(lease_server.reap) == [("request", Cause.LEASE_SPENT)]
 
 
 def test_d_connects_only_to_its_prefill_networks(start):
     ticket = lease_out(start())
     with pytest.raises(LoadFailure, match="not in prefill_networks"):
-        Claims(2, ["2001:db8::/32", "192.0.2.0/24"]).take(ticket)
-    hold = Claims(2, ["127.0.0.0/8"]).take(ticket)
+        LeaseClient(2, ["2001:db8::/32", "192.0.2.0/24"]).take(ticket)
+    hold = LeaseClient(2, ["127.0.0.0/8"]).take(ticket)
     until(lambda: hold.granted)
 
 
 def test_a_silent_peer_holds_up_neither_the_caller_nor_another_peer(start):
-    claims, answered = Claims(1), lease_out(start())
+    lease_client, answered = LeaseClient(1), lease_out(start())
     with socket.create_server(("127.0.0.1", 0)) as silent:
         ticket = Ticket("engine", *silent.getsockname(), "lease", "identity", 5, [[7]])
-        stuck = [claims.take(ticket) for _ in range(50)]
-        healthy = claims.take(answered)
+        stuck = [lease_client.take(ticket) for _ in range(50)]
+        healthy = lease_client.take(answered)
         until(lambda: healthy.granted)
         assert not stuck[-1].failure
         # One time-out each would take 50 s.
@@ -138,19 +143,19 @@ def test_a_silent_peer_holds_up_neither_the_caller_nor_another_peer(start):
 
 
 def test_a_peer_that_is_back_serves_the_next_request_at_once(start):
-    lessor, claims = start(), Claims(0.2)
-    ticket = lease_out(lessor)
-    with lessor._changed:
-        stuck = claims.take(ticket)
+    lease_server, lease_client = start(), LeaseClient(0.2)
+    ticket = lease_out(lease_server)
+    with lease_server._changed:
+        stuck = lease_client.take(ticket)
         assert until(lambda: stuck.failure).cause is Cause.TIMEOUT
-    claims._client._timeout = 10
-    later = claims.take(lease_out(lessor))
+    lease_client._client._timeout = 10
+    later = lease_client.take(lease_out(lease_server))
     until(lambda: later.granted or later.failure)
     assert later.failure is None
 
 
 def test_a_lane_keeps_its_order_and_outlives_a_failed_job():
-    lanes, done, gate = Lanes("test"), [], threading.Event()
+    lanes, done, gate = PerPeerExecutor("test"), [], threading.Event()
     for job in (gate.wait, lambda: done.append(1), lambda: 1 / 0, lambda: done.append(2)):
         lanes.submit("peer", job)
     gate.set()
@@ -159,11 +164,11 @@ def test_a_lane_keeps_its_order_and_outlives_a_failed_job():
 
 
 def test_a_burst_leaves_one_thread_and_one_connection(start):
-    lessor, client, lanes = start(), Client(2), Lanes("burst", 8)
+    lease_server, client, lanes = start(), Client(2), PerPeerExecutor("burst", 8)
     together = threading.Barrier(9)
 
     def ask():
-        client.call(lessor.address, wire.Hello(lessor.engine_id), wire.Engine)
+        client.call(lease_server.address, wire.Hello(lease_server.engine_id), wire.Engine)
         together.wait(10)
         together.wait(10)
 
@@ -171,8 +176,8 @@ def test_a_burst_leaves_one_thread_and_one_connection(start):
         ours = [it for it in psutil.Process().net_connections() if it.raddr]
         return (
             sum(thread.name == "burst" for thread in threading.enumerate()),
-            sum(it.raddr == lessor.address for it in ours),
-            sum(it.laddr == lessor.address for it in ours),
+            sum(it.raddr == lease_server.address for it in ours),
+            sum(it.laddr == lease_server.address for it in ours),
         )
 
     for _ in range(8):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from hybridkv.connector.control import wire
-from hybridkv.connector.control.lease_server import Lessor
+from hybridkv.connector.control.lease_server import LeaseServer
 from hybridkv.connector.control.metadata import LoadOrder
 from hybridkv.connector.failures import Cause
 from hybridkv.connector.pull import loader as loader_module
@@ -67,17 +67,17 @@ def test_a_load_waits_for_the_models_stream_and_never_makes_it_wait(stack):
 
 
 def test_a_seal_outlasts_a_pause_of_its_own_scheduler(stack, monkeypatch):
-    answer, thawed, asked = Lessor.answer, threading.Event(), []
+    answer, thawed, asked = LeaseServer.answer, threading.Event(), []
 
-    def lose_the_first_seal(lessor, request):
+    def lose_the_first_seal(lease_server, request):
         if isinstance(request, wire.Seal):
             asked.append(request)
             if len(asked) == 1:
                 thawed.wait(30)
                 return wire.Done()
-        return answer(lessor, request)
+        return answer(lease_server, request)
 
-    monkeypatch.setattr(Lessor, "answer", lose_the_first_seal)
+    monkeypatch.setattr(LeaseServer, "answer", lose_the_first_seal)
     stack.callback(thawed.set)
     prefill = Prefill(stack, Shape(), peer_timeout_seconds=0.2)
     assert asked[0] == asked[1]
@@ -97,7 +97,7 @@ def test_right_bytes_are_refused_once_the_lease_has_ended(stack, digest):
     prefill = Prefill(stack, Shape(), digest=digest, lease_seconds=0.001)
     decode = Decode(stack, Shape(), digest=digest)
     assert decode.loads_exactly(prefill)
-    until(prefill.lessor.reap)
+    until(prefill.lease_server.reap)
     assert decode.load(prefill.ticket).failure.cause is Cause.LEASE_EXPIRED
 
 
@@ -128,8 +128,8 @@ def test_a_restarted_prefill_is_a_new_peer(stack):
     decode = Decode(stack, Shape())
     old = Prefill(stack, Shape())
     assert decode.loads_exactly(old)
-    old.lessor.close()
-    new = Prefill(stack, Shape(block=16), seed=1, side_channel_port=old.lessor.address[1])
+    old.lease_server.close()
+    new = Prefill(stack, Shape(block=16), seed=1, side_channel_port=old.lease_server.address[1])
     assert decode.load(old.ticket).failure.cause is Cause.PEER_RESTARTED
     assert decode.loads_exactly(new)
 
@@ -192,7 +192,7 @@ def test_no_load_inherits_a_broken_connection_from_one_that_still_holds_it(stack
 def test_loads_that_queue_behind_a_frozen_p_start_no_read(stack, monkeypatch):
     decode = Decode(stack, Shape(), read_timeout_seconds=0.1)
     prefill, loader, frozen = Prefill(stack, Shape()), decode.loader, threading.Event()
-    running, answer, read = loader._transport.running, prefill.lessor.answer, loader.read
+    running, answer, read = loader._transport.running, prefill.lease_server.answer, loader.read
     monkeypatch.setattr(loader._transport, "running", lambda it: frozen.is_set() or running(it))
     together = threading.Barrier(LOADS_PER_PEER, timeout=20)
 
@@ -202,7 +202,7 @@ def test_loads_that_queue_behind_a_frozen_p_start_no_read(stack, monkeypatch):
 
     peer = loader._peers.acquire(prefill.ticket)
     stack.callback(loader._peers.release, peer)
-    monkeypatch.setattr(prefill.lessor._server, "_answer", answer_once_thawed)
+    monkeypatch.setattr(prefill.lease_server._server, "_answer", answer_once_thawed)
     frozen.set()
     with monkeypatch.context() as patch:
         # The next call is the first on its thread, so it connects with this time-out.

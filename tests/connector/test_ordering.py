@@ -10,7 +10,7 @@ from hybridkv.connector.control.leases import Lease
 from hybridkv.connector.control.metadata import LoadOrder, SealOrder
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.pull import loader as loader_module
-from hybridkv.connector.pull.publisher import Sealer
+from hybridkv.connector.pull.publisher import StatePublisher
 from hybridkv.connector.settings import Settings
 from tests.connector.caches import Shape
 from tests.connector.waiting import until
@@ -74,22 +74,26 @@ def test_staging_is_neither_refilled_nor_reported_before_it_is_unpacked(stack, m
 
 def test_state_is_neither_granted_nor_digested_before_its_step_has_run(stack):
     prefill = Prefill(stack, Shape())
-    prefill.lessor._patience = 0.09
-    lessor, pool, blocks = prefill.lessor, prefill.caches[0].pool, prefill.ticket.remote_block_ids
+    prefill.lease_server._patience = 0.09
+    lease_server, pool, blocks = (
+        prefill.lease_server,
+        prefill.caches[0].pool,
+        prefill.ticket.remote_block_ids,
+    )
     final, pool[:] = pool.copy(), 0
-    lease = lessor.draft(Lease("request", "identity", END, blocks))
+    lease = lease_server.draft(Lease("request", "identity", END, blocks))
     # With async scheduling, and always with a drafter, P replies before the device is done.
-    lessor.grant(lease)
+    lease_server.grant(lease)
     fence = Fence(lambda: np.copyto(pool, final))
-    sealer = Sealer(Settings(), prefill.memories[0], 0)
-    stack.callback(sealer.close)
-    sealer.start(SealOrder(lessor.address, lessor.secret, lease, END, blocks), fence)
+    publisher = StatePublisher(Settings(), prefill.memories[0], 0)
+    stack.callback(publisher.close)
+    publisher.start(SealOrder(lease_server.address, lease_server.secret, lease, END, blocks), fence)
     with pytest.raises(LoadFailure) as early:
-        lessor.answer(wire.Claim(lessor.engine_id, lease, "reader"))
+        lease_server.answer(wire.Claim(lease_server.engine_id, lease, "reader"))
     assert early.value.cause is Cause.TIMEOUT
 
     fence.allowed.set()
-    assert until(lambda: lessor._table.find(lease).manifests) == (
-        lessor._table.find(prefill.ticket.remote_lease).manifests
+    assert until(lambda: lease_server._table.find(lease).manifests) == (
+        lease_server._table.find(prefill.ticket.remote_lease).manifests
     )
-    assert lessor.answer(wire.Claim(lessor.engine_id, lease, "reader")).blocks == blocks
+    assert lease_server.answer(wire.Claim(lease_server.engine_id, lease, "reader")).blocks == blocks

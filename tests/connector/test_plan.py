@@ -42,12 +42,16 @@ def play(plan, sources, cache, extent):
         writes += copy_runs(runs, sources[rank].pool, cache.pool)
     assert writes.max() <= 1
     written, memory = int(writes.sum()), cache.memory()
-    for parcel in plan.parcels:
-        staging = np.full(parcel.size, 255, dtype=np.uint8)
-        reads = parcel.runs.shifted(0, staging.ctypes.data)
-        assert copy_runs(reads, sources[parcel.rank].pool, staging).max() == 1
-        memory.unpack(parcel, torch.from_numpy(staging), extent)
-        written += len(parcel.positions) * len(parcel.share.units) * parcel.share.target.cell
+    for staged_read in plan.staged_reads:
+        staging = np.full(staged_read.size, 255, dtype=np.uint8)
+        reads = staged_read.runs.shifted(0, staging.ctypes.data)
+        assert copy_runs(reads, sources[staged_read.rank].pool, staging).max() == 1
+        memory.unpack(staged_read, torch.from_numpy(staging), extent)
+        written += (
+            len(staged_read.positions)
+            * len(staged_read.share.units)
+            * staged_read.share.target.cell
+        )
     return written
 
 
@@ -98,7 +102,7 @@ def test_every_live_byte_is_written_once_from_its_address_and_no_other(
 def test_equal_engines_move_exactly_the_live_bytes_with_no_staging(model, shape, end):
     plan, *_, expected = plan_for(model, shape, shape, end, seed=1)
     assert plan.num_bytes == np.count_nonzero(expected.pool != 255)
-    assert not plan.parcels
+    assert not plan.staged_reads
 
 
 @pytest.mark.parametrize("channel_major", [True, False])
@@ -121,7 +125,7 @@ def test_short_runs_are_staged(p_shape, d_shape):
     plan, *_ = plan_for(model, p_shape, d_shape, 160, seed=1)
     assert not plan.direct
     assert plan.num_descriptors <= 5
-    assert min(parcel.runs.size.min() for parcel in plan.parcels) >= MIN_RUN_BYTES
+    assert min(staged_read.runs.size.min() for staged_read in plan.staged_reads) >= MIN_RUN_BYTES
 
 
 def test_a_transposed_conv_state_takes_one_read_a_part():

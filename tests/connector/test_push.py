@@ -160,7 +160,7 @@ def test_loads_that_wait_for_their_turn_behind_a_silent_p_fail_together(stack, m
         thawed.wait(30)
         return wire.Done()
 
-    monkeypatch.setattr(prefill.lessor._server, "_answer", stay_silent)
+    monkeypatch.setattr(prefill.lease_server._server, "_answer", stay_silent)
     for _ in range(LOADS_PER_PEER):
         peer.turns.acquire()
     for number in range(12):
@@ -175,13 +175,13 @@ def test_loads_that_wait_for_their_turn_behind_a_silent_p_fail_together(stack, m
 def test_a_write_that_broke_off_costs_the_agent_and_not_the_next_request(stack):
     pusher, receiver = streaming(stack)
     loader, writer = receiver.loaders[0], pusher.writers[0]
-    landing, write = loader._landings._current, writer.write
+    receive_agent, write = loader._receive_agents._current, writer.write
     writer.write = lambda job, to, runs: write(job, to, runs.shifted(0, 1 << 44))
     pusher.complete()
     (report,) = receiver.reports()
     assert report.failure.cause is Cause.TRANSPORT
     until(lambda: loader.settled)
-    assert landing.closed and pusher.frees_its_blocks()
+    assert receive_agent.closed and pusher.frees_its_blocks()
     writer.write = write
     pusher.arrive(seed=1).complete()
     receiver.join(pusher.invitation)

@@ -44,8 +44,8 @@ class Protocol(RuleBasedStateMachine):
 
     @rule(rank=ranks, lost=st.booleans())
     def poll(self, rank, lost):
-        errands = self.table.errands(rank, self.taken[rank])
-        for errand in () if lost else errands:
+        commands = self.table.commands(rank, self.taken[rank])
+        for errand in () if lost else commands:
             self.taken[rank] += 1
             if isinstance(errand, wire.Offer):
                 self.running[errand.rank, rank] = None

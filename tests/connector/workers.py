@@ -5,7 +5,7 @@ import torch
 from msgspec.structs import replace
 
 from hybridkv.connector.control import wire
-from hybridkv.connector.control.lease_server import Lessor
+from hybridkv.connector.control.lease_server import LeaseServer
 from hybridkv.connector.control.leases import Lease
 from hybridkv.connector.control.metadata import LoadOrder, SealOrder
 from hybridkv.connector.control.ticket import Ticket
@@ -13,7 +13,7 @@ from hybridkv.connector.layout.addresses import live_table
 from hybridkv.connector.layout.memory import Memory
 from hybridkv.connector.pull.loader import Loader
 from hybridkv.connector.pull.peers import Local
-from hybridkv.connector.pull.publisher import Sealer
+from hybridkv.connector.pull.publisher import StatePublisher
 from hybridkv.connector.settings import Settings
 from hybridkv.connector.transport import Transport
 from tests.connector.caches import Cache, Model, allocate, prefilled
@@ -50,18 +50,24 @@ class Prefill:
             wire.Worker(nixl.metadata(), nixl.memory_type, nixl.device, memory.map)
             for memory, nixl in ranks
         ]
-        self.lessor = lessor = Lessor(settings, wire.Engine(facts, settings.digest, workers))
-        stack.callback(lessor.close)
+        self.lease_server = lease_server = LeaseServer(
+            settings, wire.Engine(facts, settings.digest, workers)
+        )
+        stack.callback(lease_server.close)
         blocks = live_table(self.caches[0].groups, table, 0, END)
-        lease = lessor.draft(Lease("request", "identity", END, blocks))
-        lessor.grant(lease)
-        self.ticket = Ticket(lessor.engine_id, *lessor.address, lease, "identity", END, blocks)
+        lease = lease_server.draft(Lease("request", "identity", END, blocks))
+        lease_server.grant(lease)
+        self.ticket = Ticket(
+            lease_server.engine_id, *lease_server.address, lease, "identity", END, blocks
+        )
         for rank, (memory, _) in enumerate(ranks):
-            sealer = Sealer(settings, memory, rank)
-            sealer.start(SealOrder(lessor.address, lessor.secret, lease, END, blocks))
-            stack.callback(sealer.close)
+            publisher = StatePublisher(settings, memory, rank)
+            publisher.start(
+                SealOrder(lease_server.address, lease_server.secret, lease, END, blocks)
+            )
+            stack.callback(publisher.close)
         if settings.digest:
-            until(lambda: len(lessor._table.find(lease).manifests) == shape.tp)
+            until(lambda: len(lease_server._table.find(lease).manifests) == shape.tp)
 
 
 class Decode:

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from hybridkv.probe.cache_plan.records import CachePlan, Connector, Group, Page, PagePart
+from hybridkv.probe.cache_plan.records import CachePlan, ConnectorInfo, Group, Page, PagePart
 from hybridkv_checks.layout.planner import plan_commands
 from hybridkv_checks.layout.run import layout_report
 
 _ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
-BUNDLED = Connector(name="bundled", options={"digest": True, "transfer_mode": "pull"})
-NIXL = Connector(
+BUNDLED = ConnectorInfo(name="bundled", options={"digest": True, "transfer_mode": "pull"})
+NIXL = ConnectorInfo(
     name="nixl",
     options={
         "enforce_handshake_compat": True,

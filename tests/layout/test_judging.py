@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from hybridkv.errors import UsageError
-from hybridkv.probe.cache_plan.records import Connector
+from hybridkv.probe.cache_plan.records import ConnectorInfo
 from tests.layout.support import BUNDLED, NIXL, codes, made_up_plan, report_of
 
 
@@ -106,7 +106,7 @@ def test_nixl_takes_a_larger_block_on_decode():
     assert any("blocks of 64 into D's blocks of 128" in line for line in transfer["how"])
 
 
-@pytest.mark.parametrize("connector", [BUNDLED, NIXL, Connector(name="Theirs")])
+@pytest.mark.parametrize("connector", [BUNDLED, NIXL, ConnectorInfo(name="Theirs")])
 def test_no_connector_converts_state(connector):
     report = pair_report(connector, {}, {"ssm": "float16"})
     assert report.verdict == "inconclusive"
@@ -142,13 +142,13 @@ def test_fp8_with_one_scale_for_a_layer_moves_between_backends_without_its_scale
 
 
 def test_an_unknown_connector_is_not_vouched_for():
-    report = pair_report(Connector(name="Theirs"), {}, {"tp": 2})
+    report = pair_report(ConnectorInfo(name="Theirs"), {}, {"tp": 2})
     assert report.evidence["transfer"]["outcome"] == "unknown"
     assert report.checks[-1].status == "not-checked"
 
 
-PUSH = Connector(name="NixlPushConnector", options=NIXL.options)
-MOONCAKE = Connector(name="MooncakeConnector")
+PUSH = ConnectorInfo(name="NixlPushConnector", options=NIXL.options)
+MOONCAKE = ConnectorInfo(name="MooncakeConnector")
 VERDICTS = {"unknown": "pass", "impossible": "inconclusive", "unsafe": "fail"}
 WINDOWS = {"family": None, "window": 64, "block": 16}
 
@@ -162,7 +162,7 @@ WINDOWS = {"family": None, "window": 64, "block": 16}
         (PUSH, {}, {"connector": NIXL}, "impossible"),
         (MOONCAKE, {}, {"tp": 2}, "unsafe"),
         (MOONCAKE, {"family": None}, {"tp": 2}, "unknown"),
-        (Connector(name=MOONCAKE.name, options={"module": "mine"}), {}, {"tp": 2}, "unknown"),
+        (ConnectorInfo(name=MOONCAKE.name, options={"module": "mine"}), {}, {"tp": 2}, "unknown"),
         (MOONCAKE, WINDOWS, {"tp": 2}, "unsafe"),
         (MOONCAKE, {}, {"connector": BUNDLED}, "impossible"),
     ],
@@ -174,7 +174,9 @@ def test_known_faults_of_vllms_other_connectors_withhold_the_pass(connector, bot
 
 
 def nixl_push(must_match=None, **options):
-    return Connector(name=PUSH.name, options=NIXL.options | options, must_match=must_match or {})
+    return ConnectorInfo(
+        name=PUSH.name, options=NIXL.options | options, must_match=must_match or {}
+    )
 
 
 @pytest.mark.parametrize(
@@ -229,7 +231,7 @@ def test_what_nixl_does_not_refuse_when_it_pushes(connector, decode):
 
 def test_the_bundled_connector_must_have_one_mode_on_both_sides():
     pull, push = (
-        Connector(name="bundled", options={"digest": True, "transfer_mode": mode})
+        ConnectorInfo(name="bundled", options={"digest": True, "transfer_mode": mode})
         for mode in ("pull", "push")
     )
     assert "pull on P and push on D" in pair_report(pull, {}, {"connector": push}).summary

@@ -9,7 +9,7 @@ import torch
 from hybridkv.client.deployment import Deployment, Endpoint
 from hybridkv.probe.capture import recorder
 from hybridkv.probe.capture.messages import Load, RankInfo
-from hybridkv.probe.capture.store import Keeper
+from hybridkv.probe.capture.store import CaptureStore
 from hybridkv.probe.protocol import ROUTE, answered
 from hybridkv.probe.samples import core, sampler
 from hybridkv.probe.samples.calls import SampleCall
@@ -44,7 +44,7 @@ class Engine:
         self.recorders = [
             recorder.Recorder(rank.parts, rank.rank, prefix_caching=False) for rank in self.ranks
         ]
-        self.keepers = [Keeper(one, 0, rank) for rank, one in enumerate(self.recorders)]
+        self.stores = [CaptureStore(one, 0, rank) for rank, one in enumerate(self.recorders)]
         self._digesters = [Digester(one, rank) for rank, one in enumerate(self.recorders)]
 
     @property
@@ -119,7 +119,7 @@ class Engine:
         for request_id, watch in self.sampler.scheduled([asked.request_id]).items():
             for rank, one in zip(self.ranks, self.recorders, strict=True):
                 tables = [torch.tensor(table) for table in rank.tables]
-                row = recorder.Row(request_id, start, stop - start, 0, stop - start, tables)
+                row = recorder.BatchRow(request_id, start, stop - start, 0, stop - start, tables)
                 one.follow(request_id, watch, stop)
                 one.before_forward(row)
                 one.after_step(row)

@@ -8,7 +8,7 @@ import torch
 from hybridkv.client.sample_probe import SampleProbe
 from hybridkv.probe.capture.store import PIECES_PER_SHARD
 from hybridkv.probe.samples import sampler
-from hybridkv.probe.samples.calls import Job, Poll
+from hybridkv.probe.samples.calls import DigestJob, Poll
 from hybridkv_checks.live import run
 from tests.live import simulated
 from tests.live.test_watching import VALUE, sending
@@ -225,6 +225,6 @@ def test_a_capture_is_digested_only_so_often(p):
     shards = trace.captures["prefilled"].shards
     piece = (0, (shards[0].start, shards[0].stop))
     most = PIECES_PER_SHARD * len(shards)
-    probe.jobs = [Job(at, 0, tag, {0: [piece] * count}) for at, count in enumerate((most, 1))]
+    probe.jobs = [DigestJob(at, 0, tag, {0: [piece] * count}) for at, count in enumerate((most, 1))]
     digests = probe.poll()[0].ranks[0].digests | probe.poll()[0].ranks[0].digests
     assert (len(digests[0]), digests[1]) == (most, None)

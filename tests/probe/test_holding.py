@@ -11,12 +11,12 @@ from hypothesis import example, given, settings
 from hybridkv.errors import UsageError
 from hybridkv.probe.capture import watch as watches
 from hybridkv.probe.capture.messages import GetDigests, GetTrace, GetValues, Release
-from hybridkv.probe.capture.recorder import Row
+from hybridkv.probe.capture.recorder import BatchRow
 from hybridkv.probe.capture.watch import MAX_WATCH_BYTES, WATCH_ARGUMENT, Watch, watch_of
 from hybridkv.probe.guard import Refusal
 from hybridkv.probe.protocol import answered, unpack
 from hybridkv.probe.samples import core
-from hybridkv.probe.samples.calls import Job, News, Poll, SampleCall, Stop
+from hybridkv.probe.samples.calls import DigestJob, Poll, SampleCall, SampleUpdate, Stop
 from hybridkv.probe.settings import TOKEN_VARIABLE
 from tests.live.simulated import TOKENS, Engine, World, request
 from tests.probe.fuzzing import near
@@ -28,7 +28,7 @@ TaggedCall = GetTrace | GetDigests | GetValues | Release
 def capture(engine, watch):
     (recorder,), (rank,) = engine.recorders, engine.ranks
     recorder.follow(watch.tag, watch, TOKENS)
-    row = Row(watch.tag, 0, TOKENS, 0, TOKENS, [torch.tensor(table) for table in rank.tables])
+    row = BatchRow(watch.tag, 0, TOKENS, 0, TOKENS, [torch.tensor(table) for table in rank.tables])
     recorder.before_forward(row)
     recorder.after_step(row)
     return recorder.by_tag[watch.tag]
@@ -48,7 +48,7 @@ def serve(engine, body):
 
 
 def poll(engine, key="key"):
-    return unpack(serve(engine, order(key)), News)
+    return unpack(serve(engine, order(key)), SampleUpdate)
 
 
 def test_each_client_has_its_own_budget_and_can_release_all_of_it():
@@ -56,7 +56,7 @@ def test_each_client_has_its_own_budget_and_can_release_all_of_it():
     assert capture(engine, watching("a", owner="dead")).captures
     assert capture(engine, watching("b", owner="dead")).trace.over_budget
     assert capture(engine, watching("c", owner="alive")).captures
-    engine.keepers[0].answer(Release([], "dead"))
+    engine.stores[0].answer(Release([], "dead"))
     assert list(engine.recorders[0].by_tag) == ["c"]
 
 
@@ -64,7 +64,7 @@ def test_captures_expire_unless_they_are_asked_for():
     engine = Engine()
     for tag in "ab":
         capture(engine, watching(tag, owner=tag)).used_at -= 800
-    engine.keepers[0].answer(GetTrace("b"))
+    engine.stores[0].answer(GetTrace("b"))
     engine.recorders[0].expire(time.monotonic() + 200)
     assert list(engine.recorders[0].by_tag) == ["b"]
 
@@ -98,7 +98,7 @@ def test_a_sampled_request_cannot_be_read_by_its_tag():
     engine.prefill(1)
     (sample,) = poll(engine).samples
     with pytest.raises(Refusal, match="does not leave the engine"):
-        engine.keepers[0].answer(GetValues(0, sample.id, "prefilled", {0: [0]}))
+        engine.stores[0].answer(GetValues(0, sample.id, "prefilled", {0: [0]}))
 
 
 @pytest.mark.parametrize("params", ["text", {"do_remote_decode": 1, "transfer_id": "\ud800"}])
@@ -130,15 +130,15 @@ def assert_answered_or_refused(packed):
 @FUZZ
 @given(near(TaggedCall))
 def test_any_call_for_a_capture_is_answered_or_refused(busy, body):
-    busy.keepers[0].answer(Release(["tag"]))
+    busy.stores[0].answer(Release(["tag"]))
     capture(busy, watching(memory_budget=1 << 20))
     if call := decoded(body, TaggedCall):
-        assert_answered_or_refused(answered(lambda: busy.keepers[0].answer(call)))
+        assert_answered_or_refused(answered(lambda: busy.stores[0].answer(call)))
 
 
 @FUZZ
 @given(near(SampleCall))
-@example(order("key", jobs=[Job(2**64, 0, "gone", {})]))
+@example(order("key", jobs=[DigestJob(2**64, 0, "gone", {})]))
 def test_any_call_to_the_sampler_is_answered_or_refused(busy, body):
     if decoded(body, SampleCall):
         busy.scheduler.hybridkv_sampler = None

@@ -2,7 +2,7 @@
 
 import torch
 
-from hybridkv.probe.capture.recorder import Recorder, Row
+from hybridkv.probe.capture.recorder import BatchRow, Recorder
 from hybridkv.probe.capture.watch import Watch
 from tests.state.pools import Layout, Model, engine
 
@@ -13,7 +13,7 @@ def prefill(recorder, rank, request_id, start=0):
     tables = [torch.tensor(table) for table in rank.tables]
     recorder.follow(request_id, WATCH, 9)
     if request_id in recorder.by_request:
-        row = Row(request_id, start, 9 - start, 0, 9 - start, tables)
+        row = BatchRow(request_id, start, 9 - start, 0, 9 - start, tables)
         recorder.before_forward(row)
         recorder.after_step(row)
     return recorder.by_tag["tag"]

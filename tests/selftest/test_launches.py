@@ -34,7 +34,7 @@ def events(monkeypatch):
 @pytest.fixture
 def run(tmp_path):
     def run(*steps):
-        with closing(launches.Launches(tmp_path, "cpu", lambda _: None)) as pairs:
+        with closing(launches.PairQueue(tmp_path, "cpu", lambda _: None)) as pairs:
             for config, then in steps:
                 with pairs.launch(config, then) as pair:
                     assert pair.plan.config.model == config.model

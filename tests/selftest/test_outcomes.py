@@ -72,9 +72,11 @@ def test_a_fault_that_was_never_planted_withholds_the_pass():
 
 
 def test_every_fault_has_exactly_one_trial():
-    from hybridkv_checks.selftest.run import BENCHES
+    from hybridkv_checks.selftest.run import FAULT_SETUPS
 
-    assert sorted(trial.fault for bench in BENCHES for trial in bench.trials) == sorted(FAULTS)
+    assert sorted(
+        case.fault for fault_setup in FAULT_SETUPS for case in fault_setup.cases
+    ) == sorted(FAULTS)
 
 
 def test_the_list_names_every_class_of_fault(capsys):

@@ -6,14 +6,24 @@ import pytest
 from hybridkv_checks import load_report, write_report
 from hybridkv_checks.soak.gauges import Metrics
 from hybridkv_checks.soak.judge import judge_soak
-from hybridkv_checks.soak.records import Blow, Ending, Incident, Rest, Round, SoakRecord, Witness
+from hybridkv_checks.soak.records import (
+    Calibration,
+    Ending,
+    FaultImpact,
+    IdleSnapshot,
+    Incident,
+    Round,
+    SoakRecord,
+)
 
 MIB = 1 << 20
 
 
 def calm(prefill_start):
     def rest(start):
-        return Rest(start=start, blocks_held=0, memory=900 * MIB, threads=70, descriptors=160)
+        return IdleSnapshot(
+            start=start, blocks_held=0, memory=900 * MIB, threads=70, descriptors=160
+        )
 
     counters = {"tokens_hit": 640, "tokens_loaded": 5000, "preemptions": 3, "finished": 180}
     return Round(
@@ -33,7 +43,7 @@ def calm(prefill_start):
 
 
 def fault(phase):
-    blow = Blow(
+    blow = FaultImpact(
         held=4, struck=4, refilled=8, packets_dropped=20 * (phase == "cut"), recovery_seconds=1.0
     )
     return Round(phase=phase, outcomes={"right": 50, "error": 30}, blow=blow)
@@ -42,7 +52,7 @@ def fault(phase):
 def healthy():
     return SoakRecord(
         planned_requests=600,
-        witness=Witness(noise=4e-6, tolerance=2e-4, controls=44, controls_caught=44),
+        witness=Calibration(noise=4e-6, tolerance=2e-4, controls=44, controls_caught=44),
         rounds=[calm(1), fault("cut"), calm(1), fault("kill"), calm(2)],
     )
 

@@ -14,7 +14,7 @@ from hypothesis import example, given
 from hybridkv.errors import UsageError
 from hybridkv_checks import SweepOptions
 from hybridkv_checks.sweep.data import read_records, split_files
-from hybridkv_checks.sweep.eval_task import Exam
+from hybridkv_checks.sweep.eval_task import EvalTask
 from tests.fuzz.damage import damaged_bytes, fuzzing
 from tests.sweep.sums import records, write_sums
 
@@ -25,7 +25,7 @@ FIELDS = {"answer": True, "question": True}
 
 
 def prompts(task="gsm8k", **options):
-    return [q.body["prompt"] for q in Exam(task, SweepOptions(**options)).questions]
+    return [q.body["prompt"] for q in EvalTask(task, SweepOptions(**options)).questions]
 
 
 def as_csv(delimiter, names=("question", "answer")):
@@ -40,10 +40,10 @@ def test_requests_and_marks_equal_those_of_lm_evals_own_evaluator(tmp_path):
     import lm_eval
     from lm_eval.api.model import LM
 
-    exam = Exam("gsm8k", SweepOptions(data=GSM8K, limit=30))
+    eval_task = EvalTask("gsm8k", SweepOptions(data=GSM8K, limit=30))
     texts = {
         q.body["prompt"]: [q.target, q.target.replace("####", "So"), "#### 1"][q.number % 3]
-        for q in exam.questions
+        for q in eval_task.questions
     }
 
     class Scripted(LM):
@@ -67,9 +67,9 @@ def test_requests_and_marks_equal_those_of_lm_evals_own_evaluator(tmp_path):
     theirs = lm_eval.simple_evaluate(
         Scripted(), tasks=[str(tmp_path / "task.yaml")], limit=30, task_manager=manager
     )["results"]["local"]
-    marks = exam.marks({q.number: texts[q.body["prompt"]] for q in exam.questions})
+    marks = eval_task.marks({q.number: texts[q.body["prompt"]] for q in eval_task.questions})
     ours = {name: sum(by_question.values()) / 30 for name, by_question in marks.items()}
-    assert ours == {name: theirs[f"exact_match,{name}"] for name in exam.filters}
+    assert ours == {name: theirs[f"exact_match,{name}"] for name in eval_task.filters}
     assert 0 < ours["strict-match"] < ours["flexible-extract"] < 1
 
 
@@ -95,7 +95,7 @@ def test_the_limit_changes_no_shots_and_fixed_shots_are_shared(sums):
 def test_a_bad_task_file_is_refused(tmp_path, text, reason):
     (tmp_path / "task.yaml").write_text(text)
     with pytest.raises(UsageError, match=reason):
-        Exam(str(tmp_path / "task.yaml"), SweepOptions())
+        EvalTask(str(tmp_path / "task.yaml"), SweepOptions())
 
 
 TASK = b"""task: mine
@@ -118,19 +118,19 @@ metric_list:
 def test_a_damaged_task_file_is_read_or_refused(tmp_path, sums, content):
     (tmp_path / "task.yaml").write_bytes(content)
     try:
-        exam = Exam(str(tmp_path / "task.yaml"), SweepOptions(data=sums, limit=2))
+        eval_task = EvalTask(str(tmp_path / "task.yaml"), SweepOptions(data=sums, limit=2))
     except UsageError:
         assert content != TASK
     else:
-        assert len(exam.questions) == 2 and exam.max_tokens > 0 and exam.shots >= 0
-        assert all(isinstance(question.body["prompt"], str) for question in exam.questions)
+        assert len(eval_task.questions) == 2 and eval_task.max_tokens > 0 and eval_task.shots >= 0
+        assert all(isinstance(question.body["prompt"], str) for question in eval_task.questions)
 
 
 def test_another_generative_task_runs_by_name(sums):
-    exam = Exam("gsm8k_cot", SweepOptions(data=sums, limit=2))
-    total = exam.questions[1].target
-    marks = exam.marks({0: "The answer is 0.", 1: f"The answer is {total}."})
-    assert (exam.shots, marks[exam.filter]) == (8, {0: False, 1: True})
+    eval_task = EvalTask("gsm8k_cot", SweepOptions(data=sums, limit=2))
+    total = eval_task.questions[1].target
+    marks = eval_task.marks({0: "The answer is 0.", 1: f"The answer is {total}."})
+    assert (eval_task.shots, marks[eval_task.filter]) == (8, {0: False, 1: True})
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_another_generative_task_runs_by_name(sums):
 )
 def test_a_task_that_cannot_be_swept_says_why(sums, task, reason):
     with pytest.raises(UsageError, match=reason):
-        Exam(task, SweepOptions(data=sums))
+        EvalTask(task, SweepOptions(data=sums))
 
 
 def test_the_training_split_is_needed_only_for_shots(tmp_path):

@@ -14,7 +14,7 @@ from hybridkv_checks import (
     load_report,
     write_report,
 )
-from hybridkv_checks.sweep.eval_task import Exam
+from hybridkv_checks.sweep.eval_task import EvalTask
 from hybridkv_checks.sweep.gate import judge_sweep
 from hybridkv_checks.sweep.journal import Answer
 from hybridkv_checks.sweep.plan import RowPlan, SweepPlan
@@ -23,11 +23,11 @@ from hybridkv_checks.sweep.run import sweep_environment
 
 
 @pytest.fixture(scope="module")
-def exam(sums):
-    return Exam("gsm8k", SweepOptions(data=sums, shots=0))
+def eval_task(sums):
+    return EvalTask("gsm8k", SweepOptions(data=sums, shots=0))
 
 
-def answers(exam, right=range(100), **fields):
+def answers(eval_task, right=range(100), **fields):
     return [
         Answer(
             question=q.number,
@@ -35,18 +35,18 @@ def answers(exam, right=range(100), **fields):
             text=q.target if q.number in right else "#### 0",
             **fields,
         )
-        for q in exam.questions
+        for q in eval_task.questions
     ]
 
 
-def record(exam, right=range(100), baseline=range(100), changes=(), **fields):
-    pair = answers(exam, right, moved="pass", state="pass", bytes_compared=10, **fields)
+def record(eval_task, right=range(100), baseline=range(100), changes=(), **fields):
+    pair = answers(eval_task, right, moved="pass", state="pass", bytes_compared=10, **fields)
     for number, change in dict(changes).items():
         pair[number] = msgspec.structs.replace(pair[number], **change)
-    return RowRecord(ending="finished", pair=pair, baseline=answers(exam, baseline, **fields))
+    return RowRecord(ending="finished", pair=pair, baseline=answers(eval_task, baseline, **fields))
 
 
-def judge(exam, *records, expected=None, speculates=False, **options):
+def judge(eval_task, *records, expected=None, speculates=False, **options):
     rows = [
         RowPlan(
             row=Row(name=f"r{n}", config=PairConfig(), expected=expected), speculates=speculates
@@ -54,7 +54,7 @@ def judge(exam, *records, expected=None, speculates=False, **options):
         for n in range(len(records))
     ]
     plan = SweepPlan(matrix="m", task="gsm8k", options=SweepOptions(**options), gpus=[], rows=rows)
-    return judge_sweep(plan, exam, records, sweep_environment(plan), 1.0)
+    return judge_sweep(plan, eval_task, records, sweep_environment(plan), 1.0)
 
 
 def outcome(report):
@@ -65,8 +65,8 @@ def error(code):
     return Finding(code=code, severity="error", message=code)
 
 
-def test_a_healthy_row_passes_with_confirmed_accuracy(exam, tmp_path):
-    report = judge(exam, record(exam), expected=0.5)
+def test_a_healthy_row_passes_with_confirmed_accuracy(eval_task, tmp_path):
+    report = judge(eval_task, record(eval_task), expected=0.5)
     assert outcome(report) == ("pass", [])
     assert [check.status for check in report.checks] == ["pass"] * 3
     assert (report.evidence["requests"], report.evidence["bytes_compared"]) == (200, 2000)
@@ -84,119 +84,138 @@ def test_a_healthy_row_passes_with_confirmed_accuracy(exam, tmp_path):
         ({"state": "not-checked", "blind": ["no room"]}, "inconclusive", "state-not-compared"),
     ],
 )
-def test_one_request_in_two_hundred_decides(exam, change, verdict, code):
-    report = judge(exam, record(exam), record(exam, changes={150: change}))
+def test_one_request_in_two_hundred_decides(eval_task, change, verdict, code):
+    report = judge(eval_task, record(eval_task), record(eval_task, changes={150: change}))
     assert outcome(report) == (verdict, [code])
     assert [row["verdict"] for row in report.evidence["rows"]] == ["pass", verdict]
     assert report.findings[0].where["row"] == "r1"
 
 
-def test_an_error_still_counts_once_its_question_is_answered(exam):
-    row = record(exam)
-    row.pair.insert(0, Answer(question=3, request=exam.questions[3].digest, error="HTTP 500"))
-    assert outcome(judge(exam, row)) == ("fail", ["request-failed"])
+def test_an_error_still_counts_once_its_question_is_answered(eval_task):
+    row = record(eval_task)
+    row.pair.insert(0, Answer(question=3, request=eval_task.questions[3].digest, error="HTTP 500"))
+    assert outcome(judge(eval_task, row)) == ("fail", ["request-failed"])
 
 
-def test_nothing_moved_or_compared_is_no_pass(exam):
+def test_nothing_moved_or_compared_is_no_pass(eval_task):
     idle = {n: {"moved": "not-applicable", "state": "not-applicable"} for n in range(200)}
-    assert outcome(judge(exam, record(exam, changes=idle))) == ("inconclusive", ["nothing-moved"])
+    assert outcome(judge(eval_task, record(eval_task, changes=idle))) == (
+        "inconclusive",
+        ["nothing-moved"],
+    )
     unsampled = {number: {"state": "not-checked"} for number in range(200)}
-    assert outcome(judge(exam, record(exam, changes=unsampled)))[1] == ["state-not-compared"]
+    assert outcome(judge(eval_task, record(eval_task, changes=unsampled)))[1] == [
+        "state-not-compared"
+    ]
 
 
-def test_layers_that_the_probe_cannot_read_withhold_the_pass(exam):
+def test_layers_that_the_probe_cannot_read_withhold_the_pass(eval_task):
     unread = Finding(code="state-not-checked", severity="warning", message="m", gap=True)
-    report = judge(exam, replace(record(exam), remarks=[unread]))
+    report = judge(eval_task, replace(record(eval_task), remarks=[unread]))
     assert outcome(report) == ("inconclusive", ["state-not-checked"])
     assert report.checks[1].status == "not-checked"
 
 
-def test_a_drop_fails_and_shows_the_flipped_answers(exam):
-    report = judge(exam, record(exam, right=range(12, 101)))
+def test_a_drop_fails_and_shows_the_flipped_answers(eval_task):
+    report = judge(eval_task, record(eval_task, right=range(12, 101)))
     assert outcome(report) == ("fail", ["accuracy-drop"])
     accuracy = report.evidence["rows"][0]["accuracy"]
     assert (accuracy["lost"], accuracy["gained"], len(accuracy["flips"])) == (12, 1, 13)
     first = accuracy["flips"][0]
-    assert (first["baseline"], first["pair"]) == (exam.questions[0].target, "#### 0")
+    assert (first["baseline"], first["pair"]) == (eval_task.questions[0].target, "#### 0")
     assert first["text"].startswith("Question: Café 0")
 
 
-def test_a_score_below_the_band_fails_even_if_the_baseline_shares_it(exam):
-    report = judge(exam, record(exam), expected=0.77)
+def test_a_score_below_the_band_fails_even_if_the_baseline_shares_it(eval_task):
+    report = judge(eval_task, record(eval_task), expected=0.77)
     assert outcome(report) == ("fail", ["below-expected"])
     assert "plain engine is below the band too" in report.findings[0].hint
 
 
-def test_other_text_with_the_same_marks_is_only_advice(exam):
-    reworded = {q.number: {"text": f"So. {q.target}"} for q in exam.questions[:100]}
-    report = judge(exam, record(exam, changes=reworded))
+def test_other_text_with_the_same_marks_is_only_advice(eval_task):
+    reworded = {q.number: {"text": f"So. {q.target}"} for q in eval_task.questions[:100]}
+    report = judge(eval_task, record(eval_task, changes=reworded))
     assert report.verdict == "pass"
     assert report.evidence["rows"][0]["accuracy"]["same_text"] == 0.5
 
 
-def test_unconfirmed_accuracy_is_said_and_can_be_required(exam):
-    toy = record(exam, right=(), baseline=())
-    report = judge(exam, toy)
+def test_unconfirmed_accuracy_is_said_and_can_be_required(eval_task):
+    toy = record(eval_task, right=(), baseline=())
+    report = judge(eval_task, toy)
     assert report.verdict == "pass"
     assert "unconfirmed" in report.summary
     assert report.checks[2].status == "not-checked"
     assert "no drop could have shown" in report.checks[2].summary
-    assert outcome(judge(exam, toy, require_accuracy=True)) == (
+    assert outcome(judge(eval_task, toy, require_accuracy=True)) == (
         "inconclusive",
         ["accuracy-unconfirmed"],
     )
-    noisy = judge(exam, record(exam, right=range(10, 110)))
+    noisy = judge(eval_task, record(eval_task, right=range(10, 110)))
     assert "smallest drop that could have shown is 5.0 points" in noisy.checks[2].summary
 
 
-def test_drafts_are_gated_though_the_text_is_the_same(exam):
-    healthy = record(exam, drafts=(41, 100))
-    assert judge(exam, healthy, speculates=True).checks[3].status == "pass"
-    damaged = replace(record(exam, drafts=(29, 100)), baseline=healthy.baseline)
-    assert outcome(judge(exam, damaged, speculates=True)) == ("fail", ["draft-acceptance-drop"])
-    assert outcome(judge(exam, record(exam), speculates=True))[1] == ["drafts-not-counted"]
+def test_drafts_are_gated_though_the_text_is_the_same(eval_task):
+    healthy = record(eval_task, drafts=(41, 100))
+    assert judge(eval_task, healthy, speculates=True).checks[3].status == "pass"
+    damaged = replace(record(eval_task, drafts=(29, 100)), baseline=healthy.baseline)
+    assert outcome(judge(eval_task, damaged, speculates=True)) == (
+        "fail",
+        ["draft-acceptance-drop"],
+    )
+    assert outcome(judge(eval_task, record(eval_task), speculates=True))[1] == [
+        "drafts-not-counted"
+    ]
 
 
-def test_skips_are_inconclusive_unless_allowed_and_something_ran(exam):
+def test_skips_are_inconclusive_unless_allowed_and_something_ran(eval_task):
     skipped = RowRecord(ending="skipped", reason="It needs 2 GPUs.")
-    assert outcome(judge(exam, record(exam), skipped)) == ("inconclusive", ["row-skipped"])
-    assert outcome(judge(exam, record(exam), skipped, allow_skips=True)) == (
+    assert outcome(judge(eval_task, record(eval_task), skipped)) == (
+        "inconclusive",
+        ["row-skipped"],
+    )
+    assert outcome(judge(eval_task, record(eval_task), skipped, allow_skips=True)) == (
         "pass",
         ["row-skipped"],
     )
-    assert judge(exam, skipped, allow_skips=True).verdict == "inconclusive"
+    assert judge(eval_task, skipped, allow_skips=True).verdict == "inconclusive"
     dead = RowRecord(ending="error", reason="It died.")
-    assert judge(exam, record(exam), dead, allow_skips=True).verdict == "inconclusive"
+    assert judge(eval_task, record(eval_task), dead, allow_skips=True).verdict == "inconclusive"
 
 
-def test_an_unfinished_row_is_marked_only_up_to_its_first_hole(exam):
-    row = replace(record(exam), ending="unfinished", reason="The budget ran out.")
+def test_an_unfinished_row_is_marked_only_up_to_its_first_hole(eval_task):
+    row = replace(record(eval_task), ending="unfinished", reason="The budget ran out.")
     del row.pair[30]
-    report = judge(exam, row)
+    report = judge(eval_task, row)
     assert outcome(report) == ("inconclusive", ["row-unfinished"])
     assert report.evidence["rows"][0]["accuracy"]["questions"] == 30
 
 
-def test_a_baseline_with_errors_withholds_the_pass(exam):
-    row = record(exam)
-    row.baseline[5] = Answer(question=5, request=exam.questions[5].digest, error="HTTP 500")
-    assert outcome(judge(exam, row)) == ("inconclusive", ["baseline-failed"])
+def test_a_baseline_with_errors_withholds_the_pass(eval_task):
+    row = record(eval_task)
+    row.baseline[5] = Answer(question=5, request=eval_task.questions[5].digest, error="HTTP 500")
+    assert outcome(judge(eval_task, row)) == ("inconclusive", ["baseline-failed"])
 
 
-def test_a_known_drop_passes_and_a_deeper_one_does_not(exam):
-    earlier = judge(exam, record(exam, right=range(12, 100)))
-    assert judge_against(judge(exam, record(exam, right=range(13, 100))), earlier).verdict == "pass"
-    assert judge_against(judge(exam, record(exam, right=range(70, 100))), earlier).verdict == "fail"
+def test_a_known_drop_passes_and_a_deeper_one_does_not(eval_task):
+    earlier = judge(eval_task, record(eval_task, right=range(12, 100)))
+    assert (
+        judge_against(judge(eval_task, record(eval_task, right=range(13, 100))), earlier).verdict
+        == "pass"
+    )
+    assert (
+        judge_against(judge(eval_task, record(eval_task, right=range(70, 100))), earlier).verdict
+        == "fail"
+    )
 
 
-def test_a_known_mismatch_hides_no_new_one_of_a_later_request(exam):
+def test_a_known_mismatch_hides_no_new_one_of_a_later_request(eval_task):
     def wrong(layer):
         where = {"affected": [{"rank": 0, "part": "k", "layers": [layer]}]}
         finding = msgspec.structs.replace(error("transfer-mismatch"), where=where)
         return {"state": "fail", "finding": finding}
 
     def report(later):
-        return judge(exam, record(exam, changes={0: wrong("a"), 9: wrong(later)}))
+        return judge(eval_task, record(eval_task, changes={0: wrong("a"), 9: wrong(later)}))
 
     assert judge_against(report("a"), report("a")).verdict == "pass"
     assert judge_against(report("b"), report("a")).verdict == "fail"

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hybridkv.client.attach import Sighting
+from hybridkv.client.attach import EngineInfo
 from hybridkv.errors import UsageError
 from hybridkv.launch import PairConfig
 from hybridkv.probe.facts import EngineFacts
@@ -109,9 +109,9 @@ def test_running_engines_keep_the_key_that_stored_answers_have():
         facts = EngineFacts(transfer={"kv_role": "kv_both"}, **known | changes)
         engines = SimpleNamespace(
             endpoints={"decode": SimpleNamespace(url="http://d:8000", transfer={})},
-            sightings={
-                "decode": Sighting(models={"m": 4096}, vllm="0.35.0", facts=facts),
-                "router": Sighting(models={}, vllm=None, facts=None),
+            info={
+                "decode": EngineInfo(models={"m": 4096}, vllm="0.35.0", facts=facts),
+                "router": EngineInfo(models={}, vllm=None, facts=None),
             },
         )
         return Running(engines, "cuda").key("pair", {})["the engines"]

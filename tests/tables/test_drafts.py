@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hybridkv.probe.tables.readers import AttentionReader, Batch, Memory
+from hybridkv.probe.tables.readers import AttentionReader, Batch, RecordedRows
 from hybridkv.probe.tables.records import Forward, StateRead, TableRead, Verified
 from hybridkv.probe.tables.state_reader import StateReader
 from tests.tables.engine_model import PaperEngine, edit, hybrid, table
@@ -160,7 +160,7 @@ def test_gated_delta_nets_two_kinds_of_row_are_put_in_batch_order():
     )
     lasting = torch.tensor([[2, 3, 4, 5, 0], [10, 0, 0, 0, 0], [1, 6, 7, 8, 9]])
     columns = np.array([0, -1, 0]), np.array([0, 0, 1])
-    batch = Batch([Memory()] * 3, 0, [], [], [0, 1, 2], columns, shifts=np.array([2, 0, 1]))
+    batch = Batch([RecordedRows()] * 3, 0, [], [], [0, 1, 2], columns, shifts=np.array([2, 0, 1]))
     state = StateReader(drafting_layout()).read(batch, metadata, lasting)(None).state
     assert state.blocks == [2, 10, 6]
     assert state.verified == [Verified(0, 3, [3, 4, 5], -1), Verified(2, 1, [7, 8, 9], 1)]

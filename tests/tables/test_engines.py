@@ -17,7 +17,7 @@ from hybridkv.launch import PairConfig, launch_pair, plan_pair
 from hybridkv.probe.tables.calls import TABLES_ROUTE
 from hybridkv_checks import scan_tables, scan_trace
 from hybridkv_checks.selftest.cases import drafting
-from hybridkv_checks.tables.workload import Ask, Planner, Visit
+from hybridkv_checks.tables.workload import Conversation, Planner, Request
 from hybridkv_cli.main import main
 
 pytestmark = pytest.mark.slow
@@ -120,8 +120,8 @@ def test_split_blocks_and_hits_inside_a_block_are_healthy():
 @pytest.mark.matrix
 def test_vllm_folds_placeholders_into_the_state_of_a_one_token_prompt_in_a_busy_batch(monkeypatch):
     def with_one_token_prompts(planner, requests):
-        long = [Visit("decode", [Ask([20 + n] * 9, 100)]) for n in range(2)]
-        return [*long, Visit("decode", [Ask([token], 6) for token in range(30, 36)])]
+        long = [Conversation("decode", [Request([20 + n] * 9, 100)]) for n in range(2)]
+        return [*long, Conversation("decode", [Request([token], 6) for token in range(30, 36)])]
 
     with launched("toy:qwen3.5", one_engine=True, vllm_args=drafting(2)) as engine:
         with closing(EngineClient(engine, "decode")) as decode, ThreadPoolExecutor(1) as pool:

@@ -43,7 +43,7 @@ def test_a_worker_that_runs_only_idle_batches_stops_tracing_for_a_silent_guest(
     monkeypatch.setattr(tracer, "find_tables", lambda _: (layout, []))
     monkeypatch.setattr(tracer, "Blocks", MagicMock())
     worker = MagicMock()
-    traced = tracer.Tracer(worker)
+    traced = tracer.WorkerTracer(worker)
     traced.start(poison=False, is_guest=is_guest)
     worker.model_runner.execute_model(Output(), dummy_run=True)
     assert traced.take(idle_batch=False) == []

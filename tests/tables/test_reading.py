@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from hybridkv.probe.tables.deltas import edit_of_blocks, edit_of_row, runs_of
 from hybridkv.probe.tables.pages import NOT_FINITE_BITS, POISON_BYTE, Blocks, Pages, first_mark
-from hybridkv.probe.tables.readers import AttentionReader, Batch, Memory
+from hybridkv.probe.tables.readers import AttentionReader, Batch, RecordedRows
 from hybridkv.probe.tables.records import Forward, NotFinite
 from hybridkv.probe.tables.state_reader import StateReader
 from tests.tables.engine_model import WINDOW, hybrid
@@ -87,7 +87,9 @@ def test_poison_is_nan_and_stays_in_its_blocks(dtype):
 
 def read_window_step(table, slots, caches, upper_bound=101):
     reader = AttentionReader(WINDOW, hybrid(num_blocks=8), Pages(caches, split=1))
-    batch = Batch([Memory()], 1, stops=[upper_bound], counts=[1], request_slots=[0], columns=None)
+    batch = Batch(
+        [RecordedRows()], 1, stops=[upper_bound], counts=[1], request_slots=[0], columns=None
+    )
     return reader.read(batch, table, table, [slots])(Forward(1, 0, ["a"], [100], [101], [0], []))
 
 
@@ -107,7 +109,7 @@ def test_a_page_that_only_rejected_drafts_would_reach_is_not_reported():
 
 
 def test_nan_that_comes_to_a_page_later_is_found_within_eight_tokens():
-    caches, memory = pool(torch.float32, blocks=8, split=1), Memory()
+    caches, memory = pool(torch.float32, blocks=8, split=1), RecordedRows()
     reader = AttentionReader(WINDOW, hybrid(num_blocks=8), Pages(caches, split=1))
     table, found = torch.tensor([[3]], dtype=torch.int32), []
     for stop in range(1, 9):
@@ -133,7 +135,7 @@ def test_state_indices_beyond_the_requests_are_idle_writes():
         state_indices_tensor_d=indices, state_indices_tensor_p=None, num_accepted_tokens=None
     )
     columns = np.array([0, 6709]), np.array([0, 1])
-    batch = Batch([Memory()], 1, stops=[33], counts=[1], request_slots=[1], columns=columns)
+    batch = Batch([RecordedRows()], 1, stops=[33], counts=[1], request_slots=[1], columns=columns)
     lasting = torch.tensor([[1, 2], [4, 5]], dtype=torch.int32)
     read = StateReader(hybrid()).read(batch, metadata, lasting)(None)
     assert read.idle_writes == [7]

@@ -17,7 +17,7 @@ from hybridkv_checks.compare.coverage import Coverage
 from hybridkv_checks.compare.delivery import compare_transfer, note_load
 from hybridkv_checks.compare.differences import null_entries
 from hybridkv_checks.compare.evidence import RequestEvidence
-from hybridkv_checks.compare.findings import Cause
+from hybridkv_checks.compare.findings import FindingGroup
 from hybridkv_checks.compare.judge import blind_spots, first_fault, statuses
 from hybridkv_checks.report.records import Finding, Status
 from hybridkv_checks.scenario.engines import (
@@ -39,7 +39,7 @@ class Audited:
     fields: dict[str, Any]
 
 
-class Outcome(msgspec.Struct, kw_only=True, omit_defaults=True):
+class AuditOutcome(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Both statuses stay "not-checked" if the probe did not see the request through."""
 
     moved: Status = "not-checked"
@@ -99,10 +99,10 @@ class TransferAudit:
 
     def judge(
         self, audited: Audited, number: int, label: str, failure: RequestFailed | None = None
-    ) -> Outcome:
+    ) -> AuditOutcome:
         """As `examine`, for a caller that keeps no ledger."""
         seen = self.examine(audited, number, label, failure)
-        outcome = Outcome() if seen is None else _outcome(seen)
+        outcome = AuditOutcome() if seen is None else _outcome(seen)
         if seen and outcome.finding and len(self._probes) > 2:
             outcome.finding.where["route"] = list(seen.engines)
             outcome.finding.details.append("It went from {} to {}.".format(*seen.engines))
@@ -166,10 +166,10 @@ def _compare(evidence: RequestEvidence, prefill: Trace, decode: Run) -> None:
         compare_transfer(evidence, prefilled, decode)
 
 
-def _outcome(seen: Seen) -> Outcome:
+def _outcome(seen: Seen) -> AuditOutcome:
     evidence, coverage, dropped = seen.evidence, seen.coverage, seen.over_budget
     status = statuses(evidence)
-    outcome = Outcome(
+    outcome = AuditOutcome(
         moved=status["moved"],
         state=status["transfer"],
         bytes_compared=evidence.transfer.diff.bytes_compared if evidence.transfer else 0,
@@ -184,7 +184,7 @@ def _outcome(seen: Seen) -> Outcome:
     if outcome.blind and outcome.state == "pass":
         outcome.state = "not-checked"
     if fault := first_fault(evidence):
-        cause = Cause(fault)
+        cause = FindingGroup(fault)
         cause.add(fault)
         outcome.finding = cause.finding(
             all_requests=None,

@@ -52,7 +52,7 @@ _SIDES = {
 
 
 @dataclass
-class Cause:
+class FindingGroup:
     """The first request with a fault in full, and a summary of all that had it."""
 
     first: Fault

@@ -8,7 +8,7 @@ from typing import Any
 from hybridkv.compat.known_bugs import Side
 from hybridkv_checks.compare.coverage import Coverage
 from hybridkv_checks.compare.evidence import RequestEvidence
-from hybridkv_checks.compare.findings import Cause
+from hybridkv_checks.compare.findings import FindingGroup
 from hybridkv_checks.compare.judge import (
     COMPARISONS,
     Fault,
@@ -34,7 +34,7 @@ class Ledger:
         self._made = made
         self._gaps: list[Finding] = []
         self._notes: list[Finding] = []
-        self._causes: dict[str, Cause] = {}
+        self._causes: dict[str, FindingGroup] = {}
         self._tallies: dict[str, Counter[str]] = {name: Counter() for name in COMPARISONS}
         self._rows: list[dict[str, Any]] = []
         self._moved = self._failed_loads = self._unpinned = self._out_of_step = self._fell_back = 0
@@ -108,7 +108,7 @@ class Ledger:
             if code == "continuation-mismatch" and evidence.local_hit:
                 # D caches what it is given, so one bad transfer spoils every later hit on it.
                 code = self._tainted.get(evidence.prefix, code)
-            self._causes.setdefault(code, Cause(fault)).add(fault)
+            self._causes.setdefault(code, FindingGroup(fault)).add(fault)
             if fault.parts and len(self._tainted) < MAX_ROWS:
                 self._tainted.setdefault(evidence.prefix, code)
         if len(self._rows) < MAX_ROWS * (2 if fault else 1):

@@ -10,17 +10,17 @@ from hybridkv.connector_table import CARRIERS, carrier, connector_name, extra_of
 from hybridkv.launch.planning.engine import DRAFTS_FLAG, TP_FLAG
 from hybridkv.launch.planning.flags import Flags
 from hybridkv.probe.facts import EngineFacts
-from hybridkv_checks.doctor.outcome import Outcome
+from hybridkv_checks.doctor.outcome import CheckOutcome
 from hybridkv_checks.wording import listed
 
 _TYPE_FLAGS = ("--dtype", "--kv-cache-dtype", "--mamba-ssm-cache-dtype", "--quantization")
 
 
-def check_agreement(engines: Attached) -> Outcome:
-    outcome = Outcome("agreement")
+def check_agreement(engines: Attached) -> CheckOutcome:
+    outcome = CheckOutcome("agreement")
     names = engines.names()
-    facts = {name: found for name in names if (found := engines.sightings[name].facts)}
-    versions = {name: version for name in names if (version := engines.sightings[name].vllm)}
+    facts = {name: found for name in names if (found := engines.info[name].facts)}
+    versions = {name: version for name in names if (version := engines.info[name].vllm)}
     carriers = {name: carrier(found.transfer) for name, found in facts.items()}
     connectors = {name: connector_name(carriers[name]) for name in facts}
     outcome.facts = {
@@ -119,7 +119,7 @@ def _refusal(engines: Attached, sides: Mapping[str, Side]) -> Match | None:
     """The known limit by which some D's connector refuses a P over what `sides` tell of them."""
     routes = itertools.product(engines.names("prefill"), engines.names("decode"))
     for prefill, decode in routes:
-        facts = engines.sightings[decode].facts
+        facts = engines.info[decode].facts
         if facts is None or prefill not in sides or decode not in sides:
             continue
         member = carrier(facts.transfer)
@@ -138,7 +138,7 @@ def _refusal(engines: Attached, sides: Mapping[str, Side]) -> Match | None:
 
 
 def _add_difference(
-    outcome: Outcome,
+    outcome: CheckOutcome,
     message: str,
     hint: str,
     refusal: Match | None,

@@ -16,7 +16,7 @@ from hybridkv.host import platform_plugin
 from hybridkv.launch.planning import devices
 from hybridkv.launch.planning.network import own_address
 from hybridkv.launch.planning.ports import Port, claim_ports
-from hybridkv_checks.doctor.outcome import Outcome
+from hybridkv_checks.doctor.outcome import CheckOutcome
 from hybridkv_checks.wording import counted, listed
 
 _HOST_PLUGIN = "hybridkv_host"
@@ -27,9 +27,9 @@ _SHARED_MEMORY_BYTES = 1 << 30
 _PAIR_PORTS = 6
 
 
-def check_devices(device: str) -> Outcome:
+def check_devices(device: str) -> CheckOutcome:
     """`facts["device"]` is where engines would run, and is missing if they could not."""
-    outcome = Outcome("devices")
+    outcome = CheckOutcome("devices")
     try:
         gpus = [devices.describe_gpu(gpu) for gpu in devices.find_gpus(device)]
     except HybridKVError as error:
@@ -44,8 +44,10 @@ def check_devices(device: str) -> Outcome:
     return outcome
 
 
-def check_environment(device: str | None) -> Outcome:
-    outcome = Outcome("environment", f"variables, {_SHARED_MEMORY} and {cache_folder()} are usable")
+def check_environment(device: str | None) -> CheckOutcome:
+    outcome = CheckOutcome(
+        "environment", f"variables, {_SHARED_MEMORY} and {cache_folder()} are usable"
+    )
     if device == "cpu":
         _check_host_plugin(outcome)
     elif device == "cuda" and platform_plugin():
@@ -83,7 +85,7 @@ def check_environment(device: str | None) -> Outcome:
     return outcome
 
 
-def _check_host_plugin(outcome: Outcome) -> None:
+def _check_host_plugin(outcome: CheckOutcome) -> None:
     allowed = os.environ.get("VLLM_PLUGINS")
     if _HOST_PLUGIN not in importlib.metadata.entry_points(group="vllm.platform_plugins").names:
         cause, hint = "it is not registered", "Install hybridkv with pip: PYTHONPATH is not enough."
@@ -95,10 +97,10 @@ def _check_host_plugin(outcome: Outcome) -> None:
     outcome.add("error", message, hint, code="plugin-off")
 
 
-def check_ports(host: str, numbers: Sequence[int]) -> Outcome:
+def check_ports(host: str, numbers: Sequence[int]) -> CheckOutcome:
     """That a pair finds free ports on `host`, and that each of `numbers` is free there."""
     named = f", and so {'is' if len(numbers) == 1 else 'are'} {listed(numbers)}" * bool(numbers)
-    outcome = Outcome("ports", f"{_PAIR_PORTS} are free on {host}{named}")
+    outcome = CheckOutcome("ports", f"{_PAIR_PORTS} are free on {host}{named}")
     try:
         address = host if host in ("0.0.0.0", "::") else own_address(host)
     except HybridKVError as error:

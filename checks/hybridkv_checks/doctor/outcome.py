@@ -8,7 +8,7 @@ from hybridkv_checks.wording import counted
 
 
 @dataclass
-class Outcome:
+class CheckOutcome:
     name: str
     summary: str = ""
     """What was seen to work."""

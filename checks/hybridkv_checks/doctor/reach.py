@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import httpx
 
-from hybridkv.client.attach import Sighting, attach
+from hybridkv.client.attach import EngineInfo, attach
 from hybridkv.client.deployment import Endpoint
 from hybridkv.client.engine import http_client
 from hybridkv.errors import HybridKVError
-from hybridkv_checks.doctor.outcome import Outcome
+from hybridkv_checks.doctor.outcome import CheckOutcome
 from hybridkv_checks.wording import listed
 
 SECONDS = 10.0
@@ -47,11 +47,11 @@ class _Problem:
 
 def check_reach(
     endpoints: Mapping[str, Endpoint], token: str | None
-) -> tuple[list[Outcome], list[Endpoint]]:
+) -> tuple[list[CheckOutcome], list[Endpoint]]:
     """The outcomes, and the endpoints that have no problem."""
     with ThreadPoolExecutor(AT_ONCE) as pool:
         seen = list(pool.map(lambda endpoint: _visit(endpoint, token), endpoints.values()))
-    outcomes = {name: Outcome(name) for name in ("http", "probe", "roles")}
+    outcomes = {name: CheckOutcome(name) for name in ("http", "probe", "roles")}
     passed: dict[str, list[str]] = {name: [] for name in outcomes}
     sound = []
     for endpoint, found in zip(endpoints.values(), seen, strict=True):
@@ -87,7 +87,7 @@ def check_reach(
     return list(outcomes.values()), sound
 
 
-def _visit(endpoint: Endpoint, token: str | None) -> Sighting | _Problem | None:
+def _visit(endpoint: Endpoint, token: str | None) -> EngineInfo | _Problem | None:
     """None for a router that answers."""
     if problem := _knock(endpoint):
         return problem
@@ -109,15 +109,15 @@ def _visit(endpoint: Endpoint, token: str | None) -> Sighting | _Problem | None:
         if message.startswith("The probe on"):
             return _Problem("probe", "probe-refused", message, hint)
         return _Problem("http", "not-an-engine", message, hint)
-    sighting = alone.sightings[endpoint.role]
-    if sighting.facts and not sighting.facts.transfer.get("kv_connector"):
+    engine_info = alone.info[endpoint.role]
+    if engine_info.facts and not engine_info.facts.transfer.get("kv_connector"):
         return _Problem(
             "roles",
             "role-mismatch",
             f"{endpoint.name} at {endpoint.url} runs no connector, so no state can move.",
             "Give it a --kv-transfer-config: `hybridkv serve --dry-run` prints one.",
         )
-    return sighting
+    return engine_info
 
 
 def _knock(endpoint: Endpoint) -> _Problem | None:

@@ -11,7 +11,7 @@ from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.launch.planning.config import LOOPBACK
 from hybridkv_checks.doctor import PARTS, machine
 from hybridkv_checks.doctor.agreement import check_agreement
-from hybridkv_checks.doctor.outcome import Outcome
+from hybridkv_checks.doctor.outcome import CheckOutcome
 from hybridkv_checks.doctor.reach import check_reach
 from hybridkv_checks.doctor.side_channel import check_side_channels
 from hybridkv_checks.doctor.trials import Trial, judge_internals, judge_nixl
@@ -66,7 +66,7 @@ def run_doctor(
                 say("Trying a NIXL transfer" if name == "nixl" else "Importing vLLM")
                 outcomes.append(_TRIALS[name](trials[name]))
             else:
-                outcomes.append(Outcome(name, "there is no usable device", "not-checked"))
+                outcomes.append(CheckOutcome(name, "there is no usable device", "not-checked"))
     return _report([*outcomes, *remote], found if set(parts) != {"engines"} else None)
 
 
@@ -86,13 +86,13 @@ def _check_usage(
             raise UsageError(f"--only leaves out the {part} that are named.", f"Add --only {part}.")
 
 
-def _check_engines(endpoints: Mapping[str, Endpoint], token: str | None) -> list[Outcome]:
+def _check_engines(endpoints: Mapping[str, Endpoint], token: str | None) -> list[CheckOutcome]:
     outcomes, sound = check_reach(endpoints, token)
     urls = {
         role: [endpoint.url for endpoint in sound if endpoint.role == role]
         for role in ("prefill", "decode", "router")
     }
-    later = [Outcome(name, "it needs every engine", "not-checked") for name in _TOGETHER]
+    later = [CheckOutcome(name, "it needs every engine", "not-checked") for name in _TOGETHER]
     if len(sound) < len(endpoints) or not (urls["prefill"] or urls["decode"]):
         return outcomes + later
     try:
@@ -111,7 +111,7 @@ def _check_engines(endpoints: Mapping[str, Endpoint], token: str | None) -> list
     return outcomes + [check(engines) for check in _TOGETHER.values()]
 
 
-def _report(outcomes: list[Outcome], device: str | None) -> Report:
+def _report(outcomes: list[CheckOutcome], device: str | None) -> Report:
     findings = [finding for outcome in outcomes for finding in outcome.findings]
     checks = [outcome.check() for outcome in outcomes]
     environment = base_environment()

@@ -13,7 +13,7 @@ from hybridkv.client.handoff import bootstrap_address
 from hybridkv.errors import HybridKVError
 from hybridkv.launch.planning.network import own_address
 from hybridkv.transfer_config import SIDE_CHANNEL_PREFIXES, router_protocol
-from hybridkv_checks.doctor.outcome import Outcome
+from hybridkv_checks.doctor.outcome import CheckOutcome
 from hybridkv_checks.doctor.reach import AT_ONCE, SECONDS
 from hybridkv_checks.wording import listed
 
@@ -25,11 +25,11 @@ _REQUEST_SECONDS = 60.0
 _VARIABLES = " or ".join(f"{prefix}_HOST" for prefix in SIDE_CHANNEL_PREFIXES)
 
 
-def check_side_channels(engines: Attached) -> Outcome:
-    outcome = Outcome("side-channel")
+def check_side_channels(engines: Attached) -> CheckOutcome:
+    outcome = CheckOutcome("side-channel")
     names = engines.names("prefill")
     if not names:
-        return Outcome(outcome.name, "there is no prefill engine to ask", "not-checked")
+        return CheckOutcome(outcome.name, "there is no prefill engine to ask", "not-checked")
     decodes = {name: _machine(engines.endpoints[name].url) for name in engines.names("decode")}
     with ThreadPoolExecutor(AT_ONCE) as pool:
         parts = list(pool.map(lambda name: _check(engines, name, decodes), names))
@@ -38,10 +38,10 @@ def check_side_channels(engines: Attached) -> Outcome:
     return outcome
 
 
-def _check(engines: Attached, name: str, decodes: dict[str, frozenset[str]]) -> Outcome:
-    outcome = Outcome("side-channel")
+def _check(engines: Attached, name: str, decodes: dict[str, frozenset[str]]) -> CheckOutcome:
+    outcome = CheckOutcome("side-channel")
 
-    def leave_open(message: str, hint: str) -> Outcome:
+    def leave_open(message: str, hint: str) -> CheckOutcome:
         outcome.add("warning", message, hint, code="side-channel-unknown", gap=True, engine=name)
         return outcome
 

@@ -15,7 +15,7 @@ from hybridkv.compat.contract import FEATURES
 from hybridkv.compat.releases import INSTALL_HINT, SUPPORTED_TEXT
 from hybridkv.host import host_environment
 from hybridkv.launch.planning.network import network_environment
-from hybridkv_checks.doctor.outcome import Outcome
+from hybridkv_checks.doctor.outcome import CheckOutcome
 
 # A first import of vLLM compiles its bytecode, perhaps on a network disk.
 _SECONDS = 300.0
@@ -62,8 +62,8 @@ class Trial:
         return [line[:300] for line in kept[-_LOG_LINES:]]
 
 
-def judge_nixl(trial: Trial) -> Outcome:
-    outcome = Outcome("nixl")
+def judge_nixl(trial: Trial) -> CheckOutcome:
+    outcome = CheckOutcome("nixl")
     memory = "GPU memory" if trial.device == "cuda" else "host memory"
     result, failure = trial.finish()
     if result and not result["differing"]:
@@ -85,8 +85,8 @@ def judge_nixl(trial: Trial) -> Outcome:
     return outcome
 
 
-def judge_internals(trial: Trial) -> Outcome:
-    outcome = Outcome("internals")
+def judge_internals(trial: Trial) -> CheckOutcome:
+    outcome = CheckOutcome("internals")
     hint = f"hybridkv works with vLLM {SUPPORTED_TEXT}. {INSTALL_HINT}"
     result, failure = trial.finish()
     if not result:

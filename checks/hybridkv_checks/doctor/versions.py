@@ -13,15 +13,15 @@ from hybridkv.compat.releases import SUPPORTED_TEXT, is_tested, refuse_if_too_ol
 from hybridkv.errors import HybridKVError
 from hybridkv.launch.planning.connector_limits import check_mooncake_installed
 from hybridkv.launch.planning.engine import program
-from hybridkv_checks.doctor.outcome import Outcome
+from hybridkv_checks.doctor.outcome import CheckOutcome
 
 TESTED = {"nixl": "1.5.1", "vllm-router": "0.1.17", "lm-eval": "0.4.13"}
 _ESSENTIAL = ("vllm", "torch", "transformers", "nixl")
 _NEEDED_BY = {"vllm-router": "serve and sweep", "lm-eval": "sweep"}
 
 
-def check_versions() -> Outcome:
-    outcome = Outcome("versions")
+def check_versions() -> CheckOutcome:
+    outcome = CheckOutcome("versions")
     found = {name: installed(name) for name in (*_ESSENTIAL, *_NEEDED_BY)}
     outcome.facts = {"versions": found}
     present = {name: version for name, version in found.items() if version}
@@ -81,7 +81,7 @@ def _release(version: str) -> tuple[int, ...]:
         return ()
 
 
-def _judge_vllm(outcome: Outcome, present: dict[str, str]) -> None:
+def _judge_vllm(outcome: CheckOutcome, present: dict[str, str]) -> None:
     version = present["vllm"]
     try:
         refuse_if_too_old(version)

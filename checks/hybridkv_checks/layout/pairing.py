@@ -8,7 +8,7 @@ import msgspec
 from hybridkv.compat.known_bugs import Match, PairFacts, Side, State, matches
 from hybridkv.compat.known_bugs.conditions import crosses_window_edge, first_window_edge
 from hybridkv.compat.known_bugs.facts import attention_blocks
-from hybridkv.probe.cache_plan.records import CachePlan, Connector
+from hybridkv.probe.cache_plan.records import CachePlan, ConnectorInfo
 from hybridkv_checks.layout.hazards import replicated_groups
 from hybridkv_checks.report.records import Finding
 from hybridkv_checks.wording import listed
@@ -116,7 +116,7 @@ def _state_facts(plan: CachePlan) -> dict[str, str]:
 
 
 def _bundled_refusals(
-    prefill: CachePlan, decode: CachePlan, theirs: Connector, ours: Connector
+    prefill: CachePlan, decode: CachePlan, theirs: ConnectorInfo, ours: ConnectorInfo
 ) -> Iterator[str]:
     if refusal := theirs.refusal or ours.refusal:
         yield f"{refusal.removesuffix('.')}."

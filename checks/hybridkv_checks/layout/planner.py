@@ -23,7 +23,7 @@ from hybridkv.launch.process.fork_server import (
     import_environment,
     sharing_imports,
 )
-from hybridkv.probe.cache_plan.process import Engine, Job
+from hybridkv.probe.cache_plan.process import EngineToPlan, PlanningJob
 from hybridkv.probe.cache_plan.records import CachePlan
 from hybridkv.secrecy import is_secret_variable
 from hybridkv.toys import get_toy
@@ -68,18 +68,18 @@ def plan_commands(
     with tempfile.TemporaryDirectory() as results:
         for alike in sharing_imports(commands):
             engines = [_engine(command, log_dir, Path(results)) for command in alike]
-            job = Job(capability, engines)
+            job = PlanningJob(capability, engines)
             status = _run(job, import_environment(alike[0]), import_log, timeout)
             for command, engine in zip(alike, engines, strict=True):
                 plans[command.role] = _collect(command.role, engine, import_log, status)
     return plans
 
 
-def _engine(command: Command, log_dir: Path, results: Path) -> Engine:
+def _engine(command: Command, log_dir: Path, results: Path) -> EngineToPlan:
     log = log_dir / f"{command.role}.log"
     # An earlier run's error must not pass for this one's.
     log.write_bytes(b"")
-    return Engine(
+    return EngineToPlan(
         model=command.argv[2],
         flags=command.argv[3:],
         env={name: value for name, value in command.env.items() if name in READ_AFTER_IMPORT},
@@ -88,7 +88,7 @@ def _engine(command: Command, log_dir: Path, results: Path) -> Engine:
     )
 
 
-def _run(job: Job, env: dict[str, str], log: Path, timeout: float) -> int:
+def _run(job: PlanningJob, env: dict[str, str], log: Path, timeout: float) -> int:
     with log.open("wb") as output:
         planner = subprocess.Popen(
             # -P, so that a vllm or hybridkv folder in the working directory is not imported.
@@ -113,7 +113,7 @@ def _run(job: Job, env: dict[str, str], log: Path, timeout: float) -> int:
     return planner.returncode
 
 
-def _collect(role: str, engine: Engine, import_log: Path, status: int) -> CachePlan:
+def _collect(role: str, engine: EngineToPlan, import_log: Path, status: int) -> CachePlan:
     with suppress(FileNotFoundError):
         return msgspec.json.decode(Path(engine.result).read_bytes(), type=CachePlan)
     log = import_log if status else Path(engine.log)

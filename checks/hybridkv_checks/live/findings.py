@@ -5,7 +5,7 @@ from typing import Any
 
 from hybridkv.state.address import Part
 from hybridkv_checks.compare.differences import affected, part_where, parts_by_rank
-from hybridkv_checks.live.judge import Outcome
+from hybridkv_checks.live.judge import SampleOutcome
 from hybridkv_checks.report.records import Finding
 from hybridkv_checks.wording import counted, listed, spanned
 
@@ -41,15 +41,15 @@ _WORDS = {
 
 
 @dataclass
-class Cause:
-    first: Outcome
+class SampledFindingGroup:
+    first: SampleOutcome
     route: str
     first_time: str
     count: int = 0
     parts: dict[Part, None] = field(default_factory=dict)
     lengths: set[int] = field(default_factory=set)
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: SampleOutcome) -> None:
         self.count += 1
         self.parts |= dict.fromkeys(outcome.parts)
         if outcome.evidence and len(self.lengths) < _MOST_LENGTHS:

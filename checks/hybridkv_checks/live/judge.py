@@ -37,7 +37,7 @@ _MIX_UPS = {
 
 
 @dataclass(kw_only=True)
-class Outcome:
+class SampleOutcome:
     """A skipped transfer slipped through. A blind one cannot be checked, and withholds the pass."""
 
     match: Match
@@ -94,9 +94,9 @@ class Comparison:
             Side(match.decode, resumed, plan.actual_slices),
         )
 
-    def conclude(self) -> Outcome:
+    def conclude(self) -> SampleOutcome:
         """Call once both sides are answered."""
-        outcome = Outcome(match=self.match, status="pass", evidence=self._evidence)
+        outcome = SampleOutcome(match=self.match, status="pass", evidence=self._evidence)
         expected, actual = (side.digests() for side in self.sides)
         if expected is None or actual is None:
             return replace(outcome, status="skipped", reason="lost")
@@ -136,10 +136,10 @@ class Comparison:
         )
 
 
-def examine(match: Match, largest_block: int, draft_tokens: int) -> Outcome | Comparison:
+def examine(match: Match, largest_block: int, draft_tokens: int) -> SampleOutcome | Comparison:
     """What the traces alone decide, or else the comparison that is to be made."""
     decode, prefill = match.decode, match.prefill
-    outcome = Outcome(match=match, status="not-applicable")
+    outcome = SampleOutcome(match=match, status="not-applicable")
     if decode.sample.stand != "ready":
         return unfinished(match)
     if not decode.ranks:
@@ -180,7 +180,7 @@ def examine(match: Match, largest_block: int, draft_tokens: int) -> Outcome | Co
     return Comparison(match, evidence, *captures)
 
 
-def unfinished(match: Match) -> Outcome:
+def unfinished(match: Match) -> SampleOutcome:
     """Of a request that was aborted before D began it, or that the watch cannot wait for."""
     decode, prefill = match.decode, match.prefill
     waited = decode.changed_at - decode.seen_at
@@ -190,15 +190,15 @@ def unfinished(match: Match) -> Outcome:
     is_ours = prefill or match.basis in _MIX_UPS
     if is_ours and min(waited, decode.sample.loading_seconds) >= STALL_SECONDS:
         reason = f"D's load had not ended after {STALL_SECONDS:g} s or more, and may have hung"
-        return Outcome(match=match, status="blind", reason=reason)
+        return SampleOutcome(match=match, status="blind", reason=reason)
     if decode.sample.stand != "abandoned":
-        return Outcome(match=match, status="skipped", reason="unfinished")
+        return SampleOutcome(match=match, status="skipped", reason="unfinished")
     if waited >= QUICK_ABORT_SECONDS:
-        return Outcome(match=match, status="skipped", reason="given-up")
-    return Outcome(match=match, status="not-applicable", reason="given up before D began")
+        return SampleOutcome(match=match, status="skipped", reason="given-up")
+    return SampleOutcome(match=match, status="not-applicable", reason="given up before D began")
 
 
-def _without_a_load(outcome: Outcome, evidence: RequestEvidence) -> Outcome:
+def _without_a_load(outcome: SampleOutcome, evidence: RequestEvidence) -> SampleOutcome:
     match = outcome.match
     if not match.decode.sample.may_load:
         return replace(outcome, reason="asked for the prompt's logprobs")

@@ -7,8 +7,8 @@ from typing import Any
 
 from hybridkv_checks.compare.coverage import Coverage
 from hybridkv_checks.compare.ledger import rarest_fault_ruled_out
-from hybridkv_checks.live.findings import Cause
-from hybridkv_checks.live.judge import MAYBE_BYPASSED, SKIPS, Outcome
+from hybridkv_checks.live.findings import SampledFindingGroup
+from hybridkv_checks.live.judge import MAYBE_BYPASSED, SKIPS, SampleOutcome
 from hybridkv_checks.live.matching import Place
 from hybridkv_checks.report.records import Check, Finding, Report, Status, conclude, warning
 from hybridkv_checks.wording import counted, listed
@@ -33,8 +33,8 @@ class Ledger:
         self.statuses: Counter[str] = Counter()
         self._reasons: dict[str, Counter[str]] = defaultdict(Counter)
         self._routes: dict[str, Counter[str]] = defaultdict(Counter)
-        self._causes: dict[tuple[str, str], Cause] = {}
-        self._suspects: dict[str, Cause] = {}
+        self._causes: dict[tuple[str, str], SampledFindingGroup] = {}
+        self._suspects: dict[str, SampledFindingGroup] = {}
         """By route, the bypasses that only a prompt speaks for."""
         self._reached: set[Place] = set()
         self._layers: set[str] = set()
@@ -53,7 +53,7 @@ class Ledger:
     def has_failed(self) -> bool:
         return bool(self._causes or self._bypassed_routes())
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: SampleOutcome) -> None:
         match, status = outcome.match, outcome.status
         self.statuses[status] += 1
         reasons = self._reasons[status]
@@ -66,16 +66,16 @@ class Ledger:
         now = datetime.now(UTC).isoformat(timespec="seconds")
         if outcome.reason == MAYBE_BYPASSED:
             first = replace(outcome, reason="transfer-bypassed")
-            self._suspects.setdefault(route, Cause(first, route, now)).add(outcome)
+            self._suspects.setdefault(route, SampledFindingGroup(first, route, now)).add(outcome)
             return
         self._routes[route][status] += 1
         self._bytes += outcome.bytes_compared
         self._layers |= outcome.layers
         self._reached |= {leg.place for leg in (match.prefill, match.decode) if leg}
         if status == "fail":
-            self._causes.setdefault((outcome.reason, route), Cause(outcome, route, now)).add(
-                outcome
-            )
+            self._causes.setdefault(
+                (outcome.reason, route), SampledFindingGroup(outcome, route, now)
+            ).add(outcome)
             return
         assert outcome.evidence is not None
         self._longest = max(self._longest, outcome.evidence.prompt_tokens)
@@ -149,7 +149,7 @@ class Ledger:
     def _judged_on(self, route: str) -> int:
         return self._routes.get(route, Counter()).total()
 
-    def _bypassed_routes(self) -> list[Cause]:
+    def _bypassed_routes(self) -> list[SampledFindingGroup]:
         """Cancelled requests can explain a few suspects, but not most of a route's traffic."""
         return [
             cause

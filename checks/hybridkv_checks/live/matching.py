@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from hybridkv.probe.capture.messages import RankTrace
-from hybridkv.probe.samples.calls import News, Role, Sample
+from hybridkv.probe.samples.calls import Role, Sample, SampleUpdate
 
 SETTLE_SECONDS = 3.0
 """By then the other leg of a request has shown itself, if it was sampled."""
@@ -78,7 +78,7 @@ class Matcher:
         self._prefill_missed_at = -math.inf
         self._prefill_closed_at = math.inf
 
-    def note(self, role: Role, engine: str, news: News, now: float) -> None:
+    def note(self, role: Role, engine: str, news: SampleUpdate, now: float) -> None:
         """`now` is a time after the engine answered."""
         if role == "prefill" and news.passed_over:
             self._prefill_missed_at = now

@@ -15,9 +15,9 @@ from hybridkv.client.probe import ProbeClient
 from hybridkv.client.sample_probe import SampleProbe
 from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv.launch import Attached, Deployment
-from hybridkv.probe.samples.calls import Job, News, Poll, Role
+from hybridkv.probe.samples.calls import DigestJob, Poll, Role, SampleUpdate
 from hybridkv_checks.compare.coverage import Coverage
-from hybridkv_checks.live.judge import Comparison, Outcome, Side, examine, unfinished
+from hybridkv_checks.live.judge import Comparison, SampleOutcome, Side, examine, unfinished
 from hybridkv_checks.live.ledger import Ledger
 from hybridkv_checks.live.matching import Matcher, Place
 from hybridkv_checks.live.sampling import Sampling
@@ -180,7 +180,7 @@ class LiveRun:
             leg = self._matcher.to_release.pop()
             self._probes[leg.place[0]].release.append(leg.sample.id)
 
-    def _absorb(self, name: str, news: News) -> None:
+    def _absorb(self, name: str, news: SampleUpdate) -> None:
         role = self._probes[name].order.role
         self._ledger.traffic[role] += news.requests
         self._ledger.passed_over[role] += news.passed_over
@@ -199,11 +199,11 @@ class LiveRun:
         self._comparisons.append(comparison)
         for side in comparison.sides:
             name, replica = side.leg.place
-            job = Job(next(self._job_ids), replica, side.leg.sample.id, side.slices)
+            job = DigestJob(next(self._job_ids), replica, side.leg.sample.id, side.slices)
             self._jobs[job.id] = side
             self._probes[name].jobs.append(job)
 
-    def _record(self, outcome: Outcome) -> None:
+    def _record(self, outcome: SampleOutcome) -> None:
         match = outcome.match
         self._matcher.judged(match)
         # P has stopped sampling by then, so the lack of a partner says nothing.

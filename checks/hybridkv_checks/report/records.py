@@ -189,9 +189,9 @@ def pair_environment(plan: PairPlan) -> dict[str, Any]:
 def attached_environment(attached: Attached) -> dict[str, Any]:
     """What the engines say of themselves. Without the probe, that is little."""
     names, served = attached.names(), attached.served_model_name
-    facts = {name: found for name in names if (found := attached.sightings[name].facts)}
+    facts = {name: found for name in names if (found := attached.info[name].facts)}
     transfers = filter(None, (attached.endpoints[name].transfer for name in names))
-    versions = {attached.sightings[name].vllm for name in names}
+    versions = {attached.info[name].vllm for name in names}
     is_toy = served.startswith(TOY_PREFIX)
     drafters = {name: found.draft_model for name, found in facts.items() if found.draft_model}
 

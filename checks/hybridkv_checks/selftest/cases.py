@@ -10,7 +10,7 @@ from hybridkv_checks.report.records import Report
 
 
 @dataclass(frozen=True)
-class Trial:
+class FaultCase:
     fault: str
     check: Callable[[Pair], Report]
     """It is not told the fault. It must pass on the same pair while nothing is planted."""
@@ -19,11 +19,11 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Bench:
-    """One launch. Its trials run in order, so one that leaves lasting damage comes last."""
+class FaultSetup:
+    """One launch. Its cases run in order, so one that leaves lasting damage comes last."""
 
     config: PairConfig
-    trials: tuple[Trial, ...]
+    cases: tuple[FaultCase, ...]
 
 
 def drafting(tokens: int) -> tuple[str, str]:

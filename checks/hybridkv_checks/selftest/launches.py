@@ -18,7 +18,7 @@ class _Prepared:
     resources: ExitStack
 
 
-class Launches:
+class PairQueue:
     def __init__(self, folder: Path, device: str, announce: Callable[[PairPlan], None]) -> None:
         self._folder, self._device, self._announce = folder, device, announce
         self._count = 0

@@ -14,7 +14,7 @@ _PLACE_KEYS = ("layer", "part", "rank", "group", "column", "block", "pattern")
 _OUTPUT = {True: "output changed", False: "output unchanged", None: "output not repeatable"}
 
 
-class Row(msgspec.Struct, kw_only=True):
+class FaultResult(msgspec.Struct, kw_only=True):
     fault: str
     command: str
     expected_code: str
@@ -30,7 +30,7 @@ class Row(msgspec.Struct, kw_only=True):
 
 @dataclass
 class Outcomes:
-    rows: list[Row] = field(default_factory=list)
+    rows: list[FaultResult] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     gaps: list[Finding] = field(default_factory=list)
     healthy: dict[str, int] = field(default_factory=dict)
@@ -39,10 +39,10 @@ class Outcomes:
 
     def add_planted(
         self, fault: Fault, report: Report, *, output_changed: bool | None, guarded: Report | None
-    ) -> Row:
+    ) -> FaultResult:
         errors = [finding for finding in report.findings if finding.severity == "error"]
         own = next((finding for finding in errors if _is_own(finding, fault)), None)
-        row = Row(
+        row = FaultResult(
             fault=fault.name,
             command=fault.command,
             expected_code=fault.code,
@@ -142,7 +142,7 @@ def _refusal(report: Report) -> str | None:
     return next((f.where["cause"] for f in report.findings if "cause" in f.where), None)
 
 
-def _line(row: Row) -> str:
+def _line(row: FaultResult) -> str:
     place = ", ".join(f"{key} {value}" for key, value in row.where.items())
     words = [f"{row.command}: {listed(row.codes) or 'no error'}" + f" ({place})" * bool(place)]
     words.append(_OUTPUT[row.caught_by_output])

@@ -1,4 +1,4 @@
-"""Launches each bench once, and switches its faults on and off."""
+"""Launches each set-up once, and switches its faults on and off."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -14,14 +14,14 @@ from hybridkv.launch import Pair, PairConfig, PairPlan, plan_pair
 from hybridkv.launch.planning.planting import known_fault
 from hybridkv_checks.report.files import write_report
 from hybridkv_checks.report.records import Report, base_environment
-from hybridkv_checks.selftest.cases import Bench, Trial
+from hybridkv_checks.selftest.cases import FaultCase, FaultSetup
 from hybridkv_checks.selftest.healthy import HEALTHY_SETUPS
-from hybridkv_checks.selftest.launches import Launches
+from hybridkv_checks.selftest.launches import PairQueue
 from hybridkv_checks.selftest.outcomes import Outcomes
-from hybridkv_checks.selftest.table_cases import TABLE_BENCHES
-from hybridkv_checks.selftest.transfer_cases import TRANSFER_BENCHES
+from hybridkv_checks.selftest.table_cases import TABLE_SETUPS
+from hybridkv_checks.selftest.transfer_cases import TRANSFER_SETUPS
 
-BENCHES = (*TRANSFER_BENCHES, *TABLE_BENCHES)
+FAULT_SETUPS = (*TRANSFER_SETUPS, *TABLE_SETUPS)
 
 
 class SelfTest:
@@ -51,15 +51,15 @@ class SelfTest:
         self._folder, self._progress = folder, progress
         self._switch = FaultSwitch(folder / "planted")
         self._plantable = [name for name in self._wanted if self._has_its_internals(name)]
-        benches = self._wired_benches()
+        fault_setups = self._wired_setups()
         share = -(-self._healthy // len(HEALTHY_SETUPS))
         setups = HEALTHY_SETUPS if share else ()
-        successors = iter([*(b.config for b in benches), *(s.config for s in setups)][1:])
-        with closing(Launches(folder, self._device, self._announce)) as launches:
-            for bench in benches:
-                trials, then = self._due(bench), next(successors, None)
-                while trials:
-                    trials = self._try(trials, launches.launch(bench.config, then))
+        successors = iter([*(b.config for b in fault_setups), *(s.config for s in setups)][1:])
+        with closing(PairQueue(folder, self._device, self._announce)) as launches:
+            for fault_setup in fault_setups:
+                cases, then = self._due(fault_setup), next(successors, None)
+                while cases:
+                    cases = self._try(cases, launches.launch(fault_setup.config, then))
             for setup in setups:
                 launch = launches.launch(setup.config, next(successors, None))
                 with self._surviving(), launch as pair:
@@ -80,43 +80,45 @@ class SelfTest:
         self._progress(f"{fault} cannot be tried. {reason}")
         self.outcomes.add_gap("vllm-internals-missing", reason, hint)
 
-    def _wired_benches(self) -> list[Bench]:
+    def _wired_setups(self) -> list[FaultSetup]:
         """Empty where no fault can be planted, which the report then tells."""
         with self._surviving():
-            return [replace(b, config=self._switch.wire(b.config)) for b in BENCHES if self._due(b)]
+            return [
+                replace(b, config=self._switch.wire(b.config)) for b in FAULT_SETUPS if self._due(b)
+            ]
         return []
 
-    def _due(self, bench: Bench) -> list[Trial]:
-        return [trial for trial in bench.trials if trial.fault in self._plantable]
+    def _due(self, fault_setup: FaultSetup) -> list[FaultCase]:
+        return [case for case in fault_setup.cases if case.fault in self._plantable]
 
-    def _try(self, trials: list[Trial], launch: AbstractContextManager[Pair]) -> list[Trial]:
+    def _try(self, cases: list[FaultCase], launch: AbstractContextManager[Pair]) -> list[FaultCase]:
         """Returns the trials that need a new pair, since an engine died under an earlier one."""
-        left = list(trials)
+        left = list(cases)
         with self._surviving(), launch as pair:
             answers: dict[object, tuple[object, object]] = {}
             while left:
-                trial = left[0]
-                if reason := self._switch.why_unplantable(trial.fault):
+                case = left[0]
+                if reason := self._switch.why_unplantable(case.fault):
                     self._pass_over(left.pop(0).fault, reason)
                     continue
                 # Without a pass just before it, a failure could be left over from the last fault.
-                if not self.outcomes.add_healthy(_name(pair), trial.check(pair)):
+                if not self.outcomes.add_healthy(_name(pair), case.check(pair)):
                     break
-                if trial.outputs not in answers:
-                    answers[trial.outputs] = trial.outputs(pair), trial.outputs(pair)
-                self._plant(left.pop(0), pair, answers[trial.outputs])
-        return left if len(left) < len(trials) else []
+                if case.outputs not in answers:
+                    answers[case.outputs] = case.outputs(pair), case.outputs(pair)
+                self._plant(left.pop(0), pair, answers[case.outputs])
+        return left if len(left) < len(cases) else []
 
-    def _plant(self, trial: Trial, pair: Pair, healthy_answers: tuple[object, object]) -> None:
-        fault = FAULTS[trial.fault]
+    def _plant(self, case: FaultCase, pair: Pair, healthy_answers: tuple[object, object]) -> None:
+        fault = FAULTS[case.fault]
         try:
             self._switch.plant(fault.name)
-            report = trial.check(pair)
+            report = case.check(pair)
             if report.verdict == "inconclusive":
                 # An engine that the mechanism has ended says nothing of what the check can catch.
                 pair.raise_if_dead()
             try:
-                changed: bool | None = trial.outputs(pair) not in healthy_answers
+                changed: bool | None = case.outputs(pair) not in healthy_answers
                 if changed and healthy_answers[0] != healthy_answers[1]:
                     changed = None
             except EngineError:
@@ -124,7 +126,7 @@ class SelfTest:
             guarded = None
             if fault.refusal:
                 self._switch.plant(fault.name, guarded=True)
-                guarded = trial.check(pair)
+                guarded = case.check(pair)
         finally:
             self._switch.plant(None)
         write_report(report, self._folder / "faults" / fault.name)

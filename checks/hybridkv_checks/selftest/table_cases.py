@@ -7,7 +7,7 @@ from hybridkv.host.traits import trait_environment
 from hybridkv.launch import Pair, PairConfig
 from hybridkv_checks import scan_tables
 from hybridkv_checks.report.records import Report
-from hybridkv_checks.selftest.cases import Bench, Trial, drafting
+from hybridkv_checks.selftest.cases import FaultCase, FaultSetup, drafting
 
 _REQUESTS = 32
 # A scan waits out the lease before it calls held blocks a leak.
@@ -29,7 +29,9 @@ def _greedy_answers(pair: Pair) -> str | None:
     return _unclaimed_digests.pop(pair)
 
 
-def _bench(model: str, flags: Sequence[str], faults: str, kernel_block: int | None = None) -> Bench:
+def _fault_setup(
+    model: str, flags: Sequence[str], faults: str, kernel_block: int | None = None
+) -> FaultSetup:
     env = trait_environment(whole_tiles=True, kernel_block=kernel_block)
     config = PairConfig(
         model=model,
@@ -39,17 +41,19 @@ def _bench(model: str, flags: Sequence[str], faults: str, kernel_block: int | No
         prefill_env=env,
         decode_env=env,
     )
-    return Bench(config, tuple(Trial(name, _scan, _greedy_answers) for name in faults.split()))
+    return FaultSetup(
+        config, tuple(FaultCase(name, _scan, _greedy_answers) for name in faults.split())
+    )
 
 
-TABLE_BENCHES = (
-    _bench(
+TABLE_SETUPS = (
+    _fault_setup(
         "toy:gemma3",
         (),
         "stale-window window-cutoff window-early-free foreign-pool-ids null-block-nan block-leak "
         "lease-leak aborted-load-leak rows-out-of-order double-allocation",
     ),
-    _bench(
+    _fault_setup(
         "toy:nemotron-h",
         ("--max-num-batched-tokens", "100"),
         "kernel-block-size resume-column state-wrong-position stale-table-row hit-block-zeroed "
@@ -57,16 +61,18 @@ TABLE_BENCHES = (
         kernel_block=16,
     ),
     # Apart from the others, since in bfloat16 greedy answers also change with the batch.
-    _bench(
+    _fault_setup(
         "toy:nemotron-h",
         ("--dtype", "bfloat16", "--mamba-ssm-cache-dtype", "float32"),
         "leftover-nan",
     ),
-    _bench("toy:qwen3.5", drafting(3), "placeholder-in-state accepted-count-lost no-lookahead"),
+    _fault_setup(
+        "toy:qwen3.5", drafting(3), "placeholder-in-state accepted-count-lost no-lookahead"
+    ),
 )
 
 
 def setup_for(fault: str) -> PairConfig | None:
     """The set-up in which a table fault is known to do something."""
-    benches = (b for b in TABLE_BENCHES if any(trial.fault == fault for trial in b.trials))
-    return next((bench.config for bench in benches), None)
+    fault_setups = (b for b in TABLE_SETUPS if any(case.fault == fault for case in b.cases))
+    return next((fault_setup.config for fault_setup in fault_setups), None)

@@ -13,7 +13,7 @@ from hybridkv.launch import Pair, PairConfig
 from hybridkv_checks import verify_transfer
 from hybridkv_checks.report.records import Report
 from hybridkv_checks.scenario.workload import Workload, random_tokens
-from hybridkv_checks.selftest.cases import Bench, Trial, drafting
+from hybridkv_checks.selftest.cases import FaultCase, FaultSetup, drafting
 
 _NEEDS_DRAFTS = "draft-layer-skipped"
 _NEED_PUSH = [fault.name for fault in TRANSFER_FAULTS if fault.connectors == ("bundled-push",)]
@@ -22,11 +22,11 @@ _LONE = Workload(lengths=(40, 150, 200))
 _CROWD = Workload(lengths=(300,) * 6, concurrency=6)
 
 
-def _trial(fault: str, workload: Workload) -> Trial:
+def _case(fault: str, workload: Workload) -> FaultCase:
     def check(pair: Pair) -> Report:
         return verify_transfer(pair, workload)
 
-    return Trial(fault, check, lambda pair: _greedy_answers(pair, workload))
+    return FaultCase(fault, check, lambda pair: _greedy_answers(pair, workload))
 
 
 def _greedy_answers(pair: Pair, workload: Workload) -> list[list[int] | None]:
@@ -53,7 +53,7 @@ def _greedy_answers(pair: Pair, workload: Workload) -> list[list[int] | None]:
         return list(pool.map(answer, prompts))
 
 
-_UNEQUAL = Bench(
+_UNEQUAL = FaultSetup(
     PairConfig(
         model="toy:falcon-h1",
         connector="bundled",
@@ -67,17 +67,17 @@ _UNEQUAL = Bench(
         decode_args=("--block-size", "128"),
     ),
     tuple(
-        _trial(fault.name, _CROWD if fault.name == "lease-expired-early" else _LONE)
+        _case(fault.name, _CROWD if fault.name == "lease-expired-early" else _LONE)
         for fault in TRANSFER_FAULTS
         if fault.name != _NEEDS_DRAFTS and fault.name not in _NEED_PUSH
     ),
 )
-_DRAFTING = Bench(
+_DRAFTING = FaultSetup(
     PairConfig(model="toy:qwen3.5", connector="bundled", vllm_args=drafting(1)),
-    (_trial(_NEEDS_DRAFTS, _LONE),),
+    (_case(_NEEDS_DRAFTS, _LONE),),
 )
-_PUSHING = Bench(
+_PUSHING = FaultSetup(
     PairConfig(connector="bundled-push", prefill_args=("--max-num-batched-tokens", "64")),
-    tuple(_trial(fault, _LONE) for fault in _NEED_PUSH),
+    tuple(_case(fault, _LONE) for fault in _NEED_PUSH),
 )
-TRANSFER_BENCHES = (_UNEQUAL, _DRAFTING, _PUSHING)
+TRANSFER_SETUPS = (_UNEQUAL, _DRAFTING, _PUSHING)

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from hybridkv_checks.soak.records import Phase, SoakRecord
-from hybridkv_checks.soak.sheet import Sheet, place
+from hybridkv_checks.soak.report_builder import ReportBuilder, place
 from hybridkv_checks.wording import counted, listed
 
 # A connector may leave D the part of a prompt that fills no whole block.
@@ -38,15 +38,15 @@ def count_events(record: SoakRecord) -> dict[str, int]:
     return dict(counts)
 
 
-def judge_events(record: SoakRecord, sheet: Sheet) -> None:
+def judge_events(record: SoakRecord, builder: ReportBuilder) -> None:
     count = Counter(count_events(record))
 
     def expect(name: str, happened: bool, summary: str, hint: str) -> None:
-        with sheet.check(name, summary, done=happened):
+        with builder.check(name, summary, done=happened):
             # A run that was cut short has said so, and what it lacks follows from that.
             if not happened and record.ending is None:
                 message = f"The run does not show what {name} do: {summary}."
-                sheet.gap(code="event-missing", message=message, hint=hint)
+                builder.gap(code="event-missing", message=message, hint=hint)
 
     def each_struck(phase: Phase) -> bool:
         blows = [each.blow for each in record.rounds if each.phase == phase and each.blow]
@@ -106,7 +106,7 @@ def judge_events(record: SoakRecord, sheet: Sheet) -> None:
     )
 
 
-def judge_recovery(record: SoakRecord, sheet: Sheet) -> None:
+def judge_recovery(record: SoakRecord, builder: ReportBuilder) -> None:
     blows = [(n, each, each.blow) for n, each in enumerate(record.rounds, 1) if each.blow]
     times = [
         f"{blow.recovery_seconds:g} s after a {each.phase}"
@@ -114,10 +114,10 @@ def judge_recovery(record: SoakRecord, sheet: Sheet) -> None:
         if blow.recovery_seconds is not None
     ]
     summary = f"transfers worked again {listed(times)}" if times else "none was seen"
-    with sheet.check("recovery", summary, done=bool(blows)):
+    with builder.check("recovery", summary, done=bool(blows)):
         for number, each, blow in blows:
             if blow.gave_up:
-                sheet.error(
+                builder.error(
                     code="no-recovery",
                     message=f"No transfer worked after {place(number, each)}, though "
                     f"{'the link was healed' if each.phase == 'cut' else 'P was started again'}.",
@@ -126,4 +126,4 @@ def judge_recovery(record: SoakRecord, sheet: Sheet) -> None:
                 )
             elif blow.recovery_seconds is None:
                 message = f"The run ended before the pair could recover from {place(number, each)}."
-                sheet.gap(code="event-missing", message=message)
+                builder.gap(code="event-missing", message=message)

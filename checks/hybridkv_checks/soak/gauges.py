@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from hybridkv.client.engine import EngineClient
 from hybridkv.launch.across import PairAcross
-from hybridkv_checks.soak.records import Rest
+from hybridkv_checks.soak.records import IdleSnapshot
 
 _BY_SOURCE = "vllm:prompt_tokens_by_source_total"
 _COUNTERS = {
@@ -63,8 +63,8 @@ def _own_memory(pid: int) -> int:
     return 1024 * sum(map(int, re.findall(r"^(?:RssAnon|RssShmem|VmSwap):\s*(\d+)", status, re.M)))
 
 
-def at_rest(pair: PairAcross, role: str, blocks_held: int | None) -> Rest:
-    rest = Rest(
+def at_rest(pair: PairAcross, role: str, blocks_held: int | None) -> IdleSnapshot:
+    rest = IdleSnapshot(
         start=pair.starts[role], blocks_held=blocks_held, memory=0, threads=0, descriptors=0
     )
     with suppress(psutil.NoSuchProcess):

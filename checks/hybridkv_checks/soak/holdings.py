@@ -4,8 +4,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from hybridkv.roles import ENGINE_ROLES
-from hybridkv_checks.soak.records import Rest, SoakRecord
-from hybridkv_checks.soak.sheet import Sheet
+from hybridkv_checks.soak.records import IdleSnapshot, SoakRecord
+from hybridkv_checks.soak.report_builder import ReportBuilder
 from hybridkv_checks.wording import counted, listed
 
 
@@ -26,7 +26,7 @@ _RESOURCES = (
 ALLOWED = listed(f"{it.allowance}{it.unit or f' {it.name}'}" for it in _RESOURCES)
 
 
-def _lives(record: SoakRecord) -> dict[tuple[str, int], list[tuple[int, Rest]]]:
+def _lives(record: SoakRecord) -> dict[tuple[str, int], list[tuple[int, IdleSnapshot]]]:
     """For each start of each engine, its rests with the numbers of their rounds."""
     lives = defaultdict(list)
     for role in ENGINE_ROLES:
@@ -40,7 +40,7 @@ def _title(role: str, start: int) -> str:
     return role[0].upper() + f" (start {start})" * (start > 1)
 
 
-def judge_blocks(record: SoakRecord, sheet: Sheet) -> None:
+def judge_blocks(record: SoakRecord, builder: ReportBuilder) -> None:
     lives = _lives(record)
     rests = [rest for life in lives.values() for _, rest in life]
     peaks = [
@@ -51,12 +51,12 @@ def judge_blocks(record: SoakRecord, sheet: Sheet) -> None:
         f"none was held at {sum(rest.blocks_held == 0 for rest in rests)} of "
         f"{counted(len(rests), 'rest')}; under load, up to {peaks[0]} on P and {peaks[1]} on D"
     )
-    with sheet.check("blocks", summary, done=bool(rests)):
+    with builder.check("blocks", summary, done=bool(rests)):
         for (role, start), life in lives.items():
             if held := [(number, rest.blocks_held) for number, rest in life if rest.blocks_held]:
                 number, count = held[0]
                 what = "still held" if count > 0 else "had freed twice"
-                sheet.error(
+                builder.error(
                     code="blocks-lost",
                     message=f"With no request left, {_title(role, start)} {what} "
                     f"{counted(abs(count), 'block')} after round {number}.",
@@ -65,14 +65,14 @@ def judge_blocks(record: SoakRecord, sheet: Sheet) -> None:
                 )
         # A gauge that never left 0 would say the same of a pool that had leaked away.
         if rests and (not all(peaks) or any(rest.blocks_held is None for rest in rests)):
-            sheet.gap(
+            builder.gap(
                 code="holdings-not-checked",
                 message="An engine's metrics never showed a block in use.",
                 hint="Leave out --disable-log-stats.",
             )
 
 
-def _lasting_steps(life: list[tuple[int, Rest]], field: str) -> list[str]:
+def _lasting_steps(life: list[tuple[int, IdleSnapshot]], field: str) -> list[str]:
     """Rests follow each calm round, so a round between two of them is a fault."""
     values = [getattr(rest, field) for _, rest in life]
     return [
@@ -83,7 +83,7 @@ def _lasting_steps(life: list[tuple[int, Rest]], field: str) -> list[str]:
     ]
 
 
-def judge_resources(record: SoakRecord, sheet: Sheet) -> None:
+def judge_resources(record: SoakRecord, builder: ReportBuilder) -> None:
     """An engine's first round is its warm-up, so growth counts from the rest after that."""
     lives = {key: life for key, life in _lives(record).items() if len(life) > 1}
     measured = {role for role, _ in lives} == set(ENGINE_ROLES)
@@ -95,10 +95,10 @@ def judge_resources(record: SoakRecord, sheet: Sheet) -> None:
             for key, life in lives.items()
         }
         changes = [f"{who} {row[0]:,} to {row[-1]:,}{resource.unit}" for who, row in series.items()]
-        with sheet.check(resource.name, ", ".join(changes) or "not measured", done=measured):
+        with builder.check(resource.name, ", ".join(changes) or "not measured", done=measured):
             for who, row in series.items():
                 if (growth := row[-1] - row[0]) > resource.allowance:
-                    sheet.error(
+                    builder.error(
                         code="resource-grows",
                         message=f"The {resource.name} of {who} grew by {growth:,}{resource.unit} "
                         f"after its warm-up, where {resource.allowance} would count as flat.",
@@ -107,7 +107,7 @@ def judge_resources(record: SoakRecord, sheet: Sheet) -> None:
             for key, life in lives.items():
                 # Memory creeps by itself, so a step in it says nothing of the fault.
                 if resource.scale == 1 and (steps := _lasting_steps(life, resource.field)):
-                    sheet.warning(
+                    builder.warning(
                         code="growth-after-fault",
                         message=f"{_title(*key)} kept more {resource.name} after a fault: "
                         f"{listed(steps)}.",
@@ -116,4 +116,4 @@ def judge_resources(record: SoakRecord, sheet: Sheet) -> None:
                     )
             if record.ending is None and not (measured and all(map(all, series.values()))):
                 message = f"The {resource.name} of each engine could not be read at two rests."
-                sheet.gap(code="holdings-not-checked", message=message)
+                builder.gap(code="holdings-not-checked", message=message)

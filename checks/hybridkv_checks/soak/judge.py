@@ -7,7 +7,7 @@ import msgspec
 from hybridkv_checks.report.records import Report, conclude
 from hybridkv_checks.soak import events, holdings
 from hybridkv_checks.soak.records import Outcome, Round, SoakRecord
-from hybridkv_checks.soak.sheet import Sheet, outcomes_of, place
+from hybridkv_checks.soak.report_builder import ReportBuilder, outcomes_of, place
 from hybridkv_checks.wording import counted
 
 _CONTROLS_CAUGHT = 0.9
@@ -17,15 +17,15 @@ _MOST_DETAILS = 8
 
 
 def judge_soak(record: SoakRecord, environment: dict[str, Any]) -> Report:
-    sheet = Sheet()
-    _judge_death(record, sheet)
-    _judge_answers(record, sheet)
-    _judge_states(record, sheet)
-    _judge_errors(record, sheet)
-    events.judge_recovery(record, sheet)
-    holdings.judge_blocks(record, sheet)
-    holdings.judge_resources(record, sheet)
-    events.judge_events(record, sheet)
+    builder = ReportBuilder()
+    _judge_death(record, builder)
+    _judge_answers(record, builder)
+    _judge_states(record, builder)
+    _judge_errors(record, builder)
+    events.judge_recovery(record, builder)
+    holdings.judge_blocks(record, builder)
+    holdings.judge_resources(record, builder)
+    events.judge_events(record, builder)
     outcomes = outcomes_of(record.rounds)
     evidence = {
         "requests": outcomes.total(),
@@ -38,35 +38,35 @@ def judge_soak(record: SoakRecord, environment: dict[str, Any]) -> Report:
         "soak",
         environment=environment,
         evidence=evidence,
-        checks=sheet.checks,
-        findings=sheet.findings,
-        gaps=sheet.gaps,
+        checks=builder.checks,
+        findings=builder.findings,
+        gaps=builder.gaps,
         passed=f"Of {counted(outcomes.total(), 'request')}, {outcomes['right']:,} were answered "
         f"right, {outcomes['aborted']:,} were aborted and {outcomes['error']:,} got a clean error. "
         f"Every block came back, and no engine grew by more than {holdings.ALLOWED}.",
     )
 
 
-def _judge_death(record: SoakRecord, sheet: Sheet) -> None:
+def _judge_death(record: SoakRecord, builder: ReportBuilder) -> None:
     ending, rounds = record.ending, record.rounds
-    with sheet.check("run", f"{counted(len(rounds), 'round')}, {_seconds(rounds):.0f} s"):
+    with builder.check("run", f"{counted(len(rounds), 'round')}, {_seconds(rounds):.0f} s"):
         if ending is None:
             calm = outcomes_of(each for each in rounds if each.phase == "calm").total()
             if calm < record.planned_requests:
                 message = f"Only {calm:,} of {record.planned_requests:,} requests were sent."
-                sheet.gap(code="soak-ended-early", message=message)
+                builder.gap(code="soak-ended-early", message=message)
         elif ending.cause == "died":
-            sheet.error(
+            builder.error(
                 code="engine-died",
                 message=f"In {place(len(rounds), rounds[-1])}: {ending.message}",
                 hint=ending.hint,
             )
         elif ending.cause == "interrupted":
-            sheet.gap(code="interrupted", message=ending.message)
+            builder.gap(code="interrupted", message=ending.message)
         elif ending.cause == "error":
-            sheet.gap(code="engine-error", message=ending.message, hint=ending.hint)
+            builder.gap(code="engine-error", message=ending.message, hint=ending.hint)
         else:
-            sheet.gap(code="soak-ended-early", message=ending.message)
+            builder.gap(code="soak-ended-early", message=ending.message)
 
 
 def _seconds(rounds: list[Round]) -> float:
@@ -87,7 +87,7 @@ def _incidents(record: SoakRecord, outcome: Outcome, *, calm: bool = False) -> l
     return [f"{'; '.join(counts)}.", *examples[:_MOST_DETAILS]]
 
 
-def _judge_answers(record: SoakRecord, sheet: Sheet) -> None:
+def _judge_answers(record: SoakRecord, builder: ReportBuilder) -> None:
     outcomes, witness = outcomes_of(record.rounds), record.witness
     summary = f"{outcomes['right']:,} right, {outcomes['wrong']:,} wrong"
     if witness:
@@ -97,9 +97,9 @@ def _judge_answers(record: SoakRecord, sheet: Sheet) -> None:
             f"{witness.tolerance:.1e}, and it caught {witness.controls_caught} of "
             f"{witness.controls} controls"
         )
-    with sheet.check("answers", summary):
+    with builder.check("answers", summary):
         if outcomes["wrong"]:
-            sheet.error(
+            builder.error(
                 code="wrong-answer",
                 message=f"{counted(outcomes['wrong'], 'answer')} differed from that of a run with "
                 "no transfer, and the client was told of no failure.",
@@ -108,7 +108,7 @@ def _judge_answers(record: SoakRecord, sheet: Sheet) -> None:
                 "kill, see whether D can read blocks that P no longer holds for it.",
             )
         if witness and witness.controls_caught < _CONTROLS_CAUGHT * witness.controls:
-            sheet.gap(
+            builder.gap(
                 code="witness-too-weak",
                 message=f"Healthy runs differ by {witness.noise:.2g} in a logprob, so only "
                 f"{witness.controls_caught} of {witness.controls} prompts with a changed token "
@@ -116,26 +116,26 @@ def _judge_answers(record: SoakRecord, sheet: Sheet) -> None:
                 hint="Give the engines --dtype float32, and the same weights and settings.",
             )
         if 2 * outcomes["right"] <= outcomes.total():
-            sheet.gap(
+            builder.gap(
                 code="too-few-answers",
                 message=f"Only {outcomes['right']:,} of {counted(outcomes.total(), 'request')} "
                 "were answered right.",
             )
 
 
-def _judge_states(record: SoakRecord, sheet: Sheet) -> None:
+def _judge_states(record: SoakRecord, builder: ReportBuilder) -> None:
     compared = sum(each.states_compared for each in record.rounds)
     differing = sum(each.states_differing for each in record.rounds)
     size = sum(each.bytes_compared for each in record.rounds)
     summary = f"{counted(compared, 'transfer')} compared, {size:,} bytes; {differing:,} differ"
-    with sheet.check("state", summary):
+    with builder.check("state", summary):
         if differing:
             number, first = next(
                 (number, each)
                 for number, each in enumerate(record.rounds, 1)
                 if each.states_differing
             )
-            sheet.error(
+            builder.error(
                 code="transfer-mismatch",
                 message=f"What arrived on D was not what P computed in {differing:,} of "
                 f"{counted(compared, 'sampled transfer')}, first in {place(number, first)}.",
@@ -146,7 +146,7 @@ def _judge_states(record: SoakRecord, sheet: Sheet) -> None:
         calm = [each for each in record.rounds if each.phase == "calm"]
         due = sum(each.states_due for each in calm)
         if bypassed := sum(each.states_bypassed for each in calm):
-            sheet.error(
+            builder.error(
                 code="transfer-bypassed",
                 message=f"With no fault under way, D computed {bypassed:,} of {due:,} sampled "
                 "prompts itself, and began no load for them.",
@@ -156,19 +156,19 @@ def _judge_states(record: SoakRecord, sheet: Sheet) -> None:
         if (missed := sum(each.states_missed for each in calm)) > _SAMPLES_MISSED * due:
             blind_spot = f"The probe saw no state arrive for {missed:,} of {due:,} sampled answers."
         if blind_spot:
-            sheet.gap(
+            builder.gap(
                 code="state-not-checked", message=f"Some state was not compared. {blind_spot}"
             )
         calm = [each for each in calm if each.rest]
         if not compared or not all(each.states_compared for each in calm):
-            sheet.gap(
+            builder.gap(
                 code="nothing-compared",
                 message="The probe saw no state arrive on D in a calm round.",
                 hint="Run verify-transfer with the same options.",
             )
 
 
-def _judge_errors(record: SoakRecord, sheet: Sheet) -> None:
+def _judge_errors(record: SoakRecord, builder: ReportBuilder) -> None:
     outcomes = outcomes_of(record.rounds)
     calm = [each for each in record.rounds if each.phase == "calm"]
     unprovoked = outcomes_of(calm)["error"]
@@ -176,9 +176,9 @@ def _judge_errors(record: SoakRecord, sheet: Sheet) -> None:
         f"{outcomes['error']:,} clean, {unprovoked:,} of them with no fault under way; "
         f"{outcomes['hung']:,} hung, {outcomes['broken']:,} broke off"
     )
-    with sheet.check("errors", summary, done=bool(outcomes)):
+    with builder.check("errors", summary, done=bool(outcomes)):
         if outcomes["hung"]:
-            sheet.error(
+            builder.error(
                 code="request-hung",
                 message=f"{counted(outcomes['hung'], 'request')} got no answer and no error.",
                 details=_incidents(record, "hung"),
@@ -186,7 +186,7 @@ def _judge_errors(record: SoakRecord, sheet: Sheet) -> None:
             )
         # An engine that dies breaks off all that it had.
         if outcomes["broken"] and not (record.ending and record.ending.cause == "died"):
-            sheet.error(
+            builder.error(
                 code="unclean-error",
                 message=f"{counted(outcomes['broken'], 'request')} to a living engine ended in a "
                 "lost connection or a malformed reply.",
@@ -194,7 +194,7 @@ def _judge_errors(record: SoakRecord, sheet: Sheet) -> None:
             )
         if unprovoked:
             is_many = any(e.outcomes.get("error", 0) > _CALM_ERRORS * e.requests for e in calm)
-            (sheet.gap if is_many else sheet.warning)(
+            (builder.gap if is_many else builder.warning)(
                 code="unprovoked-errors",
                 message=f"{counted(unprovoked, 'request')} failed with no fault under way.",
                 details=_incidents(record, "error", calm=True),

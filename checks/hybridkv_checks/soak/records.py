@@ -17,7 +17,7 @@ class Incident(msgspec.Struct, kw_only=True):
     message: str
 
 
-class Rest(msgspec.Struct, kw_only=True):
+class IdleSnapshot(msgspec.Struct, kw_only=True):
     """One engine, once it had nothing left to do. The sums are over its processes."""
 
     start: int
@@ -29,11 +29,11 @@ class Rest(msgspec.Struct, kw_only=True):
     descriptors: int
 
 
-class Blow(msgspec.Struct, kw_only=True):
+class FaultImpact(msgspec.Struct, kw_only=True):
     """What a cut or a kill did."""
 
     held: int = 0
-    """Requests that had P's promise, and had yet to reach D, when it fell."""
+    """Requests for which P held state, and which had not reached D, when the fault struck."""
     struck: int = 0
     """Those of them that a cut made fail or wait, or that met a dead or a new P."""
     failed: int = 0
@@ -75,8 +75,8 @@ class Round(msgspec.Struct, kw_only=True):
     """How far the engines' own counters rose, in a calm round."""
     link_bytes: int = 0
     peak_blocks: dict[str, int] = {}
-    blow: Blow | None = None
-    rest: dict[str, Rest] = {}
+    blow: FaultImpact | None = None
+    rest: dict[str, IdleSnapshot] = {}
 
     @property
     def requests(self) -> int:
@@ -95,7 +95,7 @@ class Round(msgspec.Struct, kw_only=True):
         self.first_difference = self.first_difference or other.first_difference
 
 
-class Witness(msgspec.Struct, kw_only=True):
+class Calibration(msgspec.Struct, kw_only=True):
     """How well the references can tell a right answer from a wrong one."""
 
     noise: float
@@ -116,6 +116,6 @@ class Ending(msgspec.Struct, kw_only=True):
 
 class SoakRecord(msgspec.Struct, kw_only=True):
     planned_requests: int
-    witness: Witness | None = None
+    witness: Calibration | None = None
     rounds: list[Round] = []
     ending: Ending | None = None

@@ -9,7 +9,7 @@ from hybridkv.errors import EngineError
 from hybridkv.launch import Deployment
 from hybridkv_checks.soak.answers import Token, logprob_error, tolerance_for
 from hybridkv_checks.soak.caller import Caller
-from hybridkv_checks.soak.records import Witness
+from hybridkv_checks.soak.records import Calibration
 from hybridkv_checks.soak.workload import Case, Mix
 
 # Few enough that D preempts none. P's take other batches, so that their noise is in the measure.
@@ -19,7 +19,7 @@ _IN_FLIGHT = {"decode": 3, "prefill": 8}
 @dataclass(frozen=True)
 class References:
     answers: dict[Case, list[Token]]
-    witness: Witness
+    witness: Calibration
 
 
 def take_references(pair: Deployment, mix: Mix, timeout: float) -> References:
@@ -45,7 +45,7 @@ def take_references(pair: Deployment, mix: Mix, timeout: float) -> References:
     noise = list(map(logprob_error, references, again))
     tolerance = tolerance_for(noise)
     caught = sum(error > tolerance for error in map(logprob_error, references, damaged))
-    witness = Witness(
+    witness = Calibration(
         noise=max(noise), tolerance=tolerance, controls=len(controls), controls_caught=caught
     )
     return References(dict(zip(mix.cases, references, strict=True)), witness)

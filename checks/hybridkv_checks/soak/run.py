@@ -16,7 +16,7 @@ from hybridkv_checks.soak.caller import Caller
 from hybridkv_checks.soak.gauges import Metrics, at_rest
 from hybridkv_checks.soak.judge import judge_soak
 from hybridkv_checks.soak.options import SoakOptions, longest_timer
-from hybridkv_checks.soak.records import Blow, Ending, Round, SoakRecord
+from hybridkv_checks.soak.records import Ending, FaultImpact, Round, SoakRecord
 from hybridkv_checks.soak.references import References, take_references
 from hybridkv_checks.soak.states import States
 from hybridkv_checks.soak.traffic import Gate, Traffic
@@ -176,7 +176,7 @@ class _Soak:
                 return
 
     def _cut(self, record: Round) -> None:
-        blow, link = Blow(), self._pair.link
+        blow, link = FaultImpact(), self._pair.link
         record.blow = blow
         # TCP backs off during the cut, and may take as long again to notice the heal.
         traffic = self._traffic(record, self._patience + 2 * self._cut_seconds)
@@ -196,7 +196,7 @@ class _Soak:
         self._recover(traffic, record, blow)
 
     def _kill(self, record: Round) -> None:
-        blow = record.blow = Blow()
+        blow = record.blow = FaultImpact()
         traffic = self._traffic(record, self._patience)
         stop = self._under_load(traffic, record)
         while_dead = self._hold(traffic, "held", _HELD, self._patience)
@@ -228,13 +228,13 @@ class _Soak:
         self._wait(lambda: len(gate.arrived) == count, seconds)
         return gate
 
-    def _expose(self, blow: Blow, *gates: Gate) -> None:
+    def _expose(self, blow: FaultImpact, *gates: Gate) -> None:
         for gate in gates:
             gate.exposed = list(gate.arrived)
         if all(gate.exposed for gate in gates):
             blow.held = sum(len(gate.exposed) for gate in gates)
 
-    def _recover(self, traffic: Traffic, record: Round, blow: Blow) -> None:
+    def _recover(self, traffic: Traffic, record: Round, blow: FaultImpact) -> None:
         """Tries transfers until the probe sees one arrive, then waits for the stragglers."""
         began, tries = time.monotonic(), Round(phase=record.phase)
         trial = self._traffic(tries, self._patience)

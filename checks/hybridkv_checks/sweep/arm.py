@@ -1,4 +1,4 @@
-"""Puts an exam's questions to running engines, once each, and records what comes back."""
+"""Puts a task's questions to running engines, once each, and records what comes back."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from hybridkv.errors import UsageError
 from hybridkv_checks.compare.audit import TransferAudit
 from hybridkv_checks.scenario.workload import DEFAULT_MEMORY_BUDGET
 from hybridkv_checks.sweep.accuracy import count_drafts
-from hybridkv_checks.sweep.eval_task import Exam, Question
+from hybridkv_checks.sweep.eval_task import EvalTask, Question
 from hybridkv_checks.sweep.journal import SHARED_PREFIX, Answer, Journal, Remark
 from hybridkv_checks.sweep.sender import Sender
 from hybridkv_checks.wording import duration
@@ -32,14 +32,14 @@ class Arm:
     def __init__(
         self,
         sender: Sender,
-        exam: Exam,
+        eval_task: EvalTask,
         journal: Journal,
         *,
         concurrency: int,
         should_stop: Callable[[], bool],
         progress: Callable[[str], None],
     ) -> None:
-        self._sender, self._exam, self._journal = sender, exam, journal
+        self._sender, self._eval_task, self._journal = sender, eval_task, journal
         self._concurrency, self._should_stop, self._progress = concurrency, should_stop, progress
         self._resources = ExitStack()
 
@@ -101,7 +101,7 @@ class Arm:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _news(self, asked: int, left: int, seconds: float) -> str:
-        total = len(self._exam.questions)
+        total = len(self._eval_task.questions)
         if left == asked:
             return f"waiting for the first answer, after {duration(seconds)}"
         estimate = duration(seconds * left / (asked - left))
@@ -119,7 +119,7 @@ class Arm:
             content = self._sender.send(question.body, fields, is_sample)
             try:
                 reply = json.loads(content)
-                text = self._exam.text_of(reply)
+                text = self._eval_task.text_of(reply)
                 ending = reply["choices"][0].get("finish_reason")
             except (ValueError, LookupError, TypeError):
                 raise RequestFailed(f"The reply is no completion: {content[:200]!r}") from None

@@ -17,7 +17,7 @@ _UNSEEN_HINT = f"Give every engine behind the router. With no probe: {UNDECIDED_
 
 
 @dataclass
-class Part:
+class GatePart:
     """One part of the gate, for one row. A finding with `gap` set withholds the pass."""
 
     status: Status
@@ -29,7 +29,7 @@ def gap(code: str, message: str, hint: str = "") -> Finding:
     return Finding(code=code, severity="warning", message=message, hint=hint, gap=True)
 
 
-def judge_transfer(answers: Sequence[Answer]) -> tuple[Transfer, Part]:
+def judge_transfer(answers: Sequence[Answer]) -> tuple[Transfer, GatePart]:
     eligible = sum(answer.moved in ("pass", "fail") for answer in answers)
     moved = sum(answer.moved == "pass" for answer in answers)
     failed = [answer for answer in answers if answer.error is not None]
@@ -58,19 +58,19 @@ def judge_transfer(answers: Sequence[Answer]) -> tuple[Transfer, Part]:
     result = Transfer(
         status=status, requests=len(answers), eligible=eligible, moved=moved, errors=len(failed)
     )
-    return result, Part(status, summary, findings)
+    return result, GatePart(status, summary, findings)
 
 
 def judge_state(
     answers: Sequence[Answer], remarks: Sequence[Finding], routes: Sequence[tuple[str, str]] = ()
-) -> tuple[State, Part]:
+) -> tuple[State, GatePart]:
     """Each of `routes` must have had a comparison of its own."""
     compared = [answer for answer in answers if answer.state in ("pass", "fail")]
     wrong = [answer for answer in compared if answer.state == "fail"]
     findings = [*_one_for_each_code(wrong, len(compared)), *remarks]
     if any(remark.code == "probe-absent" for remark in remarks):
         result = State(status="not-checked", requests=0, bytes_compared=0)
-        return result, Part("not-checked", "there is no probe", findings)
+        return result, GatePart("not-checked", "there is no probe", findings)
     if blind := [reason for answer in answers for reason in answer.blind]:
         findings.append(gap("state-not-compared", f"Some state was not compared ({blind[0]})."))
     elif not compared and any(answer.moved == "pass" for answer in answers):
@@ -88,7 +88,7 @@ def judge_state(
         f"over {counted(size, 'byte')}"
     )
     result = State(status=status, requests=len(compared), bytes_compared=size)
-    return result, Part(status, summary, findings)
+    return result, GatePart(status, summary, findings)
 
 
 def _status(findings: Sequence[Finding], has_evidence: bool) -> Status:

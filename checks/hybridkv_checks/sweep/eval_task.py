@@ -39,7 +39,7 @@ class Question:
         return xxhash.xxh3_128_hexdigest(json.dumps(self.body, sort_keys=True).encode())
 
 
-class Exam:
+class EvalTask:
     def __init__(self, task: str, options: SweepOptions) -> None:
         with _quiet(), _blaming(task):
             from lm_eval.models.openai_completions import LocalCompletionsAPI

@@ -10,8 +10,8 @@ from hybridkv_checks.report.records import Check, Finding, Report, conclude
 from hybridkv_checks.report.sweep_results import RowResult
 from hybridkv_checks.sweep import scoring
 from hybridkv_checks.sweep.accuracy import Ruling, rule_on_accuracy
-from hybridkv_checks.sweep.delivery import Part, gap, judge_state, judge_transfer
-from hybridkv_checks.sweep.eval_task import Exam
+from hybridkv_checks.sweep.delivery import GatePart, gap, judge_state, judge_transfer
+from hybridkv_checks.sweep.eval_task import EvalTask
 from hybridkv_checks.sweep.options import SweepOptions
 from hybridkv_checks.sweep.plan import RowPlan, SweepPlan
 from hybridkv_checks.sweep.record import RowRecord, answered
@@ -22,12 +22,12 @@ _RESUME = "The same command with --resume and this --out goes on from here."
 
 def judge_sweep(
     plan: SweepPlan,
-    exam: Exam,
+    eval_task: EvalTask,
     records: Sequence[RowRecord],
     environment: dict[str, Any],
     seconds: float,
 ) -> Report:
-    rows = [_Row(row, record, exam) for row, record in zip(plan.rows, records, strict=True)]
+    rows = [_Row(row, record, eval_task) for row, record in zip(plan.rows, records, strict=True)]
     tallies = {row: row.paired.tally for row in rows if row.paired}
     rulings = dict(
         zip(tallies, rule_on_accuracy([*tallies.values()], plan.options.margin), strict=True)
@@ -41,12 +41,12 @@ def judge_sweep(
         findings.append(gap("nothing-ran", "This machine can hold none of the rows."))
     findings += _notes(plan, results)
     evidence = {
-        "task": exam.name,
-        "metric": exam.metric,
-        "filter": exam.filter,
-        "shots": exam.shots,
+        "task": eval_task.name,
+        "metric": eval_task.metric,
+        "filter": eval_task.filter,
+        "shots": eval_task.shots,
         "fixed_shots": plan.options.fixed_shots,
-        "max_tokens": exam.max_tokens,
+        "max_tokens": eval_task.max_tokens,
         "concurrency": plan.options.concurrency,
         "requests": sum(result.transfer.requests for result in results if result.transfer),
         "bytes_compared": sum(result.state.bytes_compared for result in results if result.state),
@@ -65,9 +65,9 @@ def judge_sweep(
 
 
 class _Row:
-    def __init__(self, plan: RowPlan, record: RowRecord, exam: Exam) -> None:
-        self._plan, self._record, self._exam = plan, record, exam
-        self.paired = scoring.pair_up(plan.row, record, exam)
+    def __init__(self, plan: RowPlan, record: RowRecord, eval_task: EvalTask) -> None:
+        self._plan, self._record, self._eval_task = plan, record, eval_task
+        self.paired = scoring.pair_up(plan.row, record, eval_task)
         self.checks: list[Check] = []
         self.findings: list[Finding] = []
         settings = plan.settings()
@@ -83,7 +83,7 @@ class _Row:
             verdict="inconclusive",
             ending=record.ending,
             reason=record.reason,
-            questions=len(exam.questions),
+            questions=len(eval_task.questions),
             answered=len(answered(record.pair)),
             resumed=record.resumed,
             baseline_cached=sum(answer.cached for answer in answered(record.baseline).values()),
@@ -93,7 +93,7 @@ class _Row:
     def judge(self, ruling: Ruling | None, options: SweepOptions) -> None:
         record, result = self._record, self.result
         names = ["transfer", "state", "accuracy", *["drafts"] * self._plan.speculates]
-        parts = {name: Part("not-checked", record.reason or "no answers") for name in names}
+        parts = {name: GatePart("not-checked", record.reason or "no answers") for name in names}
         if record.pair:
             # The latest death is the row's own ending, and is reported as that.
             remarks = [
@@ -104,7 +104,7 @@ class _Row:
             result.state, parts["state"] = judge_state(record.pair, remarks, routes)
         if self.paired and ruling:
             result.accuracy, parts["accuracy"] = scoring.judge_accuracy(
-                self.paired, ruling, self._exam, options.margin
+                self.paired, ruling, self._eval_task, options.margin
             )
             if options.require_accuracy and ruling.status == "unconfirmed":
                 message = f"Accuracy is unconfirmed: {scoring.why_unconfirmed(result.accuracy)}."

@@ -145,7 +145,7 @@ def _attached_row(engines: Attached, options: SweepOptions) -> RowPlan:
         raise UsageError("A fault can be planted only in engines that are launched for it.")
     if options.resume and engines.without_probe:
         raise UsageError("--resume needs the probe, which tells whether the engines are the same.")
-    facts = [engines.sightings[name].facts for name in engines.names("decode")]
+    facts = [engines.info[name].facts for name in engines.names("decode")]
     return RowPlan(
         row=Row(name="attached", config=PairConfig(model=engines.served_model_name)),
         attached=engines,

@@ -13,11 +13,11 @@ from hybridkv.errors import EngineError, HybridKVError
 from hybridkv_checks.report.records import warning
 from hybridkv_checks.sweep import record
 from hybridkv_checks.sweep.baselines import Baselines
-from hybridkv_checks.sweep.eval_task import Exam, Question
+from hybridkv_checks.sweep.eval_task import EvalTask, Question
 from hybridkv_checks.sweep.journal import Journal, Key, Remark
 from hybridkv_checks.sweep.options import SweepOptions
 from hybridkv_checks.sweep.record import RowRecord
-from hybridkv_checks.sweep.sources import Site
+from hybridkv_checks.sweep.sources import EngineSource
 
 ARMS = ("pair", "baseline")
 
@@ -26,7 +26,7 @@ ARMS = ("pair", "baseline")
 class Shared:
     """What the rows of a sweep have in common."""
 
-    exam: Exam
+    eval_task: EvalTask
     options: SweepOptions
     baselines: Baselines
     stop: threading.Event
@@ -36,15 +36,17 @@ class Shared:
 class RowRun:
     """Building one reads its journals, and raises `UsageError` if they cannot be resumed."""
 
-    def __init__(self, name: str, site: Site, folder: Path, shared: Shared) -> None:
-        self.name, self._site, self._folder, self._shared = name, site, folder, shared
-        self.gpus_wanted = site.gpus_wanted
+    def __init__(self, name: str, source: EngineSource, folder: Path, shared: Shared) -> None:
+        self.name, self._source, self._folder, self._shared = name, source, folder, shared
+        self.gpus_wanted = source.gpus_wanted
         self._journals = {arm: self._open(arm) for arm in ARMS}
-        self._record = RowRecord(resumed=len(shared.exam.questions) - len(self._pending("pair")))
+        self._record = RowRecord(
+            resumed=len(shared.eval_task.questions) - len(self._pending("pair"))
+        )
 
     def record(self) -> RowRecord:
         entries = {arm: journal.entries() for arm, journal in self._journals.items()}
-        questions = self._shared.exam.questions
+        questions = self._shared.eval_task.questions
         return replace(
             self._record,
             pair=record.answers_in(entries["pair"], questions),
@@ -63,7 +65,7 @@ class RowRun:
         started, ended = time.monotonic(), self._record
         try:
             if gpus:
-                self._site.place(gpus)
+                self._source.place(gpus)
             if not self._reason_to_stop():
                 self._ask("pair")
             if reason := self._reason_to_stop():
@@ -83,7 +85,7 @@ class RowRun:
 
     def _run_baseline(self) -> None:
         self._journals["baseline"] = journal = self._open("baseline")
-        if not self._site.shares_baselines:
+        if not self._source.shares_baselines:
             self._ask("baseline")
             return
         with self._shared.baselines.sharing(self._key("baseline"), journal) as known:
@@ -101,7 +103,9 @@ class RowRun:
         """Now, so that little is left to do when a budget runs out."""
         answers = self.record()
         for arm in map(record.answered, (answers.pair, answers.baseline)):
-            self._shared.exam.marks({number: answer.text or "" for number, answer in arm.items()})
+            self._shared.eval_task.marks(
+                {number: answer.text or "" for number, answer in arm.items()}
+            )
 
     def _ask(self, arm: str) -> None:
         shared = self._shared
@@ -117,15 +121,15 @@ class RowRun:
                 self._journals[arm] = self._open(arm)
             self._progress(arm)(f"ready for {len(self._pending(arm)):,} questions")
             return {
-                "exam": shared.exam,
+                "exam": shared.eval_task,
                 "journal": self._journals[arm],
                 "concurrency": shared.options.concurrency,
                 "should_stop": should_stop,
                 "progress": self._progress(arm),
             }
 
-        sampled = record.sample(len(shared.exam.questions), shared.options.state_samples)
-        with self._site.open(arm, self._folder / arm, sampled, settings) as asker:
+        sampled = record.sample(len(shared.eval_task.questions), shared.options.state_samples)
+        with self._source.open(arm, self._folder / arm, sampled, settings) as asker:
             try:
                 asker.ask_all(self._pending(arm))
             except EngineError as error:
@@ -143,7 +147,7 @@ class RowRun:
         return record.reason_to_stop(self._journals["pair"].entries())
 
     def _pending(self, arm: str) -> list[Question]:
-        questions = self._shared.exam.questions
+        questions = self._shared.eval_task.questions
         done = record.answered(record.answers_in(self._journals[arm].entries(), questions))
         return [question for question in questions if question.number not in done]
 
@@ -151,8 +155,13 @@ class RowRun:
         return Journal(self._folder / f"{arm}.jsonl", self._key(arm))
 
     def _key(self, arm: str) -> Key:
-        exam, options = self._shared.exam, self._shared.options
+        eval_task, options = self._shared.eval_task, self._shared.options
         settings: dict[str, Any] = {"--concurrency": options.concurrency}
         if arm == "pair":
-            settings["the task"] = [exam.name, exam.shots, options.fixed_shots, exam.max_tokens]
-        return self._site.key(arm, settings)
+            settings["the task"] = [
+                eval_task.name,
+                eval_task.shots,
+                options.fixed_shots,
+                eval_task.max_tokens,
+            ]
+        return self._source.key(arm, settings)

@@ -12,14 +12,14 @@ from hybridkv.launch.planning.models import TOY_PREFIX
 from hybridkv.launch.planning.planting import planted_in
 from hybridkv_checks.report.records import Report, attached_environment, base_environment
 from hybridkv_checks.sweep.baselines import Baselines
-from hybridkv_checks.sweep.eval_task import Exam
+from hybridkv_checks.sweep.eval_task import EvalTask
 from hybridkv_checks.sweep.folder import SweepFolder
 from hybridkv_checks.sweep.gate import judge_sweep
 from hybridkv_checks.sweep.plan import RowPlan, SweepPlan
 from hybridkv_checks.sweep.record import RowRecord
 from hybridkv_checks.sweep.row import RowRun, Shared
 from hybridkv_checks.sweep.schedule import run_jobs
-from hybridkv_checks.sweep.sources import Launches, Running, Site
+from hybridkv_checks.sweep.sources import EngineSource, LaunchedEngines, Running
 from hybridkv_checks.wording import counted, listed
 
 
@@ -28,7 +28,7 @@ class Sweep:
 
     def __init__(self, plan: SweepPlan, progress: Callable[[str], None], started: float) -> None:
         self._plan, self._progress, self._started = plan, progress, started
-        self._exam = Exam(plan.task, plan.options)
+        self._eval_task = EvalTask(plan.task, plan.options)
         self.interrupted = False
 
     def run(self, path: Path, before_start: Callable[[], None] = lambda: None) -> Report:
@@ -36,7 +36,7 @@ class Sweep:
         plan = self._plan
         folder = SweepFolder(path, [row.row.name for row in plan.rows if row.can_run])
         shared = Shared(
-            exam=self._exam,
+            eval_task=self._eval_task,
             options=plan.options,
             baselines=Baselines(plan.options.fresh_baselines, self._progress),
             stop=threading.Event(),
@@ -44,7 +44,7 @@ class Sweep:
         )
         with folder.claimed(plan.options.resume):
             runs = {
-                name: RowRun(name, self._site(row, shared.stop), folder.of_row(name), shared)
+                name: RowRun(name, self._source(row, shared.stop), folder.of_row(name), shared)
                 for row in plan.rows
                 if row.can_run and (name := row.row.name)
             }
@@ -60,9 +60,9 @@ class Sweep:
             for name, run in runs.items():
                 folder.mark(name, finished=not run.has_more_to_ask())
         seconds = time.monotonic() - self._started
-        return judge_sweep(plan, self._exam, records, sweep_environment(plan), seconds)
+        return judge_sweep(plan, self._eval_task, records, sweep_environment(plan), seconds)
 
-    def _site(self, row: RowPlan, stop: threading.Event) -> Site:
+    def _source(self, row: RowPlan, stop: threading.Event) -> EngineSource:
         if row.attached:
             return Running(row.attached, attached_environment(row.attached)["device"])
         assert row.pair and row.baseline
@@ -72,13 +72,14 @@ class Sweep:
             if line not in announced:
                 self._progress(f"{row.row.name}, {line}")
 
-        return Launches(row.pair, row.baseline, stop, progress)
+        return LaunchedEngines(row.pair, row.baseline, stop, progress)
 
     def _announce(self, folder: SweepFolder) -> None:
-        plan, exam = self._plan, self._exam
+        plan, eval_task = self._plan, self._eval_task
         self._progress(
-            f"{plan.matrix}: {counted(len(plan.rows), 'row')} of {exam.name}, each with "
-            f"{counted(len(exam.questions), 'question')} and {counted(exam.shots, 'shot')}"
+            f"{plan.matrix}: {counted(len(plan.rows), 'row')} of {eval_task.name}, each with "
+            f"{counted(len(eval_task.questions), 'question')} and "
+            f"{counted(eval_task.shots, 'shot')}"
         )
         if stand_ins := sweep_environment(plan)["stand_ins"]:
             self._progress(f"there is no GPU, so toys stand in for {listed(stand_ins)}")

@@ -14,8 +14,8 @@ from hybridkv_checks.report.sweep_results import (
     Scores,
 )
 from hybridkv_checks.sweep.accuracy import Ruling, Tally, rule_on_drafts
-from hybridkv_checks.sweep.delivery import Part, gap
-from hybridkv_checks.sweep.eval_task import Exam
+from hybridkv_checks.sweep.delivery import GatePart, gap
+from hybridkv_checks.sweep.eval_task import EvalTask
 from hybridkv_checks.sweep.journal import Answer
 from hybridkv_checks.sweep.matrix import Row
 from hybridkv_checks.sweep.record import RowRecord, answered
@@ -39,16 +39,18 @@ class Paired:
     tally: Tally
 
 
-def pair_up(row: Row, record: RowRecord, exam: Exam) -> Paired | None:
+def pair_up(row: Row, record: RowRecord, eval_task: EvalTask) -> Paired | None:
     """It ends at the first question that an arm has yet to answer: short answers come back first,
     and to count those alone would be to choose questions by their outcome."""
     tried = {a.question for a in record.pair} & {a.question for a in record.baseline}
     arms = answered(record.baseline), answered(record.pair)
-    reached = itertools.takewhile(tried.__contains__, range(len(exam.questions)))
+    reached = itertools.takewhile(tried.__contains__, range(len(eval_task.questions)))
     if not (numbers := [number for number in reached if all(number in arm for arm in arms)]):
         return None
-    marks = [exam.marks({number: arm[number].text or "" for number in numbers}) for arm in arms]
-    before, after = (arm[exam.filter] for arm in marks)
+    marks = [
+        eval_task.marks({number: arm[number].text or "" for number in numbers}) for arm in arms
+    ]
+    before, after = (arm[eval_task.filter] for arm in marks)
     tally = Tally(
         questions=len(numbers),
         right=sum(before.values()),
@@ -62,23 +64,23 @@ def pair_up(row: Row, record: RowRecord, exam: Exam) -> Paired | None:
 
 
 def judge_accuracy(
-    paired: Paired, ruling: Ruling, exam: Exam, margin: float
-) -> tuple[Accuracy, Part]:
+    paired: Paired, ruling: Ruling, eval_task: EvalTask, margin: float
+) -> tuple[Accuracy, GatePart]:
     tally, both = paired.tally, list(zip(paired.baseline, paired.pair, strict=True))
-    before, after = paired.baseline_marks[exam.filter], paired.pair_marks[exam.filter]
+    before, after = paired.baseline_marks[eval_task.filter], paired.pair_marks[eval_task.filter]
     by_filter = {
         name: Scores(
             baseline=sum(paired.baseline_marks[name].values()) / tally.questions,
             pair=sum(paired.pair_marks[name].values()) / tally.questions,
         )
-        for name in exam.filters
+        for name in eval_task.filters
     }
     result = Accuracy(
         status=ruling.status,
         questions=tally.questions,
-        baseline=by_filter[exam.filter].baseline,
+        baseline=by_filter[eval_task.filter].baseline,
         baseline_interval=ruling.baseline_interval,
-        pair=by_filter[exam.filter].pair,
+        pair=by_filter[eval_task.filter].pair,
         pair_interval=ruling.pair_interval,
         difference=(tally.gained - tally.lost) / tally.questions,
         difference_interval=ruling.difference_interval,
@@ -96,8 +98,8 @@ def judge_accuracy(
             Flip(
                 question=a.question,
                 lost=before[a.question],
-                text=exam.questions[a.question].text,
-                target=exam.questions[a.question].target,
+                text=eval_task.questions[a.question].text,
+                target=eval_task.questions[a.question].target,
                 baseline=a.text or "",
                 pair=b.text or "",
             )
@@ -116,7 +118,7 @@ def judge_accuracy(
     errors = _accuracy_errors(result, ruling)
     if ruling.dropped and any(answer.cached for answer in paired.baseline):
         errors[0].details.append("The baseline was cached. --fresh-baselines rules out its luck.")
-    return result, Part(_STATUS[ruling.status], summary, errors)
+    return result, GatePart(_STATUS[ruling.status], summary, errors)
 
 
 def why_unconfirmed(accuracy: Accuracy) -> str:
@@ -163,7 +165,7 @@ def _accuracy_errors(result: Accuracy, ruling: Ruling) -> list[Finding]:
     return findings
 
 
-def judge_drafts(paired: Paired, margin: float) -> tuple[Drafts | None, Part]:
+def judge_drafts(paired: Paired, margin: float) -> tuple[Drafts | None, GatePart]:
     def counts(arm: Sequence[Answer]) -> list[tuple[int, int]]:
         return [answer.drafts or (0, 0) for answer in arm]
 
@@ -172,9 +174,9 @@ def judge_drafts(paired: Paired, margin: float) -> tuple[Drafts | None, Part]:
         message = "The row speculates, but the plain engine reported no draft token."
         hint = "An engine that runs already needs --per-request-spec-decode-metrics detailed."
         uncounted = gap("drafts-not-counted", message, hint)
-        return None, Part("not-checked", "no draft tokens", [uncounted])
+        return None, GatePart("not-checked", "no draft tokens", [uncounted])
     change = _change(result.pair - result.baseline, result.difference_interval)
-    part = Part(
+    part = GatePart(
         _STATUS[result.status],
         f"{result.pair:.1%} accepted against {result.baseline:.1%}, {change}",
     )

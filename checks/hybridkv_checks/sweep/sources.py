@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from hybridkv.client.attach import Sighting
+from hybridkv.client.attach import EngineInfo
 from hybridkv.launch import Attached, PairPlan, launch_pair, plan_pair
 from hybridkv_checks.sweep.fingerprint import digest, fingerprint
 from hybridkv_checks.sweep.journal import Key
@@ -31,7 +31,7 @@ _KEYED_FACTS = (
 )
 
 
-class Site(Protocol):
+class EngineSource(Protocol):
     gpus_wanted: int
     shares_baselines: bool
 
@@ -45,7 +45,7 @@ class Site(Protocol):
     ) -> AbstractContextManager["Arm"]: ...
 
 
-class Launches:
+class LaunchedEngines:
     shares_baselines = True
 
     def __init__(
@@ -86,13 +86,13 @@ class Launches:
                 yield opened
 
 
-def _spelled(sighting: Sighting) -> str:
+def _spelled(engine_info: EngineInfo) -> str:
     """Stored answers hold a digest of this text. A fact that is added must leave it as it was."""
     facts = "None"
-    if it := sighting.facts:
+    if it := engine_info.facts:
         names = _KEYED_FACTS + ("draft_model",) * bool(it.draft_model)
         facts = f"EngineFacts({', '.join(f'{name}={getattr(it, name)!r}' for name in names)})"
-    return f"Sighting(models={sighting.models!r}, vllm={sighting.vllm!r}, facts={facts})"
+    return f"Sighting(models={engine_info.models!r}, vllm={engine_info.vllm!r}, facts={facts})"
 
 
 class Running:
@@ -115,7 +115,7 @@ class Running:
     def key(self, arm: str, settings: dict[str, Any]) -> Key:
         # An engine makes up a new engine_id at each start.
         engines = [(e.url, e.transfer) for e in self._engines.endpoints.values()]
-        facts = [_spelled(sighting) for sighting in self._engines.sightings.values()]
+        facts = [_spelled(engine_info) for engine_info in self._engines.info.values()]
         parts = {"the engines": [engines, facts], **settings}
         return {name: digest(value) for name, value in parts.items()}
 

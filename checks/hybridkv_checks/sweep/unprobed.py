@@ -30,7 +30,7 @@ class UnprobedArm(Arm):
         engines = self._engines
         remark = probe_absent(listed(engines.without_probe), accepted=engines.http_only)
         self._journal.add([Remark(finding=remark)])
-        limits = [seen.models.get(engines.served_model_name) for seen in engines.sightings.values()]
+        limits = [seen.models.get(engines.served_model_name) for seen in engines.info.values()]
         if limit := min(filter(None, limits), default=None):
             self._longest(questions, limit)
         # In a larger wave, the last tokens alone would add up to a request that did not move.

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hybridkv.probe.tables.records import TILE_KEYS, Edit, Forward, NotFinite, Table, TableRead
-from hybridkv_checks.tables.context import Scene
+from hybridkv_checks.tables.context import ScanContext
 from hybridkv_checks.tables.owners import NULL_BLOCK
 
 
 @dataclass(slots=True)
-class Row:
+class KernelRow:
     """One request's row, as one rank's kernels have it."""
 
     entries: list[int] = field(default_factory=list)
@@ -31,9 +31,9 @@ class Row:
 class AttentionRules:
     """For one table on one rank."""
 
-    def __init__(self, scene: Scene, table: Table) -> None:
-        self._scene, self._table = scene, table
-        self._rows: dict[str, Row] = {}
+    def __init__(self, context: ScanContext, table: Table) -> None:
+        self._context, self._table = context, table
+        self._rows: dict[str, KernelRow] = {}
 
     def forget(self, request: str) -> None:
         self._rows.pop(request, None)
@@ -43,10 +43,10 @@ class AttentionRules:
             row.changed.add(column)
 
     def judge(self, forward: Forward, read: TableRead) -> None:
-        scene, table = self._scene, self._table
-        scene.kernel_row = self._entries
+        context, table = self._context, self._table
+        context.kernel_row = self._entries
         for index in forward.fresh:
-            self._rows[forward.requests[index]] = Row(step=forward.step)
+            self._rows[forward.requests[index]] = KernelRow(step=forward.step)
         rows = [self._rows[request] for request in forward.requests]
         for index, edit in read.edits:
             _apply(rows[index].entries, edit)
@@ -64,7 +64,7 @@ class AttentionRules:
                 self._judge_stale(forward, index, row, read.stale_not_finite)
             row.step = forward.step
             entries += len(live)
-        scene.counts["entries"] += entries
+        context.counts["entries"] += entries
         self._judge_writes(forward, rows, read.slots)
         if "values" not in table.unchecked:
             self._judge_values(forward, rows, read)
@@ -76,27 +76,27 @@ class AttentionRules:
 
     def _judge_draft(self, forward: Forward, index: int, token: int, slot: int, entry: int) -> None:
         """A draft model writes beyond the step's tokens, to blocks that are allocated ahead."""
-        scene, table = self._scene, self._table
+        context, table = self._context, self._table
         column, offset = divmod(token, table.block_size)
-        block = scene.owners.entry(forward.requests[index], table.group, column)
-        scene.counts["draft_slots"] += 1
+        block = context.owners.entry(forward.requests[index], table.group, column)
+        context.counts["draft_slots"] += 1
         if block and slot == block * table.block_size + offset:
-            is_its_own = scene.check_live(forward, table, index, column, entry)
-            if is_its_own and scene.owners.is_shared(block):
-                scene.note_second_owner(forward, table, index, column)
+            is_its_own = context.check_live(forward, table, index, column, entry)
+            if is_its_own and context.owners.is_shared(block):
+                context.note_second_owner(forward, table, index, column)
             return
         written = slot // table.block_size
         due = f"its slot is {block * table.block_size + offset}"
-        scene.sightings.add(
+        context.violations.add(
             "draft-slot-wrong",
             f"The draft model writes token {token:,} to slot {slot}, but "
             f"{due if block else 'the request has no block for it'}.",
-            scene.where(forward, table, index, column=column, block=written),
-            f"That is in block {written}, which {scene.owners.text(written)}.",
+            context.where(forward, table, index, column=column, block=written),
+            f"That is in block {written}, which {context.owners.text(written)}.",
         )
 
-    def _judge_changes(self, forward: Forward, index: int, row: Row, live: range) -> None:
-        scene, table, entries = self._scene, self._table, row.entries
+    def _judge_changes(self, forward: Forward, index: int, row: KernelRow, live: range) -> None:
+        context, table, entries = self._context, self._table, row.entries
         if len(entries) != live.stop:
             raise ValueError(f"a row has {len(entries)} entries where {live.stop} are due")
         columns, before = row.changed, row.live
@@ -106,11 +106,11 @@ class AttentionRules:
             columns.update(range(before.stop, live.stop), range(live.start, before.start))
             columns.update(crossed := range(before.start, live.start))
             if forward.rank == 0:
-                scene.counts["window_crossings"] += len(crossed)
+                context.counts["window_crossings"] += len(crossed)
         ordered = sorted(column for column in columns if column < live.stop)
         for column in ordered:
             if column >= live.start:
-                if scene.check_live(forward, table, index, column, entries[column]):
+                if context.check_live(forward, table, index, column, entries[column]):
                     row.wrong.discard(column)
                 else:
                     row.wrong.add(column)
@@ -124,8 +124,10 @@ class AttentionRules:
         row.live = live
         columns.clear()
 
-    def _judge_stale(self, forward: Forward, index: int, row: Row, not_finite: list[int]) -> None:
-        table, owners = self._table, self._scene.owners
+    def _judge_stale(
+        self, forward: Forward, index: int, row: KernelRow, not_finite: list[int]
+    ) -> None:
+        table, owners = self._table, self._context.owners
         reach = table.tile_start(forward.starts[index])
         for column, last_needed in list(row.stale.items()):
             block = row.entries[column]
@@ -138,7 +140,7 @@ class AttentionRules:
             )
             harms = ["holds NaN or infinity"] * (block in not_finite)
             harms += [f"has been given out again, and {owners.text(block)}"] * has_new_owner
-            harms += ["lies outside the pool"] * (not 0 < block < self._scene.layout.num_blocks)
+            harms += ["lies outside the pool"] * (not 0 < block < self._context.layout.num_blocks)
             if harms:
                 del row.stale[column]
                 self._note_stale(forward, index, column, block, " and ".join(harms))
@@ -149,11 +151,11 @@ class AttentionRules:
         table, start = self._table, forward.starts[index]
         cutoff = table.cutoff(start)
         reach = f", in reach of a {TILE_KEYS}-key tile" if harm else ""
-        self._scene.sightings.add(
+        self._context.violations.add(
             "stale-window-entry",
             f"The forward-pass table names block {block} in column {column}, below the "
             f"window{reach}.",
-            self._scene.where(forward, table, index, column=column, block=block, cutoff=cutoff),
+            self._context.where(forward, table, index, column=column, block=block, cutoff=cutoff),
             f"The first query is at {start:,} and the window is {table.window:,}, so at "
             f"{table.block_size} tokens a block the columns below {cutoff} should be null.",
             f"Block {block} {harm}." if harm else "No such block was seen to do harm.",
@@ -161,11 +163,11 @@ class AttentionRules:
         )
 
     def _judge_kernel_entries(
-        self, forward: Forward, index: int, row: Row, columns: Iterable[int]
+        self, forward: Forward, index: int, row: KernelRow, columns: Iterable[int]
     ) -> None:
         table, split = self._table, self._table.split
         for column in columns:
-            self._scene.counts["kernel_entries"] += split
+            self._context.counts["kernel_entries"] += split
             first = row.entries[column] * table.kernel_stride
             due = list(range(first, first + split))
             given = row.kernel_entries[column * split : (column + 1) * split]
@@ -177,17 +179,21 @@ class AttentionRules:
             ]
             if row.kernel_entries[: len(row.entries)] == row.entries:
                 details.append("The kernel was given the logical table itself.")
-            self._scene.sightings.add(
+            self._context.violations.add(
                 "kernel-table-mismatch",
                 f"Block {row.entries[column]} is kernel blocks {due[0]} to {due[-1]}, but the "
                 f"kernel was given {', '.join(map(str, given[:8])) or 'none'} for it.",
-                self._scene.where(forward, table, index, column=column, block=row.entries[column]),
+                self._context.where(
+                    forward, table, index, column=column, block=row.entries[column]
+                ),
                 *details,
             )
             return
 
-    def _judge_writes(self, forward: Forward, rows: list[Row], mappings: list[list[int]]) -> None:
-        scene, table, size = self._scene, self._table, self._table.block_size
+    def _judge_writes(
+        self, forward: Forward, rows: list[KernelRow], mappings: list[list[int]]
+    ) -> None:
+        context, table, size = self._context, self._table, self._table.block_size
         due: list[int] = []
         for index, row in enumerate(rows):
             token, stop = forward.starts[index], forward.stops[index]
@@ -199,17 +205,17 @@ class AttentionRules:
                     due[-1] += count
                 else:
                     due += (slot, count)
-                if scene.owners.is_shared(block) and column not in row.wrong:
+                if context.owners.is_shared(block) and column not in row.wrong:
                     request, fills_it = forward.requests[index], offset + count == size
-                    if not (fills_it and scene.owners.may_finish(request, block, count)):
-                        scene.note_second_owner(forward, table, index, column)
+                    if not (fills_it and context.owners.may_finish(request, block, count)):
+                        context.note_second_owner(forward, table, index, column)
                 token += count
         for runs in mappings:
-            scene.counts["slots"] += sum(runs[1::2])
+            context.counts["slots"] += sum(runs[1::2])
             if runs != due:
                 self._explain_slots(forward, rows, runs)
 
-    def _explain_slots(self, forward: Forward, rows: list[Row], runs: list[int]) -> None:
+    def _explain_slots(self, forward: Forward, rows: list[KernelRow], runs: list[int]) -> None:
         size = self._table.block_size
         slots = (s for at, n in zip(runs[::2], runs[1::2], strict=True) for s in range(at, at + n))
         for index, row in enumerate(rows):
@@ -218,34 +224,36 @@ class AttentionRules:
                 block, slot = row.entries[column], next(slots, None)
                 # A wrong entry has its own finding, and says nothing of where the slot should be.
                 if slot != block * size + offset and column not in row.wrong:
-                    self._scene.sightings.add(
+                    self._context.violations.add(
                         "slot-mapping-mismatch",
                         f"Token {token:,} is written to slot {slot}, but its block, {block}, has "
                         f"it at slot {block * size + offset}.",
-                        self._scene.where(forward, self._table, index, column=column, block=block),
+                        self._context.where(
+                            forward, self._table, index, column=column, block=block
+                        ),
                     )
                     return
 
-    def _judge_values(self, forward: Forward, rows: list[Row], read: TableRead) -> None:
-        scene, table = self._scene, self._table
-        scene.counts["null_block_reads"] += 1
+    def _judge_values(self, forward: Forward, rows: list[KernelRow], read: TableRead) -> None:
+        context, table = self._context, self._table
+        context.counts["null_block_reads"] += 1
         if found := read.null_block:
-            scene.sightings.add(
+            context.violations.add(
                 "null-block-not-finite",
                 f"The null block holds NaN or infinity, from slot {found.slot} on.",
-                scene.where(forward, table, block=NULL_BLOCK, **self._locate(found)),
+                context.where(forward, table, block=NULL_BLOCK, **self._locate(found)),
                 "Kernels load it for every entry that has been nulled.",
             )
         for index, column, found in read.unwritten:
             block = rows[index].entries[column]
-            scene.counts["part_filled_pages"] += 1
-            scene.counts["reused_part_filled_pages"] += block in scene.owners.reused
+            context.counts["part_filled_pages"] += 1
+            context.counts["reused_part_filled_pages"] += block in context.owners.reused
             if found and column not in rows[index].wrong:
-                scene.sightings.add(
+                context.violations.add(
                     "leftover-not-finite",
                     f"Block {block} holds NaN or infinity at slot {found.slot}, which the request "
                     "has not written.",
-                    scene.where(
+                    context.where(
                         forward, table, index, column=column, block=block, **self._locate(found)
                     ),
                     "A kernel that loads the whole page and masks by multiplying keeps the NaN.",

@@ -7,16 +7,16 @@ from typing import Any
 
 from hybridkv.probe.tables.records import Forward, Layout, Table
 from hybridkv_checks.tables.owners import NULL_BLOCK, Owners, Place
-from hybridkv_checks.tables.violations import Sightings
+from hybridkv_checks.tables.violations import ViolationLog
 
 _SHOWN_COLUMNS = 32
 
 
 @dataclass
-class Scene:
+class ScanContext:
     role: str
     layout: Layout
-    sightings: Sightings
+    violations: ViolationLog
     owners: Owners = field(default_factory=Owners)
     counts: Counter[str] = field(default_factory=Counter)
     kernel_row: Callable[[str], list[int]] | None = None
@@ -79,7 +79,7 @@ class Scene:
         if code in ("freed", "foreign"):
             is_free = block in owners.free
             details.append(f"Block {block} {'is free' if is_free else owners.text(block)}.")
-        self.sightings.add(
+        self.violations.add(
             f"live-entry-{code}",
             f"A step from token {forward.starts[row]:,} needs {entry}, and it {fault}.",
             self.where(forward, table, row, column=column, block=block),
@@ -92,7 +92,7 @@ class Scene:
         ours = Place(forward.requests[row], table.group, column)
         block = self.owners.entry(*ours)
         other = next(place for place in self.owners.of(block) if place != ours)
-        self.sightings.add(
+        self.violations.add(
             "block-two-owners",
             f"Block {block} is written to while it has two owners.",
             self.where(forward, table, row, column=column, block=block, other=other.request),

@@ -4,16 +4,16 @@ from collections import defaultdict
 
 from hybridkv.probe.tables.records import Drain, Forward, Layout, Schedule, StepRecord
 from hybridkv_checks.tables.attention import AttentionRules
-from hybridkv_checks.tables.context import Scene
+from hybridkv_checks.tables.context import ScanContext
 from hybridkv_checks.tables.recurrent import StateRules
-from hybridkv_checks.tables.violations import Sightings
+from hybridkv_checks.tables.violations import ViolationLog
 from hybridkv_checks.wording import counted, listed
 
 
 class EngineJudge:
-    def __init__(self, role: str, layout: Layout, sightings: Sightings) -> None:
-        self.scene = scene = Scene(role, layout, sightings)
-        self.counts = scene.counts
+    def __init__(self, role: str, layout: Layout, violations: ViolationLog) -> None:
+        self.context = context = ScanContext(role, layout, violations)
+        self.counts = context.counts
         self.step_seconds = self.probe_seconds = 0.0
         self.drained = False
         """Every block is accounted for, if only as leaked."""
@@ -29,10 +29,10 @@ class EngineJudge:
             self._rules.append(rules)
             for index, table in enumerate(layout.tables):
                 if table.kind == "state":
-                    self._state.append(state := StateRules(scene, table))
+                    self._state.append(state := StateRules(context, table))
                     rules[index] = state
                 elif table.kind != "other":
-                    self._attention[table.group].append(attention := AttentionRules(scene, table))
+                    self._attention[table.group].append(attention := AttentionRules(context, table))
                     rules[index] = attention
 
     @property
@@ -49,11 +49,11 @@ class EngineJudge:
             self._add_drain(record)
 
     def _add_schedule(self, step: Schedule) -> None:
-        scene, counts = self.scene, self.counts
+        context, counts = self.context, self.counts
         if step.step != self._step + 1:
             raise ValueError(f"step {step.step} follows step {self._step}")
         self._step = step.step
-        changes = scene.owners.apply(step)
+        changes = context.owners.apply(step)
         self._aborted_loads.update(step.aborted_loads)
         self._aborted_loads.difference_update(step.released)
         for request in step.released:
@@ -68,16 +68,16 @@ class EngineJudge:
         for block, owner, other in changes.clashes:
             if self._other_groups.isdisjoint((owner.group, other.group)):
                 where = {"request": other.request, "group": other.group, "column": other.column}
-                scene.sightings.add(
+                context.violations.add(
                     "block-two-owners",
                     f"Block {block} was given to a second owner while the first still held it.",
-                    {"engine": scene.role, "step": step.step, **where}
+                    {"engine": context.role, "step": step.step, **where}
                     | {"block": block, "other": owner.request},
                     f"It is in {owner.text()}, and in {other.text()}.",
                 )
         if step.tokens:
             counts["steps"] += 1
-            self._forwards_due += scene.layout.ranks
+            self._forwards_due += context.layout.ranks
         counts["reuses"] += changes.reuses
         counts["preemptions"] += step.preempted
         counts["aborts"] += step.aborted
@@ -91,26 +91,26 @@ class EngineJudge:
         self.step_seconds += step.seconds
 
     def _add_forward(self, forward: Forward) -> None:
-        scene = self.scene
+        context = self.context
         if forward.step != self._step:
             raise ValueError(f"a forward pass of step {forward.step} follows step {self._step}")
         if not len(forward.requests) == len(forward.starts) == len(forward.stops):
             raise ValueError("a forward pass lacks some of its positions")
         for index, rules in self._rules[forward.rank].items():
-            read, table = forward.tables[index], scene.layout.tables[index]
+            read, table = forward.tables[index], context.layout.tables[index]
             rules.judge(forward, read)
             for block in read.idle_writes:
-                scene.sightings.add(
+                context.violations.add(
                     "stale-table-row",
                     f"A row that belongs to no request writes to block {block}.",
-                    scene.where(forward, table, block=block),
-                    f"That block {scene.owners.text(block)}.",
+                    context.where(forward, table, block=block),
+                    f"That block {context.owners.text(block)}.",
                 )
         for row in forward.not_finite:
-            scene.sightings.add(
+            context.violations.add(
                 "output-not-finite",
                 f"A step from token {forward.starts[row]:,} put out NaN or infinity.",
-                scene.where(forward, None, row),
+                context.where(forward, None, row),
             )
         self._forwards_due -= bool(forward.requests)
         if forward.rank == 0:
@@ -120,8 +120,8 @@ class EngineJudge:
                 self.probe_seconds += forward.probe_seconds
 
     def _add_drain(self, drain: Drain) -> None:
-        scene, finished = self.scene, set(drain.finished)
-        holders = {block: {p.request for p in scene.owners.of(block)} for block in drain.held}
+        context, finished = self.context, set(drain.finished)
+        holders = {block: {p.request for p in context.owners.of(block)} for block in drain.held}
         orphans = [block for block, names in holders.items() if not names and drain.at_rest]
         overdue = []
         if drain.overdue_seconds is not None:
@@ -139,13 +139,13 @@ class EngineJudge:
                 self._note_leak(code, blocks, how, {"request": min(holders[blocks[0]])})
 
     def _note_leak(self, code: str, blocks: list[int], how: str, where: dict[str, str]) -> None:
-        scene, first = self.scene, blocks[0]
-        since = scene.owners.allocated_at.get(first)
+        context, first = self.context, blocks[0]
+        since = context.owners.allocated_at.get(first)
         self.counts["leaked_blocks"] += len(blocks)
-        scene.sightings.add(
+        context.violations.add(
             code,
             f"After the workload, {counted(len(blocks), 'block')} stayed held {how}.",
-            {"engine": scene.role, **where, "block": first, "blocks": blocks[:64]},
+            {"engine": context.role, **where, "block": first, "blocks": blocks[:64]},
             f"Held: {listed(blocks)}.",
             *([f"Block {first} was last given out at step {since}."] if since else []),
         )

@@ -6,7 +6,7 @@ follows the last accepted token.
 """
 
 from hybridkv.probe.tables.records import Forward, Schedule, StateRead, Table, TableRead, Verified
-from hybridkv_checks.tables.context import Scene
+from hybridkv_checks.tables.context import ScanContext
 from hybridkv_checks.tables.owners import NULL_BLOCK
 from hybridkv_checks.wording import counted
 
@@ -21,8 +21,8 @@ def state_column(tokens: int, state_block_size: int) -> int:
 class StateRules:
     """For one table on one rank."""
 
-    def __init__(self, scene: Scene, table: Table) -> None:
-        self._scene, self._table = scene, table
+    def __init__(self, context: ScanContext, table: Table) -> None:
+        self._context, self._table = context, table
         # How many tokens the state in each block has absorbed, where the trace has shown it.
         self._absorbed: dict[int, int] = {}
         # Where each request's last step ended, its rejected drafts included.
@@ -33,7 +33,7 @@ class StateRules:
         self._checkpoints: dict[str, int] | None = None
 
     def follow(self, step: Schedule) -> None:
-        if step.step == 1 and self._scene.layout.draft_tokens:
+        if step.step == 1 and self._context.layout.draft_tokens:
             self._joined = {edit[0] for edit in step.edits} - {one[0] for one in step.admitted}
         if step.checkpoints is not None:
             group = self._table.group
@@ -45,7 +45,7 @@ class StateRules:
         for request, cached, loaded in step.admitted:
             if loaded:
                 column = self._column(cached + loaded)
-                block = self._scene.owners.entry(request, self._table.group, column)
+                block = self._context.owners.entry(request, self._table.group, column)
                 absorbed[block] = cached + loaded
         for source, target in step.copies:
             if source in absorbed:
@@ -72,20 +72,20 @@ class StateRules:
         self._absorbed.update(zip(state.blocks, forward.stops, strict=True))
         for one in state.verified:
             self._follow_drafts(forward, state, one)
-        if self._scene.layout.draft_tokens:
+        if self._context.layout.draft_tokens:
             self._stops.update(zip(forward.requests, forward.stops, strict=True))
         for row, queries, block in state.checkpoints:
             self._judge_checkpoint(forward, row, block)
             if block != NULL_BLOCK:
                 self._absorbed[block] = forward.starts[row] + queries
-        counts = self._scene.counts
+        counts = self._context.counts
         counts["entries"] += len(forward.requests)
         counts["state_rows"] += len(forward.requests)
         if forward.rank == 0:
             counts["state_seeds"] += sum(forward.starts[row] > 0 for row in forward.fresh)
 
     def _column(self, tokens: int) -> int:
-        has_columns = self._scene.layout.prefix_caching
+        has_columns = self._context.layout.prefix_caching
         return state_column(tokens, self._table.block_size) if has_columns else 0
 
     def _judge_source(
@@ -96,13 +96,13 @@ class StateRules:
         verified: Verified | None,
         shift: tuple[int, int] | None,
     ) -> None:
-        scene, table, start = self._scene, self._table, forward.starts[row]
+        context, table, start = self._context, self._table, forward.starts[row]
         column, block = state.source_columns[row], state.source_blocks[row]
         last_stop = self._stops.get(forward.requests[row], start)
         if column != self._column(last_stop):
             self._note_column(forward, row, "is seeded from", column, last_stop)
             return
-        if not scene.check_live(forward, table, row, column, block):
+        if not context.check_live(forward, table, row, column, block):
             return
         # Conv state stays in that block, and the SSM state lies as far on as drafts were accepted.
         if verified and verified.accepted != 1:
@@ -111,7 +111,7 @@ class StateRules:
             block = verified.scratch[distance - 1] if 0 < distance <= len(verified.scratch) else -1
         elif shift:
             column, block = column + shift[0], shift[1]
-        if scene.check_live(forward, table, row, column, block):
+        if context.check_live(forward, table, row, column, block):
             self._judge_position(forward, row, column, block)
 
     def _judge_position(self, forward: Forward, row: int, column: int, block: int) -> None:
@@ -130,15 +130,15 @@ class StateRules:
                 details = [f"It has absorbed {gap} that the request did not keep."]
             else:
                 code, details = "accepted-drafts-lost", [f"It lacks {gap} that the request kept."]
-        self._scene.sightings.add(
+        self._context.violations.add(
             code,
             f"A request {verb} after {start:,} tokens from block {block}, which {held}.",
-            self._scene.where(forward, self._table, row, column=column, block=block),
+            self._context.where(forward, self._table, row, column=column, block=block),
             *details,
         )
 
     def _follow_drafts(self, forward: Forward, state: StateRead, verified: Verified) -> None:
-        scene, row, size = self._scene, verified.row, self._table.block_size
+        context, row, size = self._context, verified.row, self._table.block_size
         start, stop, column = forward.starts[row], forward.stops[row], state.target_columns[row]
         blocks = [state.blocks[row], *verified.scratch][: stop - start]
         for distance, block in enumerate(blocks):
@@ -146,38 +146,38 @@ class StateRules:
                 self._judge_written(forward, row, column + distance, block)
             self._absorbed[block] = start + distance + 1
         kept = forward.kept[row]
-        scene.counts["scratch_states"] += len(blocks) - 1
+        context.counts["scratch_states"] += len(blocks) - 1
         if forward.rank == 0 and len(blocks) > 1:
-            scene.counts["steps_that_accept"] += kept > start + 1
-            scene.counts["steps_that_reject"] += kept < stop
+            context.counts["steps_that_accept"] += kept > start + 1
+            context.counts["steps_that_reject"] += kept < stop
         # After sampling, vLLM copies the state at a block's end to that block, to be cached.
         boundary = kept // size * size
-        if scene.layout.prefix_caching and boundary > start:
+        if context.layout.prefix_caching and boundary > start:
             block = blocks[0]
             if self._column(boundary) == column - 1:
                 self._judge_written(forward, row, column - 1, block := verified.boundary_block)
             self._absorbed[block] = boundary
 
     def _judge_checkpoint(self, forward: Forward, row: int, block: int) -> None:
-        scene, request = self._scene, forward.requests[row]
+        context, request = self._context, forward.requests[row]
         column = self._column(forward.stops[row]) - 1
         if self._checkpoints is None:
             # Kernels skip the null block, which is how the scheduler declines a checkpoint.
-            if block or scene.owners.entry(request, self._table.group, column):
+            if block or context.owners.entry(request, self._table.group, column):
                 self._judge_written(forward, row, column, block)
             return
         planned = self._checkpoints.get(request, NULL_BLOCK)
-        where = scene.where(forward, self._table, row, block=block)
+        where = context.where(forward, self._table, row, block=block)
         if block != planned:
-            scene.sightings.add(
+            context.violations.add(
                 "live-entry-null" if block == NULL_BLOCK else "live-entry-foreign",
                 f"A step from token {forward.starts[row]:,} writes a checkpoint to block {block}, "
                 f"and the scheduler has set aside {f'block {planned}' if planned else 'none'}.",
                 where,
-                f"Block {block} {scene.owners.text(block)}.",
+                f"Block {block} {context.owners.text(block)}.",
             )
-        elif owner := next(scene.owners.of(block), None):
-            scene.sightings.add(
+        elif owner := next(context.owners.of(block), None):
+            context.violations.add(
                 "block-two-owners",
                 f"Block {block} is given a checkpoint while a request's table holds it.",
                 where | {"other": owner.request},
@@ -194,23 +194,23 @@ class StateRules:
             self._judge_written(forward, row, column, state.target_blocks[row])
 
     def _judge_written(self, forward: Forward, row: int, column: int, block: int) -> None:
-        scene = self._scene
-        is_its_own = scene.check_live(forward, self._table, row, column, block)
-        if is_its_own and scene.owners.is_shared(block):
-            scene.note_second_owner(forward, self._table, row, column)
+        context = self._context
+        is_its_own = context.check_live(forward, self._table, row, column, block)
+        if is_its_own and context.owners.is_shared(block):
+            context.note_second_owner(forward, self._table, row, column)
 
     def _note_column(self, forward: Forward, row: int, verb: str, given: int, tokens: int) -> None:
         table, due = self._table, self._column(tokens)
         sizes = {
             size
-            for other in self._scene.layout.tables
+            for other in self._context.layout.tables
             for size in (other.block_size, other.kernel_block_size)
             if state_column(tokens, size) == given
         }
-        self._scene.sightings.add(
+        self._context.violations.add(
             "state-column-wrong",
             f"The state after {tokens:,} tokens {verb} column {given:,}, but at "
             f"{table.block_size:,} tokens a state block it belongs in column {due:,}.",
-            self._scene.where(forward, table, row, column=given, expected_column=due),
+            self._context.where(forward, table, row, column=given, expected_column=due),
             *(f"A block size of {size} gives that column." for size in sorted(sizes)),
         )

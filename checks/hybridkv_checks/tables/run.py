@@ -28,7 +28,7 @@ from hybridkv_checks.tables.resume import compare_resumed
 from hybridkv_checks.tables.summary import Inconsistent, TraceJudge
 from hybridkv_checks.tables.trace import Begin, End, Engine, Event, Steps, TraceWriter
 from hybridkv_checks.tables.traffic import Traffic, engine_names
-from hybridkv_checks.tables.workload import Planner, Visit
+from hybridkv_checks.tables.workload import Conversation, Planner
 from hybridkv_checks.wording import counted
 
 _IN_FLIGHT = 16
@@ -162,8 +162,11 @@ class Scan:
                 self._add(Steps(name, news.records))
 
     def _work(self, traffic: Traffic, planner: Planner) -> None:
-        def send(name: str, visits: list[Visit], in_flight: int) -> None:
-            jobs = [partial(traffic.send, name, n, visit) for n, visit in enumerate(visits)]
+        def send(name: str, conversations: list[Conversation], in_flight: int) -> None:
+            jobs = [
+                partial(traffic.send, name, n, conversation)
+                for n, conversation in enumerate(conversations)
+            ]
             self._while_reading(traffic, jobs, in_flight)
 
         send("short", [planner.short(role) for role in planner.roles], 1)
@@ -178,8 +181,8 @@ class Scan:
         can_preempt = decode.probe.layouts[0].requests_grow and not self._is_guest
         for attempt in range(_MOST_SQUEEZES * can_preempt):
             if not self._judge.counts()["preemptions"]:
-                visits = planner.squeeze(_IN_FLIGHT, decode.pool_blocks, budget)
-                send(f"squeeze{attempt}-", visits, _IN_FLIGHT)
+                conversations = planner.squeeze(_IN_FLIGHT, decode.pool_blocks, budget)
+                send(f"squeeze{attempt}-", conversations, _IN_FLIGHT)
 
         results = []
 

@@ -9,7 +9,7 @@ from hybridkv.probe.tables.records import Aspect, Table
 from hybridkv_checks.report.records import Check, Finding, Report, Status, conclude, warning
 from hybridkv_checks.tables.judge import EngineJudge
 from hybridkv_checks.tables.trace import Begin, End, Engine, Event, Resumed, Steps, read_trace
-from hybridkv_checks.tables.violations import Sightings
+from hybridkv_checks.tables.violations import ViolationLog
 from hybridkv_checks.wording import counted, listed
 
 _COUNTS = (
@@ -53,7 +53,7 @@ class TraceJudge:
 
     def __init__(self) -> None:
         self._begin, self._end = Begin({}), End()
-        self._sightings = Sightings()
+        self._violations = ViolationLog()
         self._judges: dict[str, EngineJudge] = {}
         self._pools: dict[str, int] = {}
         self._unjudged_hits: list[str] = []
@@ -65,7 +65,7 @@ class TraceJudge:
                 for record in event.records:
                     judge.add(record)
             elif isinstance(event, Engine):
-                self._judges[event.role] = EngineJudge(event.role, event.layout, self._sightings)
+                self._judges[event.role] = EngineJudge(event.role, event.layout, self._violations)
                 self._pools[event.role] = event.pool_blocks
             elif isinstance(event, Resumed):
                 self._add_resumed(event)
@@ -91,7 +91,7 @@ class TraceJudge:
         if unreadable := self._unreadable():
             gaps.append(unreadable)
         untried = [check for check in checks if check.status == "not-checked"]
-        findings, hint = self._sightings.findings(), _HINT
+        findings, hint = self._violations.findings(), _HINT
         if self._is_guest:
             untried = [check for check in untried if check.name != "idle rows"]
             findings.append(warning("scanned-as-guest", _GUEST_LIMITS, _GUEST_LIMITS_HINT))
@@ -106,7 +106,7 @@ class TraceJudge:
                     details=[f"{check.name}: {check.summary}" for check in untried],
                 )
             )
-        warned = self._sightings.severity("stale-window-entry") == "warning"
+        warned = self._violations.severity("stale-window-entry") == "warning"
         return conclude(
             "scan-tables",
             environment=self._begin.environment,
@@ -127,7 +127,7 @@ class TraceJudge:
         counts["resumed_states"] += event.bytes_compared > 0
         counts["bytes_compared"] += event.bytes_compared
         if event.where is not None:
-            self._sightings.add(
+            self._violations.add(
                 "resumed-state-differs",
                 f"A request that resumed after {event.tokens:,} cached tokens has other state than "
                 "a fresh one.",
@@ -154,10 +154,10 @@ class TraceJudge:
         }
 
     def _tables(self) -> list[Table]:
-        return [table for judge in self._judges.values() for table in judge.scene.layout.tables]
+        return [table for judge in self._judges.values() for table in judge.context.layout.tables]
 
     def _check(self, name: str, status: Status, summary: str) -> Check:
-        severities = {code: self._sightings.severity(code) for code in _CODES[name]}
+        severities = {code: self._violations.severity(code) for code in _CODES[name]}
         if errors := [code for code, severity in severities.items() if severity == "error"]:
             return Check(name=name, status="fail", summary=listed(errors))
         if any(severities.values()) and status == "pass":
@@ -169,7 +169,7 @@ class TraceJudge:
         if not all(judge.counts["steps"] for judge in judges) or not judges:
             return dict.fromkeys(_CODES, ("not-checked", "an engine has no traced step"))
         kinds = {table.kind for table in tables}
-        has_cache = any(judge.scene.layout.prefix_caching for judge in judges)
+        has_cache = any(judge.context.layout.prefix_caching for judge in judges)
 
         def outcome(
             aspect: Aspect, absent: str | None, shown: object, summary: str, lack: str
@@ -186,14 +186,14 @@ class TraceJudge:
 
         no_attention = None if kinds & {"full", "window"} else "the model has no attention"
         no_reuse = "no block was used twice"
-        speculates = any(judge.scene.layout.draft_tokens for judge in judges)
+        speculates = any(judge.context.layout.draft_tokens for judge in judges)
         has_later_passes = any(
             layout.draft_tokens > 1 and any(table.drafts for table in layout.tables)
-            for layout in (judge.scene.layout for judge in judges)
+            for layout in (judge.context.layout for judge in judges)
         )
         verdicts = counts["steps_that_accept"] and counts["steps_that_reject"]
         forced = {"reuses": "reuse", "aborts": "abort"}
-        if any(judge.scene.layout.requests_grow for judge in judges) and not self._is_guest:
+        if any(judge.context.layout.requests_grow for judge in judges) and not self._is_guest:
             forced["preemptions"] = "preemption"
         forced |= {"prefix_hits": "prefix hit"} if has_cache else {}
         forced |= {"loads": "load"} if any(r.startswith("prefill") for r in self._judges) else {}

@@ -14,7 +14,7 @@ from hybridkv.errors import EngineError
 from hybridkv.launch import Deployment
 from hybridkv.probe.capture.watch import Watch
 from hybridkv.roles import role_of
-from hybridkv_checks.tables.workload import Ask, Route, Visit
+from hybridkv_checks.tables.workload import Conversation, Request, Route
 
 _MEMORY_BUDGET = 4 << 30
 _MOST_WATCHED = 16
@@ -89,19 +89,21 @@ class Traffic:
         for caller in self.callers.values():
             caller.close()
 
-    def send(self, name: str, number: int, visit: Visit) -> None:
+    def send(self, name: str, number: int, conversation: Conversation) -> None:
         salt, said = secrets.token_hex(8), list[int]()
-        engines, place = {}, 0 if visit.same_rank else number
+        engines, place = {}, 0 if conversation.same_rank else number
         for role, names in self._names.items():
             place, rank = divmod(place, len(names))
             engines[role] = names[rank]
-        for turn, ask in enumerate(visit.asks):
+        for turn, ask in enumerate(conversation.asks):
             key = f"{name}{number}.{turn}"
             if ask.follows:
                 ask = replace(ask, tokens=said + ask.tokens)
             request = f"{self.abort_mark if ask.abort_load else self.mark}-{key}"
             try:
-                answer = self.answers[key] = self._ask(engines, visit.route, ask, request, salt)
+                answer = self.answers[key] = self._ask(
+                    engines, conversation.route, ask, request, salt
+                )
                 said = ask.tokens + answer
             except RequestFailed as failure:
                 self.answers[key] = None
@@ -111,7 +113,7 @@ class Traffic:
         return xxhash.xxh3_64_hexdigest(repr([self.answers[key] for key in sorted(keys)]).encode())
 
     def _ask(
-        self, engines: dict[str, str], route: Route, ask: Ask, request: str, salt: str
+        self, engines: dict[str, str], route: Route, ask: Request, request: str, salt: str
     ) -> list[int]:
         role = engines["decode" if route == "both" else route]
         fields: dict[str, Any] = {"request_id": request, "cache_salt": salt}
@@ -124,7 +126,7 @@ class Traffic:
             lambda ticket: self._answer(role, ask, fields | {"kv_transfer_params": ticket}),
         )
 
-    def _answer(self, role: str, ask: Ask, fields: dict[str, Any]) -> list[int]:
+    def _answer(self, role: str, ask: Request, fields: dict[str, Any]) -> list[int]:
         if ask.abort_load:
             # Where a connector loads within the step, nothing aborts it and there is an answer.
             self.callers[role].complete(ask.tokens, ask.new_tokens, **fields)

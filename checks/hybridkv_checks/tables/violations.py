@@ -1,4 +1,4 @@
-"""Gathers every sighting of a fault, and makes one finding of each cause."""
+"""Gathers every violation of a rule, and makes one finding of each cause."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,13 +51,13 @@ _AFTERMATH = ("leftover-not-finite", "null-block-not-finite")
 class _Cause:
     first: Finding
     after_nan: bool
-    sightings: int = 0
+    violations: int = 0
     requests: set[str] = field(default_factory=set)
     places: dict[tuple[str, int | None], None] = field(default_factory=dict)
     """Engines and cache groups."""
 
 
-class Sightings:
+class ViolationLog:
     def __init__(self) -> None:
         self._causes: dict[str, _Cause] = {}
 
@@ -81,7 +81,7 @@ class Sightings:
             )
             cause = self._causes.setdefault(code, _Cause(first, _SYMPTOMS[0] in self._causes))
             cause.first = first
-        cause.sightings += 1
+        cause.violations += 1
         cause.places[where["engine"], where.get("group")] = None
         if "request" in where:
             cause.requests.add(where["request"])
@@ -90,7 +90,7 @@ class Sightings:
         return self._causes[code].first.severity if code in self._causes else None
 
     def findings(self) -> list[Finding]:
-        """In the order of first sighting. A fault's consequences are told under that fault."""
+        """Ordered by first violation. A fault's consequences are told under that fault."""
 
         def follows(code: str) -> bool:
             return code in _SYMPTOMS or (code in _AFTERMATH and self._causes[code].after_nan)
@@ -105,7 +105,7 @@ class Sightings:
             first = cause.first
             details = [*first.details, f"Seen {_extent(cause)}."]
             places = [{"engine": engine, "group": group} for engine, group in cause.places]
-            where = first.where | {"sightings": cause.sightings, "places": places}
+            where = first.where | {"sightings": cause.violations, "places": places}
             if code == root and effects:
                 where["effects"] = effects
                 details += [
@@ -127,7 +127,7 @@ class Sightings:
 def _extent(cause: _Cause) -> str:
     requests = f" in {counted(len(cause.requests), 'request')}" if cause.requests else ""
     engines = dict.fromkeys(engine for engine, _ in cause.places)
-    return f"{counted(cause.sightings, 'time')}{requests} on {listed(engines)}"
+    return f"{counted(cause.violations, 'time')}{requests} on {listed(engines)}"
 
 
 def _place(where: dict[str, Any]) -> str:

@@ -19,7 +19,7 @@ _MOST_NEW_TOKENS = 24
 
 
 @dataclass(frozen=True)
-class Ask:
+class Request:
     tokens: list[int]
     new_tokens: int
     hang_up: bool = False
@@ -33,11 +33,11 @@ class Ask:
 
 
 @dataclass(frozen=True)
-class Visit:
+class Conversation:
     """Requests that follow one another, and may hit each other's cache."""
 
     route: Route
-    asks: list[Ask]
+    asks: list[Request]
     same_rank: bool = False
     """All such visits go to one data-parallel rank. Others take turns."""
 
@@ -72,46 +72,50 @@ class Planner:
     def pool_blocks(self, layout: Layout) -> int:
         return int(_LONGEST_REQUESTS_IN_POOL * self.fewest_blocks(layout))
 
-    def short(self, route: Route) -> Visit:
+    def short(self, route: Route) -> Conversation:
         """It leaves a block id in the first column of the tables' first row."""
-        return Visit(route, [Ask(self._tokens(5), 2)])
+        return Conversation(route, [Request(self._tokens(5), 2)])
 
-    def opening(self) -> list[Visit]:
+    def opening(self) -> list[Conversation]:
         """To be run one at a time, so that no other request can evict or hold up theirs."""
-        visits = []
+        conversations = []
         for role in self.roles:
-            visits += [self._conversation(role, 2 * self._block + self._block // 3, compare=True)]
-            visits += [self._leaver(role), self._second_turn(role)]
+            conversations += [
+                self._conversation(role, 2 * self._block + self._block // 3, compare=True)
+            ]
+            conversations += [self._leaver(role), self._second_turn(role)]
             # Each decodes until the first block has fallen below the window.
-            visits += [Visit(role, [self._ask(w + self._block - 4, 8)]) for w in self._windows]
+            conversations += [
+                Conversation(role, [self._ask(w + self._block - 4, 8)]) for w in self._windows
+            ]
         if len(self.roles) > 1:
             # With a window, the last token's starts one token before a block's end.
             for window in self._windows or [0]:
-                visits += [Visit("both", [self._ask(window - 1 + self._block, 2)])]
-            visits += [self._leaver("both", abort_load=True)]
-        return visits
+                conversations += [Conversation("both", [self._ask(window - 1 + self._block, 2)])]
+            conversations += [self._leaver("both", abort_load=True)]
+        return conversations
 
-    def crowd(self, requests: int) -> list[Visit]:
-        visits: list[Visit] = []
+    def crowd(self, requests: int) -> list[Conversation]:
+        conversations: list[Conversation] = []
         while requests > 0:
             route, kind = self._route(), self._rng.random()
             if kind < 0.2:
                 length = self._rng.randint(self._block + 1, max(self.longest // 2, self._block + 1))
-                visit = self._conversation(route, length, compare=route != "both")
+                conversation = self._conversation(route, length, compare=route != "both")
             elif kind < 0.35:
-                visit = self._leaver(route, abort_load=route == "both" and kind < 0.28)
+                conversation = self._leaver(route, abort_load=route == "both" and kind < 0.28)
             else:
-                visit = Visit(route, [self._grower()])
-            visits.append(Visit(route, visit.asks[:requests]))
-            requests -= len(visit.asks)
-        return visits
+                conversation = Conversation(route, [self._grower()])
+            conversations.append(Conversation(route, conversation.asks[:requests]))
+            requests -= len(conversation.asks)
+        return conversations
 
-    def neighbours(self) -> list[Visit]:
+    def neighbours(self) -> list[Conversation]:
         """Few enough that the pool keeps what they cache, while they share steps and chunks."""
         lengths = (self._block + self._rng.randint(1, self._block) for _ in range(3))
         return [self._conversation("decode", length, compare=True) for length in lengths]
 
-    def squeeze(self, requests: int, pool_blocks: int, token_budget: int) -> list[Visit]:
+    def squeeze(self, requests: int, pool_blocks: int, token_budget: int) -> list[Conversation]:
         """Requests to decode that fit its pool as they come, and not once they have grown."""
         edge = self._block
         while edge < self.longest and requests * self._held(edge + self._block) <= pool_blocks:
@@ -121,7 +125,7 @@ class Planner:
         # The first must still be running when the last has been prefilled.
         new_tokens = growth + requests * length // token_budget
         asks = [self._ask(length, new_tokens) for _ in range(requests)]
-        return [Visit("decode", [ask], same_rank=True) for ask in asks]
+        return [Conversation("decode", [ask], same_rank=True) for ask in asks]
 
     def _held(self, tokens: int) -> int:
         """The fewest blocks that a request of this length holds while it decodes."""
@@ -136,27 +140,31 @@ class Planner:
         routes: list[Route] = ["both", "both", "both", "decode", "decode", "prefill"]
         return self._rng.choice(routes) if len(self.roles) > 1 else self.roles[0]
 
-    def _conversation(self, route: Route, length: int, *, compare: bool) -> Visit:
+    def _conversation(self, route: Route, length: int, *, compare: bool) -> Conversation:
         """A prompt, one that extends it, and one that parts from it."""
         rng = self._rng
         first = self._tokens(min(length, self.longest * 3 // 4))
         extended = first + self._tokens(rng.randint(1, self.longest // 8))
         parted = first[: rng.randint(len(first) // 2, len(first))] + self._tokens(2)
-        asks = [Ask(first, 1), Ask(extended, 2, compare=compare), Ask(parted, 2, compare=compare)]
-        return Visit(route, asks)
+        asks = [
+            Request(first, 1),
+            Request(extended, 2, compare=compare),
+            Request(parted, 2, compare=compare),
+        ]
+        return Conversation(route, asks)
 
-    def _second_turn(self, route: Route) -> Visit:
+    def _second_turn(self, route: Route) -> Conversation:
         """An answer that crosses a block's end, and a prompt that can hit what it left there."""
         first = self._ask(min(self._block, self.longest // 3) - 4, min(12, self.longest // 4))
-        return Visit(route, [first, Ask(self._tokens(2), 2, compare=True, follows=True)])
+        return Conversation(route, [first, Request(self._tokens(2), 2, compare=True, follows=True)])
 
-    def _leaver(self, route: Route, *, abort_load: bool = False) -> Visit:
+    def _leaver(self, route: Route, *, abort_load: bool = False) -> Conversation:
         tokens = self._tokens(self._rng.randint(2, self.longest // 2))
         if abort_load:
-            return Visit(route, [Ask(tokens, 1, abort_load=True)])
-        return Visit(route, [Ask(tokens, self.longest - len(tokens), hang_up=True)])
+            return Conversation(route, [Request(tokens, 1, abort_load=True)])
+        return Conversation(route, [Request(tokens, self.longest - len(tokens), hang_up=True)])
 
-    def _grower(self) -> Ask:
+    def _grower(self) -> Request:
         """Most end just short of a block, so that decoding needs another."""
         rng = self._rng
         new_tokens = rng.randint(2, _MOST_NEW_TOKENS)
@@ -165,9 +173,9 @@ class Planner:
             length = -(-length // self._block) * self._block - rng.randrange(new_tokens)
         return self._ask(length, new_tokens)
 
-    def _ask(self, length: int, new_tokens: int) -> Ask:
+    def _ask(self, length: int, new_tokens: int) -> Request:
         new_tokens = min(new_tokens, self.longest // 2)
-        return Ask(self._tokens(max(min(length, self.longest - new_tokens), 2)), new_tokens)
+        return Request(self._tokens(max(min(length, self.longest - new_tokens), 2)), new_tokens)
 
     def _tokens(self, length: int) -> list[int]:
         return random_tokens(self._rng, length, self._vocab_size)

@@ -17,7 +17,7 @@ from hybridkv_checks.report.records import Report
 from hybridkv_checks.scenario.engines import Engines, Probes, Sent
 from hybridkv_checks.scenario.replicas import Replicas, turns
 from hybridkv_checks.scenario.workload import Case
-from hybridkv_checks.transfer.driver import Course, Route, Trip, encode
+from hybridkv_checks.transfer.driver import Driver, Route, RunSettings, encode
 from hybridkv_checks.transfer.examine import Examiner
 
 # Under load a round is longer than the number in flight, so that requests end as others begin.
@@ -34,10 +34,12 @@ class _Request:
     replicas: Replicas
 
 
-class DirectCourse(Course):
-    def __init__(self, trip: Trip, route: Route, probes: Probes, labels: dict[str, str]) -> None:
+class DirectDriver(Driver):
+    def __init__(
+        self, settings: RunSettings, route: Route, probes: Probes, labels: dict[str, str]
+    ) -> None:
         """`labels` go into each saved capture."""
-        super().__init__(trip)
+        super().__init__(settings)
         self._route, self._probes, self._labels = route, probes, labels
         self._ledger = Ledger()
         self._tolerance = Tolerance()
@@ -51,7 +53,7 @@ class DirectCourse(Course):
         return {self._route: self._ledger.report(environment, evidence, self.gaps, self.notes)}
 
     def rounds(self) -> Generator[None, None, None]:
-        engines = Engines(self._probes, self.trip.memory_budget, self._route[:2])
+        engines = Engines(self._probes, self.settings.memory_budget, self._route[:2])
         ledger = self._ledger
         ledger.note_coverage(engines.coverage)
         if engines.is_data_parallel:
@@ -63,10 +65,10 @@ class DirectCourse(Course):
             before_quantized=engines.before_quantized,
         )
         examiner = Examiner(engines, self._tolerance)
-        requests = itertools.islice(self._requests(engines), self.trip.workload.requests)
+        requests = itertools.islice(self._requests(engines), self.settings.workload.requests)
         for batch in self._batches(requests, engines):
             with engines.holding():
-                sent = self.trip.together(
+                sent = self.settings.together(
                     lambda r: engines.transfer(r.case.tokens, r.salt, r.replicas), batch
                 )
                 for request, one in zip(batch, sent, strict=True):
@@ -79,7 +81,7 @@ class DirectCourse(Course):
         edges, prefill = engines.edges, engines.probes["prefill"].engine
         given = [
             encode(prompt, prefill, edges.max_model_len, edges.vocab_size)
-            for prompt in self.trip.workload.prompts
+            for prompt in self.settings.workload.prompts
         ]
         next_way = turns(*(probe.replicas for probe in engines.probes.values())).__next__
         first_p, first_d = (probe.replicas[0] for probe in engines.probes.values())
@@ -90,10 +92,10 @@ class DirectCourse(Course):
                 # One token moves nothing, so it must not use up a replica's turn.
                 start = tuple(case.tokens[: min(edges.block_sizes)])
                 way = ways[start] if len(case.tokens) > 1 else (first_p, first_d)
-                yield _Request(next(self.trip.numbers), case, salt, way)
+                yield _Request(next(self.settings.numbers), case, salt, way)
 
     def _batches(self, requests: Iterator[_Request], engines: Engines) -> Iterator[list[_Request]]:
-        in_flight = self.trip.workload.concurrency
+        in_flight = self.settings.workload.concurrency
         longest = 1 if in_flight == 1 else _WAVES * in_flight
         batch: list[_Request] = []
         share = 0.0
@@ -111,11 +113,11 @@ class DirectCourse(Course):
         evidence = examiner.examine(request.number, case, sent, self._saver(request))
         evidence.prefix = hash((request.salt, *case.tokens[: min(engines.edges.block_sizes)]))
         outcome = outcome_of(evidence, self._ledger.add(evidence))
-        self.trip.tell(self._route, request.number, len(case.tokens), case.label, outcome)
+        self.settings.tell(self._route, request.number, len(case.tokens), case.label, outcome)
 
     def _saver(self, request: _Request) -> Save:
         def save(name: str, snapshot: Snapshot) -> None:
-            if (folder := self.trip.save_to) is not None:
+            if (folder := self.settings.save_to) is not None:
                 prompt = xxhash.xxh3_64_hexdigest(str(request.case.tokens).encode())
                 labels = self._labels | {"stage": name, "prompt": prompt}
                 save_capture(folder / f"{request.number:04}-{name}.safetensors", snapshot, labels)

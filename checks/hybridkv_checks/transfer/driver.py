@@ -44,7 +44,7 @@ class Route(NamedTuple):
         return ends + " through the router" * self.via_router
 
 
-class Trip:
+class RunSettings:
     """The settings of one run, and the numbering of its requests over all routes."""
 
     def __init__(
@@ -75,11 +75,11 @@ class Trip:
             pool.shutdown(wait=False, cancel_futures=True)
 
 
-class Course(ABC):
+class Driver(ABC):
     """One way of sending the workload. Its reports can be had at any time."""
 
-    def __init__(self, trip: Trip) -> None:
-        self.trip = trip
+    def __init__(self, settings: RunSettings) -> None:
+        self.settings = settings
         self.gaps: list[Finding] = []
         self.notes: list[Finding] = []
 
@@ -98,7 +98,7 @@ class Course(ABC):
         self, edges: Edges, given: Sequence[Case], *, endless: bool = False
     ) -> Iterator[tuple[list[Case], str]]:
         """Each lap's prompts, and a salt: they can hit each other's cache, and nobody else's."""
-        workload = self.trip.workload
+        workload = self.settings.workload
         for length in workload.lengths:
             check_length("--lengths", length, edges.max_model_len)
         rng = random.Random(workload.seed)

@@ -13,7 +13,7 @@ from hybridkv_checks.report.records import Finding, Report, warning
 from hybridkv_checks.scenario.engines import Probes
 from hybridkv_checks.scenario.prompts import Prompt
 from hybridkv_checks.scenario.workload import Case
-from hybridkv_checks.transfer.driver import Course, Route, Trip
+from hybridkv_checks.transfer.driver import Driver, Route, RunSettings
 from hybridkv_checks.wording import counted
 
 # A router chooses as it likes, so further laps are sent in the hope of the routes still due.
@@ -25,11 +25,11 @@ _UNSEEN_HINT = (
 )
 
 
-class RoutedCourse(Course):
+class RoutedDriver(Driver):
     """`due` are the routes that nothing else checks. The run is inconclusive without them."""
 
-    def __init__(self, trip: Trip, probes: Probes, due: Sequence[Route]) -> None:
-        super().__init__(trip)
+    def __init__(self, settings: RunSettings, probes: Probes, due: Sequence[Route]) -> None:
+        super().__init__(settings)
         self._probes, self._due = probes, due
         self._ledgers: dict[Route, Ledger] = {}
         self._longest: dict[Route, int] = {}
@@ -43,13 +43,13 @@ class RoutedCourse(Course):
         return any(ledger.failed for ledger in self._ledgers.values())
 
     def rounds(self) -> Generator[None, None, None]:
-        workload = self.trip.workload
-        audit = TransferAudit(self._probes, self.trip.memory_budget)
+        workload = self.settings.workload
+        audit = TransferAudit(self._probes, self.settings.memory_budget)
         most = workload.requests and workload.requests * max(len(self._due), 1)
         requests = itertools.islice(self._requests(audit), most)
         with closing(EngineClient(self._probes.deployment, "router")) as router:
             while batch := list(itertools.islice(requests, workload.concurrency)):
-                for seen in self.trip.together(lambda r: self._send(router, audit, *r), batch):
+                for seen in self.settings.together(lambda r: self._send(router, audit, *r), batch):
                     self._add(seen)
                 if self._unseen == self._sent > 2 or self._is_hopeless():
                     return
@@ -94,16 +94,16 @@ class RoutedCourse(Course):
 
     def _requests(self, audit: TransferAudit) -> Iterator[tuple[int, Prompt, str]]:
         # A front end may have no /tokenize, so the user's prompts go as they are.
-        prompts = list(self.trip.workload.prompts)
+        prompts = list(self.settings.workload.prompts)
         marks = [Case(prompt.label, []) for prompt in prompts]
         for lap, (cases, salt) in enumerate(self.laps(audit.edges, marks, endless=True), 1):
             drawn = [Prompt(case.label, case.tokens) for case in cases if case.tokens]
             self._longest_drawn = max([self._longest_drawn, *(len(it.content) for it in drawn)])
             for prompt in (*drawn, *prompts):
-                yield next(self.trip.numbers), prompt, salt
+                yield next(self.settings.numbers), prompt, salt
             is_done = lap >= _LAPS_FOR_EACH_ROUTE * len(self._due)
             is_done |= all(map(self._is_covered, self._due))
-            if is_done and not self.trip.workload.repeats:
+            if is_done and not self.settings.workload.repeats:
                 return
 
     def _send(
@@ -147,4 +147,4 @@ class RoutedCourse(Course):
         if seen.over_budget and evidence.moved:
             ledger.note_blind("transfer: the captures did not fit the memory budget")
         outcome = outcome_of(evidence, ledger.add(evidence))
-        self.trip.tell(route, evidence.number, evidence.prompt_tokens, evidence.label, outcome)
+        self.settings.tell(route, evidence.number, evidence.prompt_tokens, evidence.label, outcome)

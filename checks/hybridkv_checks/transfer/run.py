@@ -12,11 +12,11 @@ from hybridkv_checks.compare.ledger import Ledger
 from hybridkv_checks.report.records import Finding, Report, gap_for
 from hybridkv_checks.scenario.engines import Probes
 from hybridkv_checks.scenario.workload import Workload
-from hybridkv_checks.transfer.direct import DirectCourse
-from hybridkv_checks.transfer.driver import Course, Route, Trip
-from hybridkv_checks.transfer.routed import RoutedCourse
+from hybridkv_checks.transfer.direct import DirectDriver
+from hybridkv_checks.transfer.driver import Driver, Route, RunSettings
+from hybridkv_checks.transfer.routed import RoutedDriver
 from hybridkv_checks.transfer.routes import join_routes
-from hybridkv_checks.transfer.unprobed import UnprobedCourse
+from hybridkv_checks.transfer.unprobed import UnprobedDriver
 from hybridkv_checks.wording import listed
 
 
@@ -33,43 +33,43 @@ class TransferRun:
     ) -> None:
         if memory_budget < 1:
             raise UsageError("The memory budget must be more than 0.")
-        self._trip = Trip(workload, save_to, memory_budget, progress or (lambda _: None))
+        self._settings = RunSettings(workload, save_to, memory_budget, progress or (lambda _: None))
         self._environment = environment
-        self._courses: list[Course] = []
+        self._drivers: list[Driver] = []
         self._gaps: list[Finding] = []
 
     def send_through(self, deployment: Deployment) -> None:
         with closing(Probes(deployment)) as probes:
-            self._courses = self._choose_courses(deployment, probes)
-            self._trip.names_routes = len(deployment.names()) > 2 or len(self._courses) > 1
+            self._drivers = self._choose_courses(deployment, probes)
+            self._settings.names_routes = len(deployment.names()) > 2 or len(self._drivers) > 1
             try:
                 self._take_turns()
             finally:
                 self._note_settings(probes)
 
     def cut_short(self, error: HybridKVError | KeyboardInterrupt) -> None:
-        for gaps in [course.gaps for course in self._courses] or [self._gaps]:
+        for gaps in [driver.gaps for driver in self._drivers] or [self._gaps]:
             gaps.append(gap_for(error))
 
     def report(self) -> Report:
-        environment, workload = self._environment, self._trip.workload
-        reports = {k: v for course in self._courses for k, v in course.reports(environment).items()}
+        environment, workload = self._environment, self._settings.workload
+        reports = {k: v for driver in self._drivers for k, v in driver.reports(environment).items()}
         report = join_routes(reports) if reports else Ledger().report(environment, {}, self._gaps)
         report.evidence |= {
             "seed": workload.seed,
             "concurrency": workload.concurrency,
-            "memory_budget": self._trip.memory_budget,
+            "memory_budget": self._settings.memory_budget,
             "until_fail": workload.until_fail,
         }
         return report
 
-    def _choose_courses(self, deployment: Deployment, probes: Probes) -> list[Course]:
-        trip, routes = self._trip, [Route(*names) for names in deployment.routes()]
+    def _choose_courses(self, deployment: Deployment, probes: Probes) -> list[Driver]:
+        settings, routes = self._settings, [Route(*names) for names in deployment.routes()]
         if not routes:
             raise UsageError("One engine alone has no transfer to verify.")
         labels = {k: str(self._environment[k]) for k in ("model", "connector", "device", "vllm")}
         if not isinstance(deployment, Attached):
-            return [DirectCourse(trip, route, probes, labels) for route in routes]
+            return [DirectDriver(settings, route, probes, labels) for route in routes]
 
         hidden, unprobed = deployment.behind_front_end, deployment.without_probe
         if hidden and (unprobed or not deployment.router_url):
@@ -77,41 +77,41 @@ class TransferRun:
                 f"The URL of {listed(hidden)} is the probe's own port, which takes no requests.",
                 "Give the front end as --router, and the probe on every engine. Or use --watch.",
             )
-        if unprobed and (trip.save_to or trip.workload.concurrency > 1):
+        if unprobed and (settings.save_to or settings.workload.concurrency > 1):
             raise UsageError(f"--save and --concurrency need the probe on {listed(unprobed)}.")
-        courses: list[Course] = []
+        drivers: list[Driver] = []
         due = []
         for route in routes:
             if route.prefill in hidden or route.decode in hidden:
                 due.append(route._replace(via_router=True))
             elif route.prefill in unprobed or route.decode in unprobed:
-                courses.append(UnprobedCourse(trip, route, deployment))
+                drivers.append(UnprobedDriver(settings, route, deployment))
             else:
-                courses.append(DirectCourse(trip, route, probes, labels))
-        if due and trip.save_to:
+                drivers.append(DirectDriver(settings, route, probes, labels))
+        if due and settings.save_to:
             raise UsageError(f"--save needs the API port of {listed(hidden)}.")
         if deployment.router_url and unprobed:
-            courses.append(UnprobedCourse(trip, Route("", "", via_router=True), deployment))
+            drivers.append(UnprobedDriver(settings, Route("", "", via_router=True), deployment))
         elif deployment.router_url:
-            courses.append(RoutedCourse(trip, probes, due))
-        return courses
+            drivers.append(RoutedDriver(settings, probes, due))
+        return drivers
 
     def _take_turns(self) -> None:
-        workload, started = self._trip.workload, time.monotonic()
+        workload, started = self._settings.workload, time.monotonic()
         with ExitStack() as stack:
-            going = {c: stack.enter_context(closing(c.rounds())) for c in self._courses}
+            going = {c: stack.enter_context(closing(c.rounds())) for c in self._drivers}
             while going:
-                for course, rounds in list(going.items()):
+                for driver, rounds in list(going.items()):
                     try:
                         next(rounds)
                     except StopIteration:
-                        del going[course]
+                        del going[driver]
                     except UsageError:
                         raise
                     except HybridKVError as error:
-                        course.gaps.append(gap_for(error))
-                        del going[course]
-                    if workload.until_fail and course.failed:
+                        driver.gaps.append(gap_for(error))
+                        del going[driver]
+                    if workload.until_fail and driver.failed:
                         return
                 if workload.duration and time.monotonic() - started >= workload.duration:
                     return

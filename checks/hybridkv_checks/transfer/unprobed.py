@@ -16,7 +16,7 @@ from hybridkv.launch import Attached
 from hybridkv_checks.compare.counters import Counters, for_counting, judge_reply, probe_absent
 from hybridkv_checks.report.records import Report, Status
 from hybridkv_checks.scenario.workload import Case, Edges, random_tokens
-from hybridkv_checks.transfer.driver import Course, Route, Trip, encode
+from hybridkv_checks.transfer.driver import Driver, Route, RunSettings, encode
 from hybridkv_checks.transfer.outputs import Answered, Logprobs, OutputLedger, distance
 from hybridkv_checks.wording import listed
 
@@ -33,11 +33,11 @@ class _LoadFailed(EngineError):
     pass
 
 
-class UnprobedCourse(Course):
+class UnprobedDriver(Driver):
     """Requests go one at a time, since D's counters could not tell several apart."""
 
-    def __init__(self, trip: Trip, route: Route, engines: Attached) -> None:
-        super().__init__(trip)
+    def __init__(self, settings: RunSettings, route: Route, engines: Attached) -> None:
+        super().__init__(settings)
         self._route, self._engines = route, engines
         self._names = engines.names() if route.via_router else [route.prefill, route.decode]
         self._ledger = OutputLedger()
@@ -70,28 +70,30 @@ class UnprobedCourse(Course):
             self._plain = clients[: len(self._names)]
             self._counters = Counters(decodes, self._route.via_router)
             self._edges = edges = self._guess_edges()
-            prompts = self.trip.workload.prompts
+            prompts = self.settings.workload.prompts
             given = [encode(one, self._prefill, edges.max_model_len, None) for one in prompts]
             cases = (case for cases, _ in self.laps(edges, given) for case in cases)
-            for case in itertools.islice(cases, self.trip.workload.requests):
+            for case in itertools.islice(cases, self.settings.workload.requests):
                 self._judge(case)
                 if self._ledger.hopeless:
                     return
                 yield
 
     def _guess_edges(self) -> Edges:
-        model, sightings = self._engines.served_model_name, self._engines.sightings
+        model, info = self._engines.served_model_name, self._engines.info
         return Edges(
             block_sizes=frozenset(self._counters.block_sizes),
             windows=frozenset(),
             chunk=_CHUNK,
-            max_model_len=min(sightings[n].models.get(model) or _CONTEXT for n in self._names),
+            max_model_len=min(info[n].models.get(model) or _CONTEXT for n in self._names),
             vocab_size=max(self._prefill.tokenize(_SAMPLE)) + 1,
         )
 
     def _judge(self, case: Case) -> None:
         ledger, tokens = self._ledger, case.tokens
-        row = Answered(request=next(self.trip.numbers), label=case.label, prompt_tokens=len(tokens))
+        row = Answered(
+            request=next(self.settings.numbers), label=case.label, prompt_tokens=len(tokens)
+        )
         # References come first: a prompt that fails there too is no fault of the transfer.
         references = self._references(tokens)
         if ledger.engines_disagree and not self._has_calibrated:
@@ -115,7 +117,7 @@ class UnprobedCourse(Course):
             elif row.moved == "not-applicable":
                 row.outputs = row.moved
         ledger.add(row, failure)
-        self.trip.tell(self._route, row.request, len(tokens), case.label, row.finding or "ok")
+        self.settings.tell(self._route, row.request, len(tokens), case.label, row.finding or "ok")
 
     def _transfer(self, tokens: list[int]) -> tuple[Status, Logprobs]:
         """Under a salt of its own, so that all that D did not compute came from P."""

@@ -1,4 +1,4 @@
-"""The side channel: request and reply over TCP, IPv4 or IPv6. Calls block, so run them in lanes."""
+"""The side channel: request and reply over TCP. Calls block, so run them in an executor."""
 
 import contextlib
 import socket

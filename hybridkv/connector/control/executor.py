@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 # Under vLLM's logger, to share its handlers and level.
 logger = logging.getLogger("vllm.hybridkv")
-# A lane's last thread waits this long for more work, and the others of a burst only a moment.
+# A queue's last thread waits this long for more work, and the others of a burst only a moment.
 _IDLE_SECONDS, _SPARE_SECONDS = 60.0, 0.5
 _job = threading.local()
 
@@ -23,7 +23,7 @@ def was_queued_at(moment: float) -> bool:
 
 @contextmanager
 def taking_turn(turns: threading.Semaphore) -> Iterator[None]:
-    """A queue within a job. The wait in it counts as a wait in the lane does."""
+    """A job waits for its turn in here. That time counts as its wait in the executor does."""
     submitted = time.monotonic()
     with turns:
         _job.wait = submitted, time.monotonic()
@@ -31,7 +31,7 @@ def taking_turn(turns: threading.Semaphore) -> Iterator[None]:
 
 
 @dataclass
-class _Lane:
+class _PeerQueue:
     wake: threading.Condition
     # Each with the time of its submission.
     jobs: deque[tuple[float, Callable[[], None]]] = field(default_factory=deque)
@@ -39,7 +39,7 @@ class _Lane:
     idle: int = 0
 
 
-class Lanes:
+class PerPeerExecutor:
     """Up to `width` threads per key; at width 1, jobs run in order. Idle threads end.
 
     They are daemons, unlike an executor's, so a dead peer cannot hold up the engine's exit.
@@ -50,49 +50,49 @@ class Lanes:
         self._width = width
         self._idle_seconds = _IDLE_SECONDS if lingers else 0.0
         self._lock = threading.Lock()
-        self._lanes: dict[Hashable, _Lane] = {}
+        self._queues: dict[Hashable, _PeerQueue] = {}
         self._threads: set[threading.Thread] = set()
         self._closed = False
 
     def submit(self, key: Hashable, job: Callable[[], None]) -> None:
         with self._lock:
-            if key not in self._lanes:
-                self._lanes[key] = _Lane(threading.Condition(self._lock))
-            lane = self._lanes[key]
-            lane.jobs.append((time.monotonic(), job))
-            lane.wake.notify()
-            if len(lane.jobs) > lane.idle and lane.threads < self._width:
+            if key not in self._queues:
+                self._queues[key] = _PeerQueue(threading.Condition(self._lock))
+            queue = self._queues[key]
+            queue.jobs.append((time.monotonic(), job))
+            queue.wake.notify()
+            if len(queue.jobs) > queue.idle and queue.threads < self._width:
                 thread = threading.Thread(
-                    target=self._work, args=(key, lane), name=self._name, daemon=True
+                    target=self._work, args=(key, queue), name=self._name, daemon=True
                 )
                 thread.start()
-                lane.threads += 1
+                queue.threads += 1
                 self._threads.add(thread)
 
-    def _work(self, key: Hashable, lane: _Lane) -> None:
-        while job := self._next(key, lane):
+    def _work(self, key: Hashable, queue: _PeerQueue) -> None:
+        while job := self._next(key, queue):
             try:
                 job()
             except Exception:
                 logger.exception("A job of %s failed", self._name)
 
-    def _next(self, key: Hashable, lane: _Lane) -> Callable[[], None] | None:
+    def _next(self, key: Hashable, queue: _PeerQueue) -> Callable[[], None] | None:
         def is_wanted() -> bool:
-            return bool(lane.jobs) or self._closed
+            return bool(queue.jobs) or self._closed
 
         with self._lock:
-            lane.idle += 1
-            if not lane.wake.wait_for(is_wanted, _SPARE_SECONDS) and lane.threads == 1:
-                lane.wake.wait_for(is_wanted, self._idle_seconds)
-            lane.idle -= 1
-            if lane.jobs:
-                submitted, job = lane.jobs.popleft()
+            queue.idle += 1
+            if not queue.wake.wait_for(is_wanted, _SPARE_SECONDS) and queue.threads == 1:
+                queue.wake.wait_for(is_wanted, self._idle_seconds)
+            queue.idle -= 1
+            if queue.jobs:
+                submitted, job = queue.jobs.popleft()
                 _job.wait = submitted, time.monotonic()
                 return job
-            lane.threads -= 1
+            queue.threads -= 1
             self._threads.discard(threading.current_thread())
-            if not lane.threads:
-                del self._lanes[key]
+            if not queue.threads:
+                del self._queues[key]
             return None
 
     def close(self, seconds: float = 1.0) -> bool:
@@ -100,8 +100,8 @@ class Lanes:
         with self._lock:
             self._closed = True
             threads = list(self._threads)
-            for lane in self._lanes.values():
-                lane.wake.notify_all()
+            for queue in self._queues.values():
+                queue.wake.notify_all()
         for thread in threads:
             thread.join(seconds / len(threads))
         return not any(thread.is_alive() for thread in threads)

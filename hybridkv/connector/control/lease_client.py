@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from hybridkv.connector.control import wire
 from hybridkv.connector.control.channel import Client
-from hybridkv.connector.control.executor import Lanes, logger
+from hybridkv.connector.control.executor import PerPeerExecutor, logger
 from hybridkv.connector.control.ticket import Ticket
 from hybridkv.connector.failures import Cause, LoadFailure
 
@@ -19,8 +19,8 @@ _IDLE_SECONDS = 60.0
 
 
 @dataclass(eq=False)
-class Hold:
-    """Written by a lane and read by the scheduler. Undecided until `granted` or `failure`."""
+class LeaseHandle:
+    """The executor writes it and the scheduler reads it. `granted` or `failure` decides it."""
 
     ticket: Ticket
     # Our own name for the reader: siblings and other engines may use any request id.
@@ -31,24 +31,24 @@ class Hold:
     interval: float = 0.0
 
 
-class Claims:
+class LeaseClient:
     """No method blocks. Messages to one peer keep their order."""
 
     def __init__(self, timeout: float, networks: Sequence[str] = ()) -> None:
         self._networks = [ipaddress.ip_network(network) for network in networks]
         self._client = Client(timeout)
-        self._lanes = Lanes("hybridkv-claim")
+        self._executor = PerPeerExecutor("hybridkv-claim")
         self._changed = threading.Condition()
-        self._renew_at: dict[Hold, float] = {}
+        self._renew_at: dict[LeaseHandle, float] = {}
         self._wake_at = 0.0
         self._closed = False
         # On a thread of its own, as a paused engine takes no steps and a step can be long.
         threading.Thread(target=self._keep_renewing, name="hybridkv-renew", daemon=True).start()
 
-    def take(self, ticket: Ticket) -> Hold:
+    def take(self, ticket: Ticket) -> LeaseHandle:
         self._check_host(ticket.remote_host)
-        hold = Hold(ticket)
-        self._lanes.submit(ticket.address, functools.partial(self._claim, hold))
+        hold = LeaseHandle(ticket)
+        self._executor.submit(ticket.address, functools.partial(self._claim, hold))
         return hold
 
     def _check_host(self, host: str) -> None:
@@ -65,17 +65,17 @@ class Claims:
                 now = time.monotonic()
                 for hold in [hold for hold, due in self._renew_at.items() if due <= now]:
                     del self._renew_at[hold]
-                    self._lanes.submit(hold.ticket.address, functools.partial(self._claim, hold))
+                    self._executor.submit(hold.ticket.address, functools.partial(self._claim, hold))
                 self._wake_at = min(self._renew_at.values(), default=now + _IDLE_SECONDS)
                 self._changed.wait(self._wake_at - now)
 
-    def release(self, hold: Hold) -> None:
+    def release(self, hold: LeaseHandle) -> None:
         with self._changed:
             hold.released = True
             self._renew_at.pop(hold, None)
-        self._lanes.submit(hold.ticket.address, functools.partial(self._release, hold))
+        self._executor.submit(hold.ticket.address, functools.partial(self._release, hold))
 
-    def _claim(self, hold: Hold) -> None:
+    def _claim(self, hold: LeaseHandle) -> None:
         ticket = hold.ticket
         claim = wire.Claim(ticket.remote_engine_id, ticket.remote_lease, hold.reader)
         try:
@@ -97,7 +97,7 @@ class Claims:
                 if due < self._wake_at:
                     self._changed.notify()
 
-    def _release(self, hold: Hold) -> None:
+    def _release(self, hold: LeaseHandle) -> None:
         ticket = hold.ticket
         release = wire.Release(ticket.remote_engine_id, ticket.remote_lease, hold.reader)
         try:
@@ -109,5 +109,5 @@ class Claims:
         with self._changed:
             self._closed = True
             self._changed.notify()
-        self._lanes.close()
+        self._executor.close()
         self._client.close()

@@ -12,7 +12,7 @@ from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.settings import Settings
 
 
-class Lessor:
+class LeaseServer:
     def __init__(self, settings: Settings, engine: wire.Engine) -> None:
         self.engine_id = secrets.token_hex(16)
         self.secret = secrets.token_hex(16)

@@ -45,7 +45,7 @@ class PushOrder:
 
 
 @dataclass
-class Orders:
+class SchedulerMetadata:
     seals: list[SealOrder] = field(default_factory=list)
     # vLLM frees a held request, or fails a waiting one, only on every worker's word.
     frees: list[str] = field(default_factory=list)

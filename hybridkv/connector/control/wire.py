@@ -76,7 +76,7 @@ class Worker(msgspec.Struct, frozen=True):
     memory_type: str
     device: int
     map: RankMap
-    # Who it is on its machine. See push/landing.py.
+    # Who it is on its machine. See push/receive_agent.py.
     process: str = ""
 
 
@@ -186,7 +186,7 @@ class Quiet(Message, frozen=True):
 
 
 class Poll(Message, frozen=True):
-    """From P's own workers, as are the next two. `taken` counts the errands already received."""
+    """From P's own workers, as are the next two. `taken` counts the commands already received."""
 
     secret: Name
     rank: Rank
@@ -218,17 +218,17 @@ class Stop(Message, frozen=True):
     stream: Name
 
 
-class Errands(Message, frozen=True):
-    errands: list[Offer | Stop]
+class WorkerCommands(Message, frozen=True):
+    commands: list[Offer | Stop]
 
 
 Request = Hello | Claim | Confirm | Release | Seal
 Reply = Engine | Grant | Manifests | Done | Refusal
 PushRequest = Join | Offer | Await | Withdraw | Poll | Wrote | Stopped
-PushReply = Joined | Pending | Written | Quiet | Errands
+PushReply = Joined | Pending | Written | Quiet | WorkerCommands
 _DECODER = msgspec.msgpack.Decoder(Request | Reply | PushRequest | PushReply)
 LIMITS: dict[type[Message], int] = {
-    **dict.fromkeys((Seal, Manifests, Errands), MAX_MESSAGE_BYTES),
+    **dict.fromkeys((Seal, Manifests, WorkerCommands), MAX_MESSAGE_BYTES),
     **dict.fromkeys((Engine, Grant, Offer, Written), _MAPS_BYTES),
 }
 # A message is a map of under 16 fields, the first of which is its tag.

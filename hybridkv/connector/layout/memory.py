@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from hybridkv.connector.layout.addresses import Extent, Ints, Layer, Part, RankMap
-from hybridkv.connector.layout.plan import Parcel
+from hybridkv.connector.layout.plan import StagedRead
 
 
 def word_type(part: Part) -> torch.dtype:
@@ -129,23 +129,23 @@ class Memory:
             if high_slot:
                 view[first + high, :high_slot].zero_()
 
-    def unpack(self, parcel: Parcel, staged: torch.Tensor, extent: Extent) -> None:
-        """Copy a parcel, which starts at `staged[0]`, to its place in the cache."""
-        staging, share = parcel.staging, parcel.share
-        page = self.map.layers[parcel.layer].page
+    def unpack(self, staged_read: StagedRead, staged: torch.Tensor, extent: Extent) -> None:
+        """Copy a staged read, which starts at `staged[0]`, to its place in the cache."""
+        staging, share = staged_read.staging, staged_read.share
+        page = self.map.layers[staged_read.layer].page
         cells = _cells(
             staged,
             0,
             share.target,
-            (parcel.size // staging.page_bytes, staging.positions, len(share.units)),
+            (staged_read.size // staging.page_bytes, staging.positions, len(share.units)),
             (staging.page_bytes, staging.position_stride, staging.unit_stride),
         )
         first = share.units.start - share.target.first_unit
-        view = self.views[parcel.layer][share.part][:, :, first : first + len(share.units)]
+        view = self.views[staged_read.layer][share.part][:, :, first : first + len(share.units)]
         if self.map.groups[page.group].recurrent:
             view[extent.state_block(page)].copy_(cells[0])
             return
-        positions = np.arange(parcel.positions.start, parcel.positions.stop)
+        positions = np.arange(staged_read.positions.start, staged_read.positions.stop)
         pages, slots = np.divmod(positions, staging.positions)
         sources = (pages - pages[0], slots)
         targets = extent.locate(page, share.target, positions)

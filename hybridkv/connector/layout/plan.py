@@ -73,8 +73,8 @@ class Staging(NamedTuple):
     position_stride: int
 
 
-class Parcel(NamedTuple):
-    """Reads into staging, whose targets count from the parcel's start, and what they hold."""
+class StagedRead(NamedTuple):
+    """Reads into the staging buffer, and what they hold. Targets count from the first of them."""
 
     rank: int
     layer: int
@@ -88,10 +88,10 @@ class Parcel(NamedTuple):
 class Plan(NamedTuple):
     # By rank of P, with absolute addresses on both sides.
     direct: dict[int, Runs]
-    parcels: list[Parcel]
+    staged_reads: list[StagedRead]
 
     def _all_runs(self) -> list[Runs]:
-        return [*self.direct.values(), *(parcel.runs for parcel in self.parcels)]
+        return [*self.direct.values(), *(staged_read.runs for staged_read in self.staged_reads)]
 
     @property
     def num_bytes(self) -> int:
@@ -188,7 +188,7 @@ class Route:
 
     def plan(self, theirs: Extent, ours: Extent, staging_bytes: int = STAGING_BYTES) -> Plan:
         direct = defaultdict(list)
-        parcels: list[Parcel] = []
+        staged_reads: list[StagedRead] = []
         for link in self.links:
             if not ours.positions(link.target, link.target.parts[0]):
                 continue
@@ -204,8 +204,8 @@ class Route:
                     runs = _direct_runs(link, share, theirs, ours).merged()
                     direct[link.rank].append(runs.at_each(link.sources, link.targets))
             for share in link.staged:
-                parcels.extend(_parcels(link, share, theirs, staging_bytes))
-        return Plan({rank: Runs.join(pieces) for rank, pieces in direct.items()}, parcels)
+                staged_reads.extend(_staged_reads(link, share, theirs, staging_bytes))
+        return Plan({rank: Runs.join(pieces) for rank, pieces in direct.items()}, staged_reads)
 
 
 def _sample(link: Link, *sides: Sequence[Group]) -> list[Extent]:
@@ -298,7 +298,9 @@ def _spans(link: Link, share: Share, theirs: Extent, positions: range) -> Runs:
     return runs._replace(size=runs.size + (units - 1) * part.unit_stride).merged()
 
 
-def _parcels(link: Link, share: Share, theirs: Extent, staging_bytes: int) -> Iterator[Parcel]:
+def _staged_reads(
+    link: Link, share: Share, theirs: Extent, staging_bytes: int
+) -> Iterator[StagedRead]:
     staging = _staging(link, share, theirs)
     live = theirs.positions(link.source, share.source)
     step = max(staging_bytes // staging.page_bytes, 1) * staging.positions
@@ -308,4 +310,4 @@ def _parcels(link: Link, share: Share, theirs: Extent, staging_bytes: int) -> It
         size = -((first - positions.stop) // staging.positions) * staging.page_bytes
         for layer, address in zip(link.layers, link.sources.tolist(), strict=True):
             reads = runs._replace(source=runs.source + address)
-            yield Parcel(link.rank, layer, share, positions, staging, reads, size)
+            yield StagedRead(link.rank, layer, share, positions, staging, reads, size)

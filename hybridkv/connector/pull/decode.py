@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from hybridkv.connector.control.executor import logger
-from hybridkv.connector.control.lease_client import Claims, Hold
-from hybridkv.connector.control.metadata import LoadOrder, LoadReport, Orders
+from hybridkv.connector.control.lease_client import LeaseClient, LeaseHandle
+from hybridkv.connector.control.metadata import LoadOrder, LoadReport, SchedulerMetadata
 from hybridkv.connector.control.prompts import identity_of
 from hybridkv.connector.control.ticket import check_identity, from_params
 from hybridkv.connector.failures import SIBLING_CAUSES, Cause, LoadFailure
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Decode:
     # Where the state to load ends.
     end: int
-    hold: Hold | None = None
+    hold: LeaseHandle | None = None
     failure: LoadFailure | None = None
     # vLLM's blocks that the load writes to.
     targets: list[Any] = field(default_factory=list)
@@ -60,7 +60,7 @@ class _Quarantine:
 class DecodeSide:
     def __init__(
         self,
-        claims: Claims,
+        lease_client: LeaseClient,
         groups: Sequence[Group],
         manager: "KVCacheManager",
         tally: Tally,
@@ -73,7 +73,7 @@ class DecodeSide:
 
         `hit_unit` is the finest step of a prefix hit.
         """
-        self.claims = claims
+        self.lease_client = lease_client
         self._groups = groups
         self._manager = manager
         self._tally = tally
@@ -119,7 +119,7 @@ class DecodeSide:
 
     def _take_hold(self, request: "Request", decode: Decode) -> None:
         if ticket := from_params(request.kv_transfer_params):
-            decode.hold = self.claims.take(ticket)
+            decode.hold = self.lease_client.take(ticket)
             check_identity(ticket.remote_identity, identity_of(request))
             decode.end_at(ticket.remote_num_tokens)
 
@@ -133,7 +133,7 @@ class DecodeSide:
         decode = self.waiting.get(request.request_id)
         if decode is None or request.skip_reading_external_kv:
             return 0
-        # Read once, as a lane sets it. A pushed request learns its length only with the grant.
+        # Another thread sets it, so it is read once. A pushed request learns its length with it.
         granted = decode.hold is not None and decode.hold.granted
         if granted and decode.hold and decode.failure is None:
             decode.end_at(decode.hold.ticket.remote_num_tokens)
@@ -197,9 +197,9 @@ class DecodeSide:
     def finish(self, request_id: str) -> None:
         """An aborted load is not ended here: its blocks and its hold wait for the workers."""
         if (decode := self._stop_waiting(request_id)) and decode.hold:
-            self.claims.release(decode.hold)
+            self.lease_client.release(decode.hold)
 
-    def step(self, orders: Orders) -> None:
+    def step(self, orders: SchedulerMetadata) -> None:
         orders.loads, self._loads = self._loads, []
         orders.refusals, self._refusals = self._refusals, []
 
@@ -228,7 +228,7 @@ class DecodeSide:
 
     def _conclude(self, request_id: str, decode: Decode) -> None:
         if decode.hold:
-            self.claims.release(decode.hold)
+            self.lease_client.release(decode.hold)
         if failure := decode.failure:
             self._tally.failed(failure.cause)
             log = logger.info if failure.cause is Cause.LEASE_SPENT else logger.warning

@@ -12,14 +12,14 @@ import torch
 
 from hybridkv.connector.control import wire
 from hybridkv.connector.control.channel import Client
-from hybridkv.connector.control.executor import Lanes, logger
+from hybridkv.connector.control.executor import PerPeerExecutor, logger
 from hybridkv.connector.control.metadata import LoadOrder, LoadReport
 from hybridkv.connector.control.ticket import Ticket
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.layout.addresses import Extent, check_table
 from hybridkv.connector.layout.digest import digest, verify
 from hybridkv.connector.layout.memory import Memory
-from hybridkv.connector.layout.plan import STAGING_BYTES, Parcel, Plan, Route, Runs
+from hybridkv.connector.layout.plan import STAGING_BYTES, Plan, Route, Runs, StagedRead
 from hybridkv.connector.pull.peers import LOADS_PER_PEER, Local, Peer, Peers
 from hybridkv.connector.settings import Settings
 from hybridkv.connector.transport import Transfers, Transport
@@ -50,11 +50,11 @@ class Loader:
         self._transport = transport
         self._client = Client(settings.peer_timeout_seconds)
         self._peers = Peers(local, transport, self._client, settings.peer_timeout_seconds)
-        self._lanes = Lanes("hybridkv-load", self._width)
-        self._watchers = Lanes("hybridkv-settle", lingers=False)
+        self._executor = PerPeerExecutor("hybridkv-load", self._width)
+        self._watchers = PerPeerExecutor("hybridkv-settle", lingers=False)
         self._spare_staging: deque[torch.Tensor] = deque()
         self._closed = self._abandoned = False
-        # Filled by the lanes, and drained by the model's thread.
+        # The executor's threads fill it, and the model's thread drains it.
         self.reports: deque[LoadReport] = deque()
         self.settled: deque[str] = deque()
 
@@ -63,7 +63,7 @@ class Loader:
         end = order.ticket.remote_num_tokens
         extent = Extent(self._memory.map.groups, order.blocks, order.held, end)
         load = Load(order, extent, LoadReport(order.request_id), Transfers(self._transport))
-        self._lanes.submit(order.ticket.address, functools.partial(self._run, load, fence))
+        self._executor.submit(order.ticket.address, functools.partial(self._run, load, fence))
         self._memory.zero_unwritten(extent)
 
     def _run(self, load: Load, fence: Any) -> None:
@@ -145,17 +145,21 @@ class Loader:
         timeout = self._settings.read_timeout_seconds
         load.reads.start([(peer.remotes[rank], runs) for rank, runs in plan.direct.items()])
         load.reads.finish(timeout)
-        if not plan.parcels:
+        if not plan.staged_reads:
             return
-        staging = load.staging = self._take_staging(max(parcel.size for parcel in plan.parcels))
-        for batch in _batches(plan.parcels, len(staging)):
+        staging = load.staging = self._take_staging(
+            max(staged_read.size for staged_read in plan.staged_reads)
+        )
+        for batch in _batches(plan.staged_reads, len(staging)):
             by_rank = defaultdict(list)
-            for offset, parcel in batch:
-                by_rank[parcel.rank].append(parcel.runs.shifted(0, staging.data_ptr() + offset))
+            for offset, staged_read in batch:
+                by_rank[staged_read.rank].append(
+                    staged_read.runs.shifted(0, staging.data_ptr() + offset)
+                )
             load.reads.start([(peer.remotes[r], Runs.join(runs)) for r, runs in by_rank.items()])
             load.reads.finish(timeout)
-            for offset, parcel in batch:
-                self._memory.unpack(parcel, staging[offset:], load.extent)
+            for offset, staged_read in batch:
+                self._memory.unpack(staged_read, staging[offset:], load.extent)
             # NIXL does not know of our stream, and the next batch overwrites this one.
             self._memory.wait(self._memory.fence())
 
@@ -173,7 +177,7 @@ class Loader:
         return staging
 
     def _watch(self, load: Load) -> None:
-        """One look, and then to the back of the lane, so that no load holds up another."""
+        """Looks once and then queues again, so that no load holds up another."""
         try:
             with self._memory.side_stream():
                 settled = self._try_to_settle(load)
@@ -200,20 +204,22 @@ class Loader:
     def close(self) -> bool:
         """False if a load is still running, and memory must therefore stay registered."""
         self._closed = True
-        idle = all([self._lanes.close(), self._watchers.close()])
+        idle = all([self._executor.close(), self._watchers.close()])
         self._peers.close()
         self._client.close()
         return idle and not self._abandoned
 
 
-def _batches(parcels: Sequence[Parcel], capacity: int) -> Iterator[list[tuple[int, Parcel]]]:
-    """As many parcels at a time as staging holds, each with its offset."""
-    batch: list[tuple[int, Parcel]] = []
+def _batches(
+    staged_reads: Sequence[StagedRead], capacity: int
+) -> Iterator[list[tuple[int, StagedRead]]]:
+    """Gives as many staged reads at a time as the buffer holds, each with its offset."""
+    batch: list[tuple[int, StagedRead]] = []
     used = 0
-    for parcel in parcels:
-        if used + parcel.size > capacity:
+    for staged_read in staged_reads:
+        if used + staged_read.size > capacity:
             yield batch
             batch, used = [], 0
-        batch.append((used, parcel))
-        used += parcel.size + -parcel.size % _PARCEL_ALIGNMENT
+        batch.append((used, staged_read))
+        used += staged_read.size + -staged_read.size % _PARCEL_ALIGNMENT
     yield batch

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from hybridkv.connector.control.executor import logger
-from hybridkv.connector.control.lease_server import Lessor
+from hybridkv.connector.control.lease_server import LeaseServer
 from hybridkv.connector.control.leases import Lease
-from hybridkv.connector.control.metadata import Orders, SealOrder
+from hybridkv.connector.control.metadata import SchedulerMetadata, SealOrder
 from hybridkv.connector.control.ticket import Ticket, to_params
 from hybridkv.connector.failures import Cause
 from hybridkv.connector.layout.addresses import BlockTable, Group, live_table
@@ -25,8 +25,8 @@ class Prefill:
 
 
 class PrefillSide:
-    def __init__(self, lessor: Lessor, groups: Sequence[Group], tally: Tally) -> None:
-        self.lessor = lessor
+    def __init__(self, lease_server: LeaseServer, groups: Sequence[Group], tally: Tally) -> None:
+        self.lease_server = lease_server
         self._groups = groups
         self._tally = tally
         self._prefills: dict[str, Prefill] = {}
@@ -40,7 +40,10 @@ class PrefillSide:
         """`request` hands over nothing, which its reply will say."""
 
     def step(
-        self, scheduled: Mapping[str, int], table_of: Callable[[str], BlockTable], orders: Orders
+        self,
+        scheduled: Mapping[str, int],
+        table_of: Callable[[str], BlockTable],
+        orders: SchedulerMetadata,
     ) -> None:
         for request_id in scheduled.keys() & self._prefills.keys():
             prefill = self._prefills[request_id]
@@ -50,13 +53,13 @@ class PrefillSide:
             elif request.num_computed_tokens + scheduled[request_id] >= request.num_prompt_tokens:
                 self._draft(prefill, self._live(request, table_of(request_id)))
         orders.seals, self._seals = self._seals, []
-        for request_id, cause in self.lessor.reap():
+        for request_id, cause in self.lease_server.reap():
             orders.frees.append(request_id)
             if cause is Cause.LEASE_EXPIRED:
                 logger.warning("Freeing request %s: no decode engine released it", request_id)
                 self._tally.count("leases_expired")
         if orders.frees:
-            self._tally.leases_held(self.lessor.held)
+            self._tally.leases_held(self.lease_server.held)
 
     def _absorbs_placeholders(self, request: "Request", scheduled: int) -> bool:
         """Whether this step spoils the state, so that D must compute the prompt itself.
@@ -73,16 +76,18 @@ class PrefillSide:
     def _draft(self, prefill: Prefill, blocks: list[list[int]]) -> SealOrder:
         # A preempted request runs its last step again, in other blocks.
         self._discard(prefill)
-        request, lessor = prefill.request, self.lessor
+        request, lease_server = prefill.request, self.lease_server
         tokens = request.num_prompt_tokens
-        lease_id = lessor.draft(Lease(request.request_id, prefill.identity, tokens, blocks))
-        prefill.draft = SealOrder(lessor.address, lessor.secret, lease_id, tokens, blocks)
+        lease_id = lease_server.draft(Lease(request.request_id, prefill.identity, tokens, blocks))
+        prefill.draft = SealOrder(
+            lease_server.address, lease_server.secret, lease_id, tokens, blocks
+        )
         self._seals.append(prefill.draft)
         return prefill.draft
 
     def _discard(self, prefill: Prefill) -> None:
         if prefill.draft is not None:
-            self.lessor.discard(prefill.draft.lease)
+            self.lease_server.discard(prefill.draft.lease)
 
     def finish(
         self, request: "Request", table: BlockTable, completed: bool
@@ -98,12 +103,12 @@ class PrefillSide:
         draft = prefill.draft
         if draft is None or draft.blocks != blocks:
             draft = self._draft(prefill, blocks)
-        self.lessor.grant(draft.lease)
-        self._tally.leases_held(self.lessor.held)
+        self.lease_server.grant(draft.lease)
+        self._tally.leases_held(self.lease_server.held)
         ticket = Ticket(
-            remote_engine_id=self.lessor.engine_id,
-            remote_host=self.lessor.address[0],
-            remote_port=self.lessor.address[1],
+            remote_engine_id=self.lease_server.engine_id,
+            remote_host=self.lease_server.address[0],
+            remote_port=self.lease_server.address[1],
             remote_lease=draft.lease,
             remote_identity=prefill.identity,
             remote_num_tokens=draft.num_tokens,

@@ -6,7 +6,7 @@ from typing import Any
 
 from hybridkv.connector.control import wire
 from hybridkv.connector.control.channel import Client
-from hybridkv.connector.control.executor import Lanes
+from hybridkv.connector.control.executor import PerPeerExecutor
 from hybridkv.connector.control.metadata import SealOrder
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.layout.addresses import Extent
@@ -17,26 +17,26 @@ from hybridkv.connector.settings import Settings
 _RETRY_SECONDS = 0.1
 
 
-class Sealer:
-    """The two have a lane each, so that D reads the payload while P is still digesting it."""
+class StatePublisher:
+    """Sealing and digesting run on separate threads, so D reads while P is still digesting."""
 
     def __init__(self, settings: Settings, memory: Memory, rank: int) -> None:
         self._settings = settings
         self._memory = memory
         self._rank = rank
         self._client = Client(settings.peer_timeout_seconds)
-        self._lanes = Lanes("hybridkv-seal")
+        self._executor = PerPeerExecutor("hybridkv-seal")
         self._closed = threading.Event()
 
     def start(self, order: SealOrder, fence: Any = None) -> None:
         """`fence` follows the step that wrote the last of the state."""
-        self._lanes.submit("final", functools.partial(self._announce, order, fence))
+        self._executor.submit("final", functools.partial(self._announce, order, fence))
 
     def _announce(self, order: SealOrder, fence: Any) -> None:
         self._memory.wait(fence)
         self._send(order, None)
         if self._settings.digest:
-            self._lanes.submit("digest", functools.partial(self._publish, order))
+            self._executor.submit("digest", functools.partial(self._publish, order))
 
     def _publish(self, order: SealOrder) -> None:
         # If the request is aborted meanwhile this reads freed blocks, for a lease that is gone.
@@ -58,5 +58,5 @@ class Sealer:
 
     def close(self) -> None:
         self._closed.set()
-        self._lanes.close()
+        self._executor.close()
         self._client.close()

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from hybridkv.connector.control import wire
-from hybridkv.connector.control.executor import Lanes
-from hybridkv.connector.control.lease_client import Claims, Hold
+from hybridkv.connector.control.executor import PerPeerExecutor
+from hybridkv.connector.control.lease_client import LeaseClient, LeaseHandle
 from hybridkv.connector.control.prompts import identity_of
 from hybridkv.connector.control.ticket import Invitation, Ticket, invitation_in
 from hybridkv.connector.failures import Cause, LoadFailure
@@ -27,7 +27,7 @@ _REMEMBERED_JOINS = 4096
 _REJECTION_SECONDS = 2.0
 
 
-class Joins(Claims):
+class Joins(LeaseClient):
     """A hold is granted once P has begun its request. Its ticket names the stream, and no blocks.
 
     Blocks taken any sooner would sit idle while P queues, and could be the ones that P's finished
@@ -37,13 +37,18 @@ class Joins(Claims):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings.peer_timeout_seconds, settings.prefill_networks)
         self._patience = settings.lease_seconds
-        self._askers = Lanes("hybridkv-join", _JOINS_PER_PEER)
+        self._askers = PerPeerExecutor("hybridkv-join", _JOINS_PER_PEER)
         self._recent: OrderedDict[Invitation, None] = OrderedDict()
 
-    def join(self, invitation: Invitation, identity: str | None, request_id: str = "") -> Hold:
+    def join(
+        self, invitation: Invitation, identity: str | None, request_id: str = ""
+    ) -> LeaseHandle:
         """With no identity, D's front end has given the request up, and P is only told so."""
         self._check_host(invitation.remote_host)
-        hold, name = Hold(Ticket("", *invitation.address, "", "", 0, [])), name_of(request_id)
+        hold, name = (
+            LeaseHandle(Ticket("", *invitation.address, "", "", 0, [])),
+            name_of(request_id),
+        )
         if identity is not None:
             self._recent[invitation] = None
             if len(self._recent) > _REMEMBERED_JOINS:
@@ -56,10 +61,10 @@ class Joins(Claims):
         self._ask_soon(hold, join, time.monotonic())
         return hold
 
-    def _ask_soon(self, hold: Hold, join: wire.Join, since: float) -> None:
+    def _ask_soon(self, hold: LeaseHandle, join: wire.Join, since: float) -> None:
         self._askers.submit(hold.ticket.address, functools.partial(self._ask, hold, join, since))
 
-    def _ask(self, hold: Hold, join: wire.Join, since: float) -> None:
+    def _ask(self, hold: LeaseHandle, join: wire.Join, since: float) -> None:
         """`since` is when P last knew of the request, or else when D got it."""
         address, join = hold.ticket.address, msgspec.structs.replace(join, leaving=hold.released)
         patience = self._patience if join.identity else _REJECTION_SECONDS
@@ -79,7 +84,7 @@ class Joins(Claims):
                 hold.ticket = ticket
                 released = hold.released
             # The first renewal grants the hold.
-            self._lanes.submit(
+            self._executor.submit(
                 address, functools.partial(self._release if released else self._claim, hold)
             )
         elif reply.progress is None and time.monotonic() - since > patience:
@@ -92,7 +97,7 @@ class Joins(Claims):
             since = since if reply.progress is None else time.monotonic()
             self._ask_soon(hold, join, since)
 
-    def release(self, hold: Hold) -> None:
+    def release(self, hold: LeaseHandle) -> None:
         with self._changed:
             if hold.ticket.remote_lease:
                 super().release(hold)
@@ -106,16 +111,16 @@ class Joins(Claims):
 
 
 class PushDecodeSide(DecodeSide):
-    claims: Joins
+    lease_client: Joins
 
     def _take_hold(self, request: "Request", decode: Decode) -> None:
         invitation = invitation_in(request.kv_transfer_params)
         # vLLM gives a request that its front end has rejected a made-up prompt.
         identity = None if request.abort_immediately else identity_of(request)
-        decode.hold = self.claims.join(invitation, identity, request.request_id)
+        decode.hold = self.lease_client.join(invitation, identity, request.request_id)
 
     def finish(self, request_id: str) -> None:
         """An aborted load would last as long as the prefill, so P is told now."""
         super().finish(request_id)
         if (decode := self._loading.get(request_id)) and decode.hold:
-            self.claims.release(decode.hold)
+            self.lease_client.release(decode.hold)

@@ -13,7 +13,7 @@ from hybridkv.connector.layout.addresses import check_table
 from hybridkv.connector.layout.memory import Memory
 from hybridkv.connector.pull.loader import Load, Loader
 from hybridkv.connector.pull.peers import Local, Peer
-from hybridkv.connector.push.receive_agent import Landing, Landings, can_bypass_landing
+from hybridkv.connector.push.receive_agent import Landings, ReceiveAgent, can_bypass_landing
 from hybridkv.connector.settings import Settings
 from hybridkv.connector.transport import Transport
 
@@ -22,10 +22,10 @@ from hybridkv.connector.transport import Transport
 class _Exposure:
     """Blocks that P has been, or may have been, told to write to."""
 
-    landing: Landing
+    receive_agent: ReceiveAgent
     peer: Peer
     withdrawn_at: float | None = None
-    # P cannot vouch for its writes, and the landing is their only way in.
+    # P cannot vouch for its writes, and the receive agent is their only way in.
     needs_closing: bool = False
 
 
@@ -36,7 +36,7 @@ class PushLoader(Loader):
     def __init__(self, settings: Settings, local: Local, memory: Memory, transport: Transport):
         super().__init__(settings, local, memory, transport)
         self._rank = local.rank
-        self._landings = Landings(memory, local.tp, settings.backend)
+        self._receive_agents = Landings(memory, local.tp, settings.backend)
         self._exposures: dict[Load, _Exposure] = {}
 
     def _load(self, load: Load, fence: Any) -> None:
@@ -45,13 +45,13 @@ class PushLoader(Loader):
         check_table("D", load.extent, peer.route.target.num_blocks)
         # P hears of the blocks only now, when nothing queued here can land on its bytes.
         self._memory.wait(fence)
-        landing = self._landings.acquire()
+        receive_agent = self._receive_agents.acquire()
         try:
-            self._exposures[load] = _Exposure(landing, peer)
-            written = self._receive(load, peer, landing)
+            self._exposures[load] = _Exposure(receive_agent, peer)
+            written = self._receive(load, peer, receive_agent)
             del self._exposures[load]
         finally:
-            self._landings.release(landing)
+            self._receive_agents.release(receive_agent)
         load.report.num_bytes = written.num_bytes
         load.report.num_descriptors = written.num_descriptors
         # Parts that would take many tiny writes are still here to read, by way of staging.
@@ -62,10 +62,12 @@ class PushLoader(Loader):
         with taking_turn(peer.turns), self._minding_time_outs(peer):
             self._read_and_check(load, peer, peer.route.narrowed(links), lease, None)
 
-    def _receive(self, load: Load, peer: Peer, landing: Landing) -> wire.Written:
+    def _receive(self, load: Load, peer: Peer, receive_agent: ReceiveAgent) -> wire.Written:
         order, seconds = load.order, self._settings.read_timeout_seconds
         stream = peer.engine_id, order.ticket.remote_lease, self._rank
-        offer = wire.Offer(*stream, peer.route.ranks, landing.receiver, order.held, order.blocks)
+        offer = wire.Offer(
+            *stream, peer.route.ranks, receive_agent.receiver, order.held, order.blocks
+        )
         self._client.call(peer.address, offer, wire.Done)
         progress, deadline = None, time.monotonic() + seconds
         while not self._closed:
@@ -115,10 +117,10 @@ class PushLoader(Loader):
                 ):
                     return False
             exposure.needs_closing = True
-        self._landings.retire(exposure.landing)
-        return exposure.landing.closed
+        self._receive_agents.retire(exposure.receive_agent)
+        return exposure.receive_agent.closed
 
     def close(self) -> bool:
         idle = super().close()
-        self._landings.close()
+        self._receive_agents.close()
         return idle

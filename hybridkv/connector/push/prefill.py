@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from hybridkv.connector.control.metadata import Orders, PushOrder
+from hybridkv.connector.control.metadata import PushOrder, SchedulerMetadata
 from hybridkv.connector.control.prompts import identity_of
 from hybridkv.connector.control.ticket import to_params
 from hybridkv.connector.failures import Cause
 from hybridkv.connector.layout.addresses import BlockTable, Group
 from hybridkv.connector.pull.prefill import PrefillSide
 from hybridkv.connector.push.names import name_of
-from hybridkv.connector.push.server import Hub
+from hybridkv.connector.push.server import PushServer
 from hybridkv.connector.push.streams import Stream
 from hybridkv.connector.tally import Tally
 
@@ -29,11 +29,13 @@ class _Push:
 
 
 class PushPrefillSide(PrefillSide):
-    lessor: Hub
+    lease_server: PushServer
 
-    def __init__(self, hub: Hub, groups: Sequence[Group], tally: Tally, lag: int) -> None:
+    def __init__(
+        self, push_server: PushServer, groups: Sequence[Group], tally: Tally, lag: int
+    ) -> None:
         """A drafter computes the last `lag` tokens of a chunk again with the next one."""
-        super().__init__(hub, groups, tally)
+        super().__init__(push_server, groups, tally)
         self._lag = lag
         # Until the request's blocks are freed.
         self._pushes: dict[str, _Push] = {}
@@ -42,15 +44,20 @@ class PushPrefillSide(PrefillSide):
 
     def add(self, request: "Request", identity: str) -> None:
         super().add(request, identity)
-        stream = self.lessor.open(request.request_id, identity, request.num_prompt_tokens)
+        stream = self.lease_server.open(request.request_id, identity, request.num_prompt_tokens)
         self._pushes[request.request_id] = _Push(stream)
 
     def decline(self, request: "Request") -> None:
         """D's leg may be waiting already, and never sees the reply."""
-        self.lessor.end(self.lessor.open(request.request_id, identity_of(request), 0), *_NOTHING)
+        self.lease_server.end(
+            self.lease_server.open(request.request_id, identity_of(request), 0), *_NOTHING
+        )
 
     def step(
-        self, scheduled: Mapping[str, int], table_of: Callable[[str], BlockTable], orders: Orders
+        self,
+        scheduled: Mapping[str, int],
+        table_of: Callable[[str], BlockTable],
+        orders: SchedulerMetadata,
     ) -> None:
         super().step(scheduled, table_of, orders)
         for request_id in scheduled.keys() & self._pushes.keys():
@@ -71,30 +78,36 @@ class PushPrefillSide(PrefillSide):
         orders.ended_streams, self._ended = self._ended, []
 
     def _order(self, push: _Push, again: bool, final: int, blocks: list[list[int]]) -> None:
-        hub, stream = self.lessor, push.stream
+        push_server, stream = self.lease_server, push.stream
         attempt = stream.attempt + again
         push.last = PushOrder(
-            hub.address, hub.secret, stream.id, attempt, final, stream.num_tokens, blocks
+            push_server.address,
+            push_server.secret,
+            stream.id,
+            attempt,
+            final,
+            stream.num_tokens,
+            blocks,
         )
         self._orders.append(push.last)
-        hub.advance(stream, attempt)
+        push_server.advance(stream, attempt)
 
     def _end(self, request_id: str, cause: Cause, reason: str) -> None:
         if push := self._pushes.pop(request_id, None):
-            self.lessor.end(push.stream, cause, reason)
+            self.lease_server.end(push.stream, cause, reason)
             self._ended.append(push.stream.id)
 
     def finish(
         self, request: "Request", table: BlockTable, completed: bool
     ) -> tuple[bool, dict[str, Any] | None]:
-        request_id, hub = request.request_id, self.lessor
+        request_id, push_server = request.request_id, self.lease_server
         leased, ticket = super().finish(request, table, completed)
         if leased and ticket:
             push, blocks = self._pushes[request_id], ticket["remote_block_ids"]
             end = push.stream.num_tokens
             if push.last is None or (push.last.final, push.last.blocks) != (end, blocks):
                 self._order(push, True, end, blocks)
-            hub.finish(push.stream, ticket["remote_lease"])
+            push_server.finish(push.stream, ticket["remote_lease"])
         elif completed:
             self._end(request_id, *_NOTHING)
         else:
@@ -104,9 +117,9 @@ class PushPrefillSide(PrefillSide):
         # vllm-router keeps the first four, and from then on sends both legs at once.
         return leased, to_params(None) | {
             "transfer_mode": "push",
-            "remote_engine_id": hub.engine_id,
-            "remote_host": hub.address[0],
-            "remote_port": hub.address[1],
+            "remote_engine_id": push_server.engine_id,
+            "remote_host": push_server.address[0],
+            "remote_port": push_server.address[1],
             "remote_request_id": name_of(request_id).key,
             "remote_num_tokens": request.num_prompt_tokens if leased else 0,
         }

@@ -20,11 +20,11 @@ from hybridkv.connector.transport import Transport
 
 
 @dataclass(eq=False)
-class Landing:
+class ReceiveAgent:
     transport: Transport
     # An encoded `wire.Receiver`.
     receiver: bytes
-    # Healthy loads, which a retired landing stays open for.
+    # A retired agent stays open until these healthy loads have ended.
     users: int = 0
     closed: bool = False
 
@@ -36,41 +36,45 @@ class Landings:
         self._memory, self._tp, self._backend = memory, tp, backend
         self._name = secrets.token_hex(16)
         self._lock = threading.Lock()
-        self._current: Landing | None = self._open()
+        self._current: ReceiveAgent | None = self._open()
 
-    def _open(self) -> Landing:
+    def _open(self) -> ReceiveAgent:
         transport = Transport(self._memory.device, self._backend)
         for segment in self._memory.segments:
             transport.register(segment)
         receiver = wire.Receiver(self._name, self._tp, transport.describe(self._memory.map))
-        return Landing(transport, msgspec.msgpack.encode(receiver))
+        return ReceiveAgent(transport, msgspec.msgpack.encode(receiver))
 
-    def acquire(self) -> Landing:
+    def acquire(self) -> ReceiveAgent:
         with self._lock:
             self._current = self._current or self._open()
             self._current.users += 1
             return self._current
 
-    def release(self, landing: Landing) -> None:
+    def release(self, receive_agent: ReceiveAgent) -> None:
         with self._lock:
-            landing.users -= 1
-            self._close_if_unused(landing)
+            receive_agent.users -= 1
+            self._close_if_unused(receive_agent)
 
-    def retire(self, landing: Landing) -> None:
+    def retire(self, receive_agent: ReceiveAgent) -> None:
         """It takes no new load, and closes after the last one that it has."""
         with self._lock:
-            if self._current is landing:
+            if self._current is receive_agent:
                 self._current = None
-            self._close_if_unused(landing)
+            self._close_if_unused(receive_agent)
 
-    def _close_if_unused(self, landing: Landing) -> None:
-        if landing is not self._current and not landing.users and not landing.closed:
-            landing.transport.destroy()
-            landing.closed = True
+    def _close_if_unused(self, receive_agent: ReceiveAgent) -> None:
+        if (
+            receive_agent is not self._current
+            and not receive_agent.users
+            and not receive_agent.closed
+        ):
+            receive_agent.transport.destroy()
+            receive_agent.closed = True
 
     def close(self) -> None:
-        if landing := self._current:
-            self.retire(landing)
+        if receive_agent := self._current:
+            self.retire(receive_agent)
 
 
 def this_process() -> str:

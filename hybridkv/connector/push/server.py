@@ -8,7 +8,7 @@ import secrets
 import time
 
 from hybridkv.connector.control import wire
-from hybridkv.connector.control.lease_server import Lessor
+from hybridkv.connector.control.lease_server import LeaseServer
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.push.streams import Stream, StreamTable
 from hybridkv.connector.settings import Settings
@@ -18,7 +18,7 @@ _JOIN_SECONDS = 0.1
 _AWAIT_SECONDS = 1.0
 
 
-class Hub(Lessor):
+class PushServer(LeaseServer):
     def __init__(self, settings: Settings, engine: wire.Engine) -> None:
         self._streams = StreamTable(len(engine.workers), settings.lease_seconds)
         # Streams whose lease has yet to be reaped, by request.
@@ -160,8 +160,8 @@ class Hub(Lessor):
         streams = self._streams
         match request:
             case wire.Poll(_, rank, taken):
-                return wire.Errands(
-                    self._changed.wait_for(lambda: streams.errands(rank, taken), self._patience)
+                return wire.WorkerCommands(
+                    self._changed.wait_for(lambda: streams.commands(rank, taken), self._patience)
                 )
             case wire.Wrote():
                 streams.wrote(request)

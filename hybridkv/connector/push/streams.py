@@ -53,17 +53,17 @@ class Stream:
 
 
 class _Mailbox:
-    """A worker's errands. Each stays until the worker says that it has it."""
+    """The commands for one worker. Each stays until the worker says that it has it."""
 
     def __init__(self) -> None:
-        self.errands: deque[wire.Offer | wire.Stop] = deque()
+        self.commands: deque[wire.Offer | wire.Stop] = deque()
         self._taken = 0
 
     def after(self, taken: int) -> list[wire.Offer | wire.Stop]:
-        while self._taken < taken and self.errands:
-            self.errands.popleft()
+        while self._taken < taken and self.commands:
+            self.commands.popleft()
             self._taken += 1
-        return list(islice(self.errands, _ERRANDS_AT_ONCE))
+        return list(islice(self.commands, _ERRANDS_AT_ONCE))
 
 
 class StreamTable:
@@ -133,9 +133,9 @@ class StreamTable:
         stream.offered.add(offer.rank)
         for rank in set(offer.writers):
             stream.writers[offer.rank, rank] = None
-            self._mailboxes[rank].errands.append(offer)
+            self._mailboxes[rank].commands.append(offer)
 
-    def errands(self, rank: int, taken: int) -> list[wire.Offer | wire.Stop]:
+    def commands(self, rank: int, taken: int) -> list[wire.Offer | wire.Stop]:
         return self._mailboxes[rank].after(taken)
 
     def wrote(self, report: wire.Wrote) -> None:
@@ -159,7 +159,7 @@ class StreamTable:
         stream.ending = cause, reason
         del self.open[stream.id]
         for rank in {rank for _, rank in stream.writers}:
-            self._mailboxes[rank].errands.append(wire.Stop(stream.id))
+            self._mailboxes[rank].commands.append(wire.Stop(stream.id))
         self._file_if_over(stream)
 
     def quiet(self, stream_id: str, rank: int) -> wire.Quiet | None:

@@ -15,7 +15,7 @@ import numpy as np
 
 from hybridkv.connector.control import wire
 from hybridkv.connector.control.channel import Client
-from hybridkv.connector.control.executor import Lanes, logger
+from hybridkv.connector.control.executor import PerPeerExecutor, logger
 from hybridkv.connector.control.metadata import PushOrder
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.layout.addresses import Extent, check_table
@@ -62,14 +62,14 @@ class Writer:
         self._transport = transport
         self._rank = rank
         self._client = Client(settings.peer_timeout_seconds)
-        self._fences = Lanes("hybridkv-final")
-        self._lanes = Lanes("hybridkv-write", _MAX_OFFERS)
+        self._fences = PerPeerExecutor("hybridkv-final")
+        self._executor = PerPeerExecutor("hybridkv-write", _MAX_OFFERS)
         self._changed = threading.Condition()
         self._flows: dict[str, Flow] = {}
         self._jobs: set[_Job] = set()
         self._closed = False
         # The first order says where the scheduler listens.
-        self._hub: wire.Address | None = None
+        self._push_server: wire.Address | None = None
         self._secret = ""
         self._receivers: Receivers | None = None
 
@@ -77,9 +77,11 @@ class Writer:
 
     def advance(self, orders: Sequence[PushOrder], fence: Any, layer: int | None = None) -> None:
         """The work before `fence` takes these orders' step past that layer, or past all."""
-        if orders and self._hub is None:
-            self._hub, self._secret = orders[0].address, orders[0].secret
-            threading.Thread(target=self._run_errands, name="hybridkv-errands", daemon=True).start()
+        if orders and self._push_server is None:
+            self._push_server, self._secret = orders[0].address, orders[0].secret
+            threading.Thread(
+                target=self._run_commands, name="hybridkv-commands", daemon=True
+            ).start()
         if orders:
             self._fences.submit(None, functools.partial(self._advance, orders, fence, layer))
 
@@ -103,32 +105,34 @@ class Writer:
             for stream in streams:
                 self._flows.pop(stream, None)
 
-    def _tell_hub(self, message: wire.Message, expected: type[R]) -> R | None:
+    def _tell_server(self, message: wire.Message, expected: type[R]) -> R | None:
         """None only at shutdown: D's blocks are out of use until P's word gets through."""
-        while self._hub and not self._closed:
+        while self._push_server and not self._closed:
             try:
-                return self._client.call(self._hub, message, expected)
+                return self._client.call(self._push_server, message, expected)
             except LoadFailure as failure:
                 logger.debug("P's worker cannot reach its scheduler: %s", failure)
                 time.sleep(_RETRY_SECONDS)
         return None
 
-    def _run_errands(self) -> None:
+    def _run_commands(self) -> None:
         taken = 0
-        while reply := self._tell_hub(wire.Poll(self._secret, self._rank, taken), wire.Errands):
-            taken += len(reply.errands)
-            for errand in reply.errands:
+        while reply := self._tell_server(
+            wire.Poll(self._secret, self._rank, taken), wire.WorkerCommands
+        ):
+            taken += len(reply.commands)
+            for errand in reply.commands:
                 if isinstance(errand, wire.Stop):
                     self._stop(errand.stream)
                 elif receivers := self._receivers or self._meet_the_other_ranks(errand.engine):
                     job = _Job(errand, Transfers(self._transport, write=True))
                     with self._changed:
                         self._jobs.add(job)
-                    self._lanes.submit(None, functools.partial(self._run, job, receivers))
+                    self._executor.submit(None, functools.partial(self._run, job, receivers))
 
     def _meet_the_other_ranks(self, engine_id: str) -> Receivers | None:
         """Which rank writes a replicated head depends on them all."""
-        if engine := self._tell_hub(wire.Hello(engine_id), wire.Engine):
+        if engine := self._tell_server(wire.Hello(engine_id), wire.Engine):
             self._receivers = Receivers(self._transport, [it.map for it in engine.workers])
         return self._receivers
 
@@ -156,7 +160,7 @@ class Writer:
         with self._changed:
             self._jobs.discard(job)
         sender = self._secret, offer.stream, self._rank, offer.rank
-        self._tell_hub(wire.Stopped(*sender, job.writes.error is None, failure), wire.Done)
+        self._tell_server(wire.Stopped(*sender, job.writes.error is None, failure), wire.Done)
 
     def _serve(self, job: _Job, receiver: Receiver) -> None:
         offer, route = job.offer, receiver.route
@@ -179,7 +183,7 @@ class Writer:
                 _land(job.writes)
                 sender = self._secret, offer.stream, self._rank, offer.rank
                 report = wire.Wrote(*sender, flow.order.attempt, num_bytes, num_descriptors)
-                self._tell_hub(report, wire.Done)
+                self._tell_server(report, wire.Done)
             done = flow
 
     def _next_flow(self, job: _Job, done: Flow | None) -> Flow | None:
@@ -199,7 +203,7 @@ class Writer:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-        idle = all([self._fences.close(), self._lanes.close()])
+        idle = all([self._fences.close(), self._executor.close()])
         if self._receivers:
             self._receivers.close()
         self._client.close()

@@ -4,7 +4,7 @@ from typing import Any
 
 from hybridkv.connector import connector
 from hybridkv.connector.control import wire
-from hybridkv.connector.control.lease_server import Lessor
+from hybridkv.connector.control.lease_server import LeaseServer
 from hybridkv.connector.control.leases import Lease, LeaseTable
 from hybridkv.connector.failures import LoadFailure
 from hybridkv.connector.pull.decode import DecodeSide
@@ -47,14 +47,18 @@ def _read_a_clock_that_is_ahead(reap: Mechanism, table: LeaseTable, now: float) 
     return reap(table, now + 2 * table.seconds)
 
 
-@breaks(Lessor, "answer", "lease-expired-early", "prefill")
-def _let_readers_in_anyway(answer: Mechanism, lessor: Lessor, request: wire.Message) -> Any:
+@breaks(LeaseServer, "answer", "lease-expired-early", "prefill")
+def _let_readers_in_anyway(
+    answer: Mechanism, lease_server: LeaseServer, request: wire.Message
+) -> Any:
     try:
-        return answer(lessor, request)
+        return answer(lease_server, request)
     except LoadFailure:
         if not is_unguarded() or not isinstance(request, wire.Claim | wire.Confirm):
             raise
         if isinstance(request, wire.Confirm):
             return wire.Manifests({})
         lease = _ended_early[request.lease]
-        return wire.Grant(lease.identity, lease.num_tokens, lease.blocks, lessor._table.seconds)
+        return wire.Grant(
+            lease.identity, lease.num_tokens, lease.blocks, lease_server._table.seconds
+        )

@@ -116,7 +116,7 @@ def _take_the_shorter_length(plan: Mechanism, route: Route, *extents: Extent) ->
         rank: runs._replace(size=np.maximum(runs.size * _SHORT_REGION // _LONG_REGION // 4, 1) * 4)
         for rank, runs in whole.direct.items()
     }
-    return Plan(direct, whole.parcels)
+    return Plan(direct, whole.staged_reads)
 
 
 @breaks(Route, "plan", "draft-layer-skipped")

@@ -13,7 +13,7 @@ from typing import NoReturn
 import msgspec
 
 
-class Engine(msgspec.Struct, kw_only=True):
+class EngineToPlan(msgspec.Struct, kw_only=True):
     model: str
     flags: tuple[str, ...]
     env: dict[str, str]
@@ -23,13 +23,13 @@ class Engine(msgspec.Struct, kw_only=True):
     """Where the `CachePlan` goes. The file is not made if the engine cannot be planned."""
 
 
-class Job(msgspec.Struct):
+class PlanningJob(msgspec.Struct):
     compute_capability: tuple[int, int] | None
-    engines: list[Engine]
+    engines: list[EngineToPlan]
 
 
 def main() -> NoReturn:
-    job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
+    job = msgspec.json.decode(sys.stdin.buffer.read(), type=PlanningJob)
     # The process is short-lived, and looking for garbage among vLLM's imports takes seconds.
     gc.disable()
     from hybridkv.probe.cache_plan.platform import choose_platform
@@ -44,7 +44,7 @@ def main() -> NoReturn:
     os._exit(0)
 
 
-def _plan(engine: Engine) -> NoReturn:
+def _plan(engine: EngineToPlan) -> NoReturn:
     from hybridkv.probe.cache_plan.weightless import plan_cache
 
     try:

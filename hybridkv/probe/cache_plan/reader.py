@@ -18,7 +18,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from hybridkv.compat.differences import window_cache_dtype
 from hybridkv.errors import UsageError
 from hybridkv.probe.cache_plan.pages import describe_page
-from hybridkv.probe.cache_plan.records import CachePlan, Connector, Group, Kind, Page
+from hybridkv.probe.cache_plan.records import CachePlan, ConnectorInfo, Group, Kind, Page
 
 _KINDS: dict[type, Kind] = {
     FullAttentionManager: "full-attention",
@@ -130,7 +130,7 @@ def _overlays(cache: KVCacheConfig) -> tuple[tuple[str, ...], ...]:
     return tuple(tuple(names) for names in overlays if len(names) > 1)
 
 
-def _connector(config: Any, cache: KVCacheConfig) -> Connector | None:
+def _connector(config: Any, cache: KVCacheConfig) -> ConnectorInfo | None:
     transfer = config.kv_transfer_config
     if transfer is None or transfer.kv_connector is None:
         return None
@@ -151,10 +151,10 @@ def _connector(config: Any, cache: KVCacheConfig) -> Connector | None:
         return _nixl(config)
     if name == "NixlPushConnector" and not module:
         return _nixl_push(config)
-    return Connector(name=name, options={"module": module} if module else {})
+    return ConnectorInfo(name=name, options={"module": module} if module else {})
 
 
-def _bundled(config: Any, cache: KVCacheConfig) -> Connector:
+def _bundled(config: Any, cache: KVCacheConfig) -> ConnectorInfo:
     """Asks the connector's own start-up checks."""
     from hybridkv.connector.layout import geometry
     from hybridkv.connector.settings import read_settings
@@ -164,13 +164,13 @@ def _bundled(config: Any, cache: KVCacheConfig) -> Connector:
         geometry.check_engine(config)
         geometry.cache_groups(cache, settings)
     except UsageError as refusal:
-        return Connector(name="bundled", refusal=refusal.message)
+        return ConnectorInfo(name="bundled", refusal=refusal.message)
     facts = geometry.model_facts(config, settings) | geometry.opaque_facts(config, cache)
     options = {"digest": settings.digest, "transfer_mode": settings.transfer_mode}
-    return Connector(name="bundled", options=options, must_match=facts)
+    return ConnectorInfo(name="bundled", options=options, must_match=facts)
 
 
-def _nixl(config: Any) -> Connector:
+def _nixl(config: Any) -> ConnectorInfo:
     """What `compute_nixl_compatibility_hash` takes in, by name, but for the attention backend."""
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl import metadata
 
@@ -191,11 +191,11 @@ def _nixl(config: Any) -> Connector:
         "host_buffer": transfer.kv_buffer_device == "cpu" and current_platform.device_type != "cpu",
     }
     must_match = {name: str(value) for name, value in facts.items()}
-    return Connector(name="nixl", options=options, must_match=must_match)
+    return ConnectorInfo(name="nixl", options=options, must_match=must_match)
 
 
-def _nixl_push(config: Any) -> Connector:
+def _nixl_push(config: Any) -> ConnectorInfo:
     pull, option = _nixl(config), "mamba_checkpoint_backoff"
     backs_off = bool(config.kv_transfer_config.get_from_extra_config(option, False))
     must_match = pull.must_match | {option: str(backs_off)}
-    return Connector(name="NixlPushConnector", options=pull.options, must_match=must_match)
+    return ConnectorInfo(name="NixlPushConnector", options=pull.options, must_match=must_match)

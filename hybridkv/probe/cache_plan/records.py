@@ -59,7 +59,7 @@ class Group(msgspec.Struct, frozen=True, kw_only=True):
     """Further blocks that a request holds for the state after each draft token. None moves."""
 
 
-class Connector(msgspec.Struct, frozen=True, kw_only=True):
+class ConnectorInfo(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     options: dict[str, Any] = {}
     must_match: dict[str, str] = {}
@@ -91,7 +91,7 @@ class CachePlan(msgspec.Struct, frozen=True, kw_only=True):
     """Each set of layers whose pages lie on the same bytes."""
     borrowed: dict[str, str]
     """Layers that have no pages, with the layer whose K/V each reads."""
-    connector: Connector | None
+    connector: ConnectorInfo | None
     draft_tokens: int = 0
     draft_layers: tuple[str, ...] = ()
 

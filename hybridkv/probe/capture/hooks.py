@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from hybridkv.probe.capture.recorder import Recorder, Row
+from hybridkv.probe.capture.recorder import BatchRow, Recorder
 from hybridkv.probe.capture.watch import watch_of
 from hybridkv.probe.guard import guard
 
@@ -35,7 +35,7 @@ def install_hooks(runner: Any, recorder: Recorder, connector: Any) -> None:
 class _RunnerHooks:
     def __init__(self, runner: Any, recorder: Recorder) -> None:
         self._runner, self._recorder = runner, recorder
-        self._rows: list[Row] = []
+        self._rows: list[BatchRow] = []
         self._has_run = False
 
     def note_requests(self, scheduler_output: Any, *_: Any, **__: Any) -> None:
@@ -81,15 +81,15 @@ class _RunnerHooks:
             if request_id in self._recorder.by_request:
                 self._recorder.after_load(request_id, failed=request_id in results.failed_recving)
 
-    def _followed_rows(self) -> list[Row]:
+    def _followed_rows(self) -> list[BatchRow]:
         """A watch may be released between a forward pass and its sampling."""
         rows = self._rows if self._has_run else []
         return [row for row in rows if row.request_id in self._recorder.by_request]
 
-    def _watched_rows(self, batch: Any) -> list[Row]:
+    def _watched_rows(self, batch: Any) -> list[BatchRow]:
         tables = self._runner.block_tables.input_block_tables
         return [
-            Row(
+            BatchRow(
                 request_id=request_id,
                 # Under async scheduling this count is an upper bound, but exact within the prompt.
                 start=int(batch.num_computed_tokens_np[index]),

@@ -9,7 +9,7 @@ from hybridkv.probe.capture.hooks import install_barrier, install_hooks
 from hybridkv.probe.capture.layers import survey
 from hybridkv.probe.capture.messages import RankInfo
 from hybridkv.probe.capture.recorder import Recorder
-from hybridkv.probe.capture.store import Keeper
+from hybridkv.probe.capture.store import CaptureStore
 from hybridkv.probe.samples.digester import Digester
 
 
@@ -24,8 +24,8 @@ class RankProbe:
         self._recorder = Recorder(self._parts, self._rank, prefix_caching=prefix_caching)
         connector = get_kv_transfer_group() if has_kv_transfer_group() else None
         install_hooks(runner, self._recorder, connector)
-        self.keeper = Keeper(self._recorder, self._replica, self._rank)
-        self.keeper.start_expiring()
+        self.store = CaptureStore(self._recorder, self._replica, self._rank)
+        self.store.start_expiring()
         self.digester = Digester(self._recorder, self._rank)
 
     def describe(self) -> RankInfo:

@@ -40,7 +40,7 @@ class Followed:
 
 
 @dataclass(frozen=True)
-class Row:
+class BatchRow:
     """One request's place in a forward pass."""
 
     request_id: str
@@ -127,7 +127,7 @@ class Recorder:
                 ]
                 self._capture(followed, "arrived", load.stop, reads)
 
-    def before_forward(self, row: Row) -> None:
+    def before_forward(self, row: BatchRow) -> None:
         with self._within_budget(row.request_id) as followed:
             steps = followed.trace.steps
             if steps and steps[-1].stop != row.start:
@@ -147,14 +147,14 @@ class Recorder:
                 reads = self._live(row, row.start, first_token=load.local_hit)
                 self._capture(followed, "resumed", row.start, reads)
 
-    def after_forward(self, row: Row, hidden_states: torch.Tensor) -> None:
+    def after_forward(self, row: BatchRow, hidden_states: torch.Tensor) -> None:
         """Call before sampling: a drafter's CUDA graph may reuse the memory of `hidden_states`."""
         with self._within_budget(row.request_id) as followed:
             if followed.wants("stepped"):
                 last = row.first_token_index + followed.trace.steps[-1].stop - row.start - 1
                 followed.output = hidden_states[last].clone()
 
-    def after_step(self, row: Row) -> None:
+    def after_step(self, row: BatchRow) -> None:
         """Call after sampling, when the drafter has written its layers too.
 
         Placeholder drafts are never accepted, so the live state is that of the prompt's last token.
@@ -201,7 +201,7 @@ class Recorder:
                 yield paged, span, load.blocks[paged.placement.group][columns]
 
     def _live(
-        self, row: Row, tokens: int, first_token: int = 0
+        self, row: BatchRow, tokens: int, first_token: int = 0
     ) -> list[tuple[PagedPart, Span, torch.Tensor]]:
         """What is live for this step, up to `tokens`.
 

@@ -14,7 +14,7 @@ _EXPIRY_PERIOD_SECONDS = 2.0
 PIECES_PER_SHARD = 64
 
 
-class Keeper:
+class CaptureStore:
     def __init__(self, recorder: Recorder, replica: int, rank: int) -> None:
         self._recorder, self._replica, self._rank = recorder, replica, rank
 

@@ -21,7 +21,7 @@ Stand = Literal["running", "ready", "abandoned"]
 """A sample is ready once P has handed it over, or once D has begun it or failed it."""
 
 
-class Job(msgspec.Struct):
+class DigestJob(msgspec.Struct):
     """Digests to work out beside the model. A later round brings them."""
 
     id: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -32,7 +32,7 @@ class Job(msgspec.Struct):
 
 
 class Poll(msgspec.Struct, tag=True, kw_only=True):
-    """Starts the sampling or renews its lease. Answered with `News`."""
+    """Starts the sampling or renews its lease. Answered with `SampleUpdate`."""
 
     key: Annotated[str, msgspec.Meta(min_length=1, max_length=64)]
     """Names the client. Engines that are given the same key choose the same prompts."""
@@ -41,7 +41,7 @@ class Poll(msgspec.Struct, tag=True, kw_only=True):
     memory_budget: Annotated[int, msgspec.Meta(ge=0)]
     """For each rank."""
     lease_seconds: Annotated[float, msgspec.Meta(gt=0, le=600)]
-    jobs: list[Job] = []
+    jobs: list[DigestJob] = []
     release: list[str] = []
 
 
@@ -77,14 +77,14 @@ class Sample(msgspec.Struct, kw_only=True):
     stand: Stand = "running"
 
 
-class RankNews(msgspec.Struct):
+class RankUpdate(msgspec.Struct):
     traces: dict[str, RankTrace]
     """Of the samples that have become ready."""
     digests: dict[int, list[Digest] | None]
     """By job. None if the capture is gone."""
 
 
-class News(msgspec.Struct, kw_only=True):
+class SampleUpdate(msgspec.Struct, kw_only=True):
     """What has happened on one data-parallel replica since the last call."""
 
     replica: int
@@ -94,4 +94,4 @@ class News(msgspec.Struct, kw_only=True):
     """No lease was running, so requests may have gone by unseen."""
     samples: list[Sample]
     """Each comes when it arrives, while it loads, and when it has stopped running."""
-    ranks: list[RankNews]
+    ranks: list[RankUpdate]

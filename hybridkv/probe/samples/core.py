@@ -6,7 +6,7 @@ import msgspec
 
 from hybridkv.probe.guard import Refusal, guard
 from hybridkv.probe.protocol import unpack
-from hybridkv.probe.samples.calls import SAMPLES_METHOD, News, Poll, RankNews, SampleCall
+from hybridkv.probe.samples.calls import SAMPLES_METHOD, Poll, RankUpdate, SampleCall, SampleUpdate
 from hybridkv.probe.samples.sampler import Sampler
 
 
@@ -34,7 +34,7 @@ def install_hooks(scheduler: Any) -> None:
     guard.wrap(scheduler, "_update_from_kv_xfer_finished", after=note_loads)
 
 
-def answer(core: Any, text: str) -> News | None:
+def answer(core: Any, text: str) -> SampleUpdate | None:
     call = msgspec.json.decode(text, type=SampleCall)
     scheduler = core.scheduler
     sampler: Sampler | None = scheduler.hybridkv_sampler
@@ -64,6 +64,6 @@ def answer(core: Any, text: str) -> News | None:
     return news
 
 
-def _ask_workers(core: Any, call: SampleCall, ready: list[str]) -> list[RankNews]:
+def _ask_workers(core: Any, call: SampleCall, ready: list[str]) -> list[RankUpdate]:
     answers = core.collective_rpc(SAMPLES_METHOD, args=(msgspec.json.encode(call), ready))
-    return [unpack(answer, RankNews) for answer in answers]
+    return [unpack(answer, RankUpdate) for answer in answers]

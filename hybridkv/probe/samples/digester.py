@@ -8,7 +8,7 @@ import msgspec
 from hybridkv.probe.capture.messages import RankTrace
 from hybridkv.probe.capture.recorder import Followed, Recorder
 from hybridkv.probe.capture.store import PIECES_PER_SHARD
-from hybridkv.probe.samples.calls import Poll, RankNews, SampleCall
+from hybridkv.probe.samples.calls import Poll, RankUpdate, SampleCall
 from hybridkv.state.snapshot import Digest, Slice
 
 
@@ -21,8 +21,8 @@ class Digester:
         """How many have been asked of each sample, over all of its jobs."""
         self._key = ""
 
-    def answer(self, call: SampleCall, ready: list[str]) -> RankNews:
-        news = RankNews({}, {})
+    def answer(self, call: SampleCall, ready: list[str]) -> RankUpdate:
+        news = RankUpdate({}, {})
         if not isinstance(call, Poll):
             self._end(call.key)
             return news

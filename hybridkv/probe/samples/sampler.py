@@ -13,7 +13,7 @@ import torch
 from blake3 import blake3
 
 from hybridkv.probe.capture.watch import Watch, watch_of
-from hybridkv.probe.samples.calls import MAX_HELD, News, Poll, Sample, Stand
+from hybridkv.probe.samples.calls import MAX_HELD, Poll, Sample, SampleUpdate, Stand
 
 # What NixlConnector, the bundled connector and MooncakeConnector name a transfer by.
 _REQUEST_LINK = "remote_request_id"
@@ -38,7 +38,7 @@ class Sampler:
     def lapsed(self) -> bool:
         return time.monotonic() > self._deadline
 
-    def renew(self, order: Poll, replica: int) -> News:
+    def renew(self, order: Poll, replica: int) -> SampleUpdate:
         is_fresh = self.lapsed
         self.order, self._deadline = order, time.monotonic() + order.lease_seconds
         for sample_id in order.release:
@@ -49,7 +49,7 @@ class Sampler:
                 self._loading_since.pop(request_id, None)
         for request_id in self._loading_since:
             self._time_load(request_id)
-        news = News(
+        news = SampleUpdate(
             replica=replica,
             requests=self._requests,
             passed_over=self._passed_over,

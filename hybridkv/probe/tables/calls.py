@@ -33,7 +33,7 @@ class Start(msgspec.Struct, tag=True):
 
 
 class Read(msgspec.Struct, tag=True):
-    """Answered with `News`."""
+    """Answered with `TraceUpdate`."""
 
     idle_batch: bool = False
     """First run the batch with no requests that an idle data-parallel rank runs."""
@@ -42,7 +42,7 @@ class Read(msgspec.Struct, tag=True):
 
 
 class Stop(msgspec.Struct, tag=True):
-    """Answered with the last `News`. Blocks that were in play are zeroed, but never by a guest."""
+    """Answered with the last `TraceUpdate`. Unless read-only, it zeroes the blocks in play."""
 
     guest_mark: str | None = None
 
@@ -50,7 +50,7 @@ class Stop(msgspec.Struct, tag=True):
 TableCall = GetLayout | Start | Read | Stop
 
 
-class News(msgspec.Struct):
+class TraceUpdate(msgspec.Struct):
     records: list[StepRecord]
     """Those since the last call, in order."""
     busy: bool

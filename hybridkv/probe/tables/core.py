@@ -8,20 +8,20 @@ from hybridkv.probe.tables.calls import (
     ENGINE_METHOD,
     GUEST_LEASE_SECONDS,
     GetLayout,
-    News,
     Read,
     Start,
     Stop,
     TableCall,
+    TraceUpdate,
 )
 from hybridkv.probe.tables.records import Forward, Layout, Schedule, StepRecord
-from hybridkv.probe.tables.scheduler_tracer import Books
+from hybridkv.probe.tables.scheduler_tracer import SchedulerTracer
 
 
 class Session:
     def __init__(self, core: Any) -> None:
         self._core = core
-        self._books: Books | None = None
+        self._tracer: SchedulerTracer | None = None
 
     def answer(self, call: TableCall) -> object:
         if guard.problem:
@@ -33,37 +33,37 @@ class Session:
             is_guest = call.guest_mark is not None
             if is_guest and (call.poison or call.pool_blocks or not call.guest_mark):
                 raise Refusal("a guest needs a mark, and may neither poison nor shrink the pool")
-            if self._books and self._books.guest_mark and not self._books.has_lapsed:
+            if self._tracer and self._tracer.guest_mark and not self._tracer.has_lapsed:
                 raise Refusal(
                     "another scan is under way. One that was killed gives way "
                     f"{GUEST_LEASE_SECONDS:g} s after its last call"
                 )
             self._close()
             self._ask_workers("start", None, call.poison, is_guest)
-            self._books = Books(self._core.scheduler, call, self._abort)
-            return self._books.pool_blocks
-        if (books := self._books) is None:
+            self._tracer = SchedulerTracer(self._core.scheduler, call, self._abort)
+            return self._tracer.pool_blocks
+        if (tracer := self._tracer) is None:
             raise Refusal("no trace is under way")
-        if call.guest_mark not in (None, books.guest_mark):
+        if call.guest_mark not in (None, tracer.guest_mark):
             raise Refusal("this scan was silent for too long, and another has taken its place")
         try:
-            return self._news(books, call)
+            return self._news(tracer, call)
         finally:
             if isinstance(call, Stop):
                 self._close()
 
-    def _news(self, books: Books, call: Read | Stop) -> News:
-        if books.problem:
-            raise Refusal(f"the trace broke off: {books.problem}")
+    def _news(self, tracer: SchedulerTracer, call: Read | Stop) -> TraceUpdate:
+        if tracer.problem:
+            raise Refusal(f"the trace broke off: {tracer.problem}")
         # Workers take calls in order, so they answer after every step that has been planned.
         by_rank = self._ask_workers(
             "take", list[Forward], isinstance(call, Read) and call.idle_batch
         )
-        steps: list[Schedule | Forward] = [*books.take(), *(f for rank in by_rank for f in rank)]
+        steps: list[Schedule | Forward] = [*tracer.take(), *(f for rank in by_rank for f in rank)]
         records: list[StepRecord] = [*sorted(steps, key=lambda record: record.step)]
         if isinstance(call, Stop):
-            records += books.drain()
-        return News(records, books.busy)
+            records += tracer.drain()
+        return TraceUpdate(records, tracer.busy)
 
     def _abort(self, request: Any) -> None:
         """As when a client hangs up during a step. No client could time that to hit a load."""
@@ -71,9 +71,9 @@ class Session:
         self._core._send_abort_outputs([request])
 
     def _close(self) -> None:
-        books, self._books = self._books, None
-        if books is not None:
-            self._ask_workers("stop", None, books.close())
+        tracer, self._tracer = self._tracer, None
+        if tracer is not None:
+            self._ask_workers("stop", None, tracer.close())
 
     def _ask_workers(self, action: str, answer_type: Any, *args: Any) -> list[Any]:
         answers = self._core.collective_rpc(ENGINE_METHOD, args=(action, *args))

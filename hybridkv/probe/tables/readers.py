@@ -22,7 +22,7 @@ _REREAD_TOKENS = 8
 
 
 @dataclass
-class Memory:
+class RecordedRows:
     """What was last recorded of one request, by table."""
 
     rows: dict[int, bytes] = field(default_factory=dict)
@@ -32,7 +32,7 @@ class Memory:
 
 @dataclass
 class Batch:
-    memories: list[Memory]
+    memories: list[RecordedRows]
     """One for each row that has a request."""
     tokens: int
     stops: list[int]
@@ -50,9 +50,9 @@ Finish = Callable[[Forward], TableRead]
 
 class AttentionReader:
     def __init__(
-        self, index: int, layout: Layout, pages: Pages | None, fences: bool = True
+        self, index: int, layout: Layout, pages: Pages | None, disarms: bool = True
     ) -> None:
-        self._index, self._pages, self._fences = index, pages, fences
+        self._index, self._pages, self._disarms = index, pages, disarms
         self._table: Table = layout.tables[index]
         self._num_blocks = layout.num_blocks
         self.saw_stale = False
@@ -76,7 +76,7 @@ class AttentionReader:
             self._note_slots(record, batch, slot_copies)
             if on_host:
                 if self._saw_outside:
-                    self._fence(logical, kernel, slots)
+                    self._disarm_wild_ids(logical, kernel, slots)
                 self._look(batch, copies[0])(record, forward)
             else:
                 look(record, forward)
@@ -85,7 +85,7 @@ class AttentionReader:
             return record
 
         if not on_host:
-            self._fence(logical, kernel, slots)
+            self._disarm_wild_ids(logical, kernel, slots)
             look = self._look(batch, logical)
         return finish
 
@@ -143,11 +143,11 @@ class AttentionReader:
         if ids and not 0 <= min(ids) <= max(ids) < limit:
             self._saw_outside = True
 
-    def _fence(
+    def _disarm_wild_ids(
         self, logical: torch.Tensor, kernel: torch.Tensor, slots: list[torch.Tensor]
     ) -> None:
         """Once recorded, ids outside the pool are disarmed: the engine would die with the trace."""
-        if not self._fences:
+        if not self._disarms:
             return
         table, blocks = self._table, self._num_blocks
         _disarm(logical, blocks, NULL_BLOCK)
@@ -201,7 +201,7 @@ class AttentionReader:
             if start >= table.window:
                 stale.update(logical[row, table.tile_start(start) : table.cutoff(start)].tolist())
         stale = {block for block in stale if 0 < block < self._num_blocks}
-        # On a GPU, the first sighting is steps old. It makes the tracer wait from then on.
+        # On a GPU, the first stale entry is seen steps late. From then on the tracer waits.
         is_current, self.saw_stale = self.saw_stale, self.saw_stale or bool(stale)
         if stale and self._pages is not None and (is_current or on_host):
             marks = {block: self._pages.marks(block) for block in sorted(stale)}

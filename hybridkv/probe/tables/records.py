@@ -73,7 +73,7 @@ class Edit(msgspec.Struct, array_like=True, gc=False):
 
 
 class Schedule(msgspec.Struct, array_like=True, gc=False, tag="s"):
-    """What changed in the scheduler's books, up to the end of its planning of a step."""
+    """What changed in the scheduler's tables and pool, up to the end of its planning of a step."""
 
     step: int
     tokens: int = 0

@@ -1,4 +1,4 @@
-"""Records the scheduler's books: each request's blocks, and the pool's reference counts.
+"""Records what the scheduler holds: each request's blocks, and the pool's reference counts.
 
 Tables are read from the cache managers at each step, and never rebuilt from what the scheduler
 tells the workers: that message is one of the things under test.
@@ -18,7 +18,7 @@ from hybridkv.probe.tables.records import Drain, Schedule
 _MOST_UNREAD_STEPS = 50_000
 
 
-class Books:
+class SchedulerTracer:
     """Hooks a scheduler from construction until `close`."""
 
     def __init__(self, scheduler: Any, start: Start, abort: Callable[[Any], None]) -> None:

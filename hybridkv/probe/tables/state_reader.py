@@ -23,8 +23,8 @@ class _Indices(NamedTuple):
 class StateReader:
     saw_stale = False
 
-    def __init__(self, layout: Layout, fences: bool = True) -> None:
-        self._num_blocks, self._fences = layout.num_blocks, fences
+    def __init__(self, layout: Layout, disarms: bool = True) -> None:
+        self._num_blocks, self._disarms = layout.num_blocks, disarms
 
     def read(self, batch: Batch, metadata: Any, lasting: torch.Tensor) -> Finish:
         """`lasting` is the table by request slot, through which state is copied."""
@@ -41,13 +41,13 @@ class StateReader:
             if saved is not None
         ]
         if lasting.is_cuda:
-            self._fence(indices)
+            self._disarm_wild_ids(indices)
 
         def finish(forward: Forward) -> TableRead:
             rows = len(batch.memories)
             by_row, decode_rows = _in_batch_order(decode, other, indices.is_decode)
             if not lasting.is_cuda and max(map(max, by_row), default=0) >= self._num_blocks:
-                self._fence(indices)
+                self._disarm_wild_ids(indices)
             idle = [block for blocks in by_row[rows:] for block in blocks if block > NULL_BLOCK]
             if len(by_row) < rows:
                 return TableRead(idle_writes=idle)
@@ -70,9 +70,9 @@ class StateReader:
 
         return finish
 
-    def _fence(self, indices: _Indices) -> None:
+    def _disarm_wild_ids(self, indices: _Indices) -> None:
         for tensor in (indices.decode, indices.other):
-            if tensor is not None and self._fences:
+            if tensor is not None and self._disarms:
                 tensor.masked_fill_(tensor >= self._num_blocks, NULL_BLOCK)
 
 

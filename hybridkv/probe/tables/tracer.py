@@ -12,12 +12,12 @@ from hybridkv.probe.guard import Refusal, guard
 from hybridkv.probe.tables.calls import GUEST_LEASE_SECONDS, StepOrder
 from hybridkv.probe.tables.layout import find_tables, kernel_table
 from hybridkv.probe.tables.pages import POISON_BYTE, Blocks, to_host
-from hybridkv.probe.tables.readers import AttentionReader, Batch, Finish, Memory
+from hybridkv.probe.tables.readers import AttentionReader, Batch, Finish, RecordedRows
 from hybridkv.probe.tables.records import Forward, Layout, TableRead
 from hybridkv.probe.tables.state_reader import StateReader
 
 
-class Tracer:
+class WorkerTracer:
     """Its public methods are the actions that the engine core asks for."""
 
     def __init__(self, worker: Any) -> None:
@@ -40,7 +40,7 @@ class Tracer:
         if poison and self._blocks is None:
             raise Refusal("it cannot poison a pool in which some blocks follow other rules")
         # Disarming a wild id would turn a crash into a wrong answer to somebody's request.
-        self._reset(active=True, fences=not is_guest)
+        self._reset(active=True, disarms=not is_guest)
         self._is_guest = is_guest
 
     def take(self, idle_batch: bool) -> list[Forward]:
@@ -61,7 +61,7 @@ class Tracer:
             with torch.inference_mode():
                 self._blocks.fill(used, 0)
 
-    def _reset(self, *, active: bool, fences: bool = True) -> None:
+    def _reset(self, *, active: bool, disarms: bool = True) -> None:
         layout = self._layout
         self._active = active
         self._is_guest, self._last_read = False, time.monotonic()
@@ -70,12 +70,12 @@ class Tracer:
         self._is_idle_batch = False
         self._current: tuple[Forward, Batch] | None = None
         self._records = []
-        self._memories: dict[str, Memory] = {}
+        self._memories: dict[str, RecordedRows] = {}
         self._pending: deque[tuple[torch.cuda.Event, Callable[[], None]]] = deque()
         self._readers = [
-            StateReader(layout, fences)
+            StateReader(layout, disarms)
             if table.kind == "state"
-            else AttentionReader(index, layout, pages, fences)
+            else AttentionReader(index, layout, pages, disarms)
             for index, (table, pages) in enumerate(zip(layout.tables, self._pages, strict=True))
         ]
 
@@ -172,7 +172,7 @@ class Tracer:
         requests = [] if self._is_idle_batch else list(inputs.req_ids)
         rows, memories = len(requests), self._memories
         fresh = [row for row, request in enumerate(requests) if request not in memories]
-        memories.update((requests[row], Memory()) for row in fresh)
+        memories.update((requests[row], RecordedRows()) for row in fresh)
         batch = self._batch(inputs, [memories[request] for request in requests])
         # Positions as the kernels have them.
         lengths, offsets = to_host(inputs.seq_lens), to_host(inputs.query_start_loc)
@@ -192,7 +192,7 @@ class Tracer:
         self._current = forward, batch
         self._when_copied(finish)
 
-    def _batch(self, inputs: Any, memories: list[Memory]) -> Batch:
+    def _batch(self, inputs: Any, memories: list[RecordedRows]) -> Batch:
         rows, state = len(memories), self._runner.model_state
         counts = inputs.num_scheduled_tokens[:rows].tolist()
         computed = inputs.num_computed_tokens_np[:rows].tolist()

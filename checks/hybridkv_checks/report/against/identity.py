@@ -76,7 +76,7 @@ def _parts(where: Where) -> list[str]:
             for layer in parts.layers
         ]
     if where.places:
-        # The layer is then only that of the first sighting, which timing chooses.
+        # The layer is then only that of the first violation, which timing chooses.
         return []
     return where.layers or [f"{where.part or 'state'} of {where.layer}"] * bool(where.layer)
 

@@ -87,7 +87,7 @@ class Request(msgspec.Struct):
     replicas: tuple[int, ...] = ()
 
 
-class Row(msgspec.Struct):
+class SweepRow(msgspec.Struct):
     name: str
     ending: str
 
@@ -102,7 +102,7 @@ class Evidence(msgspec.Struct):
     watch: bool = False
     poison: bool = False
     until_fail: bool = False
-    rows: list[Row] = []
+    rows: list[SweepRow] = []
     task: str | None = None
     metric: str | None = None
     filter: str | None = None
@@ -123,7 +123,7 @@ class Evidence(msgspec.Struct):
         return seen
 
 
-class Engine(msgspec.Struct):
+class EngineSettings(msgspec.Struct):
     """Of an attached engine, neither may be known."""
 
     tp: int | None = None
@@ -137,9 +137,9 @@ class Environment(msgspec.Struct):
     source: str | None = None
     vllm: str | None = None
     stand_ins: dict[str, str] = {}
-    prefill: Engine | None = None
-    decode: Engine | None = None
-    engines: dict[str, Engine] = {}
+    prefill: EngineSettings | None = None
+    decode: EngineSettings | None = None
+    engines: dict[str, EngineSettings] = {}
     attached: bool = False
     a: dict[str, str] = {}
     b: dict[str, str] = {}

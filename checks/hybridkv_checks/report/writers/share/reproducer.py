@@ -10,7 +10,7 @@ from hybridkv.roles import ENGINE_ROLES, role_of
 from hybridkv.transfer_config import KV_TRANSFER_FLAG
 from hybridkv_checks.report.records import Finding, Report
 from hybridkv_checks.report.writers.share import facts, rules
-from hybridkv_checks.report.writers.share.setups import Engine, Setup, setup_of, setups
+from hybridkv_checks.report.writers.share.setups import EngineSetup, Setup, setup_of, setups
 
 MODEL, CONNECTOR = "MODEL", "MODULE:CLASS"
 """In place of what may not be shared."""
@@ -43,7 +43,7 @@ def reproducers(report: Report) -> list[str]:
 
 def _command(report: Report, route: tuple[str, ...], setup: Setup, errors: list[Finding]) -> str:
     name, workload = _workload(report, errors)
-    engines = {role_of(name): setup.engines.get(name, Engine()) for name in route}
+    engines = {role_of(name): setup.engines.get(name, EngineSetup()) for name in route}
     flags = {role: _flags(engine) for role, engine in engines.items()}
     if is_alone := name == "scan-tables" and setup.facts.get("connector") == "none":
         flags.pop("prefill", None)
@@ -70,7 +70,7 @@ def _command(report: Report, route: tuple[str, ...], setup: Setup, errors: list[
     return " \\\n  ".join(shlex.join(line) for line in lines if line)
 
 
-def _flags(engine: Engine) -> Flags:
+def _flags(engine: EngineSetup) -> Flags:
     flags = engine.flags
     # An attached engine's flags do not tell of its replicas.
     if (replicas := engine.facts.get("replicas", 1)) > 1:

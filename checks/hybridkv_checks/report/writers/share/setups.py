@@ -11,7 +11,7 @@ from hybridkv_checks.report.writers.share.flags import shared_flags
 
 
 @dataclass(frozen=True)
-class Engine:
+class EngineSetup:
     facts: dict[str, Any] = field(default_factory=dict)
     flags: Flags = field(default_factory=Flags)
     withheld: list[str] = field(default_factory=list)
@@ -20,7 +20,7 @@ class Engine:
 @dataclass(frozen=True)
 class Setup:
     facts: dict[str, Any]
-    engines: dict[str, Engine]
+    engines: dict[str, EngineSetup]
     row: int | None = None
     """In a sweep, counted from 1. A row's name is the user's."""
 
@@ -49,7 +49,7 @@ def _setup(given: dict[str, Any], row: int | None = None) -> Setup:
     named = _mapping(given.get("engines")) or {role: given.get(role) for role in ENGINE_ROLES}
     drafters = _mapping(given.get("draft_models"))
     engines = {
-        name: Engine(
+        name: EngineSetup(
             rules.picked(engine, facts.ENGINE),
             *shared_flags(engine.get("flags"), drafters.get(name)),
         )

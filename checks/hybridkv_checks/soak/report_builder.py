@@ -9,7 +9,7 @@ from hybridkv_checks.report.records import Check, Finding, Severity, Status
 from hybridkv_checks.soak.records import Outcome, Round
 
 
-class Sheet:
+class ReportBuilder:
     def __init__(self) -> None:
         self.checks: list[Check] = []
         self.findings: list[Finding] = []
