@@ -238,9 +238,11 @@ _PROBE: Needs = (
         "get_transfer_results(*args)",
     ),
     *_of(f"{_CONNECTORS}.base:KVConnectorTransferResults", "finished_recving", "failed_recving"),
-    *_of(
-        f"{_CONNECTORS}.multi_connector:MultiConnector", "_requests_to_connector", "sub_connectors"
-    ),
+    *_of("sampling_params:SamplingParams", "extra_args"),
+    *_of("v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator", "draft_attn_layer_names"),
+)
+_PROBE_MEMBERS = _of(
+    f"{_CONNECTORS}.multi_connector:MultiConnector", "_requests_to_connector", "sub_connectors"
 )
 
 _PROBE_PORT = (
@@ -306,6 +308,7 @@ _SCAN_TABLES: Needs = (
         "propose(input_batch, num_speculative_tokens=, *args)",
     ),
     # For recurrent layers.
+    *_of("v1.attention.backends.short_conv_attn:ShortConvAttentionMetadata", "checkpoint"),
     *_of(_STATE, "_mamba_src_col_gpu", "_mamba_src_off_gpu", "_mamba_state_idx_gpu"),
     *_of(
         "v1.attention.backends.mamba2_attn:Mamba2AttentionMetadata",
@@ -335,8 +338,8 @@ _LAYOUT: Needs = (
         "select_common_block_size"
         "(kv_manager_block_size, backends, kv_cache_specs, layer_names, ...)",
     ),
-    *_of(f"{_CONNECTORS}.nixl.metadata", "_get_speculative_compatibility_factors"),
 )
+_LAYOUT_OF_NIXL = _of(f"{_CONNECTORS}.nixl.metadata", "_get_speculative_compatibility_factors")
 
 _PLANNER = (
     *_of("config", "CompilationMode", "set_current_vllm_config"),
@@ -444,9 +447,11 @@ FEATURES: dict[str, Feature] = {
     "host-mla": Feature("MLA on the CPU", _HOST_MLA),
     "host-offloading": Feature("An offloading connector on the CPU", _HOST_OFFLOADING),
     "probe-port": Feature("The probe's own port", _PROBE_PORT),
+    "probe-members": Feature("The probe beside a MultiConnector", _PROBE_MEMBERS),
     "watch": Feature("--watch", _WATCH),
     "scan-tables": Feature("scan-tables", _SCAN_TABLES),
     "layout": Feature("layout", _LAYOUT),
+    "layout-nixl": Feature("layout for a NIXL connector", _LAYOUT_OF_NIXL),
     "planner": Feature("layout without running engines", _PLANNER),
     "model-inspection": Feature("Inspecting a model with no second import", _MODEL_INSPECTION),
     "gpu-forks": Feature("Sharing one import between engines on GPUs", _GPU_FORKS),

@@ -1,9 +1,10 @@
 """One answer to each question that vLLM's releases answer differently. It imports no vLLM.
 
 Each function looks at what vLLM has, and not at its version, so that it also serves a build from
-main. `contract.py` lists every form that is tried here.
+main. `contract.py` lists the forms whose loss would otherwise go unnoticed.
 """
 
+import copy
 from math import prod
 from typing import Any
 
@@ -41,9 +42,38 @@ def planned_checkpoints(scheduler_output: Any) -> list[tuple[str, int, int]] | N
     ]
 
 
-def window_cache_dtype(cache_config: Any) -> str | None:
-    """The type of sliding windows' K/V, where it is not that of other layers. 0.35 has one type."""
-    return getattr(cache_config, "sliding_window_cache_dtype", None)
+def cache_dtype_flag(cache_config: Any) -> str:
+    """The value of --kv-cache-dtype. From 0.36 on, vLLM splits one that names two types."""
+    if of_windows := getattr(cache_config, "sliding_window_cache_dtype", None):
+        return f"{cache_config.cache_dtype}_swa_{of_windows}"
+    return str(cache_config.cache_dtype)
+
+
+def checks_sums(kv_transfer_config: Any) -> bool:
+    """Whether vLLM checks each load by sums of its own, which it can from 0.36 on."""
+    return bool(getattr(kv_transfer_config, "enable_kv_checksum", False))
+
+
+def member_loads(connector: Any, request_id: str, tokens: int) -> list[tuple[int, int]]:
+    """The members of a MultiConnector that load a request's `tokens`, in order, with their shares.
+
+    It is empty for any other connector. From 0.36 on, load_policy can split a load between members.
+    """
+    if plan := getattr(connector, "_load_plans", {}).get(request_id):
+        return [(load.connector_index, load.load_range.num_tokens) for load in plan.assignments]
+    index = getattr(connector, "_requests_to_connector", {}).get(request_id)
+    return [] if index is None else [(index, tokens)]
+
+
+def default_scheduler(vllm_config: Any) -> Any:
+    """The class that vLLM would have chosen, had --scheduler-cls not taken its choice away."""
+    unnamed = copy.copy(vllm_config.scheduler_config)
+    unnamed.scheduler_cls = None
+    # vLLM makes this one choice earlier, as it builds the config, and cannot be asked again.
+    if getattr(vllm_config, "diffusion_config", None) is not None:
+        name = "DiffusionAsyncScheduler" if unnamed.async_scheduling else "DiffusionScheduler"
+        unnamed.scheduler_cls = f"vllm.v1.core.sched.diffusion_scheduler.{name}"
+    return unnamed.get_scheduler_cls()
 
 
 def state_offsets(spec: Any) -> list[int]:

@@ -73,6 +73,10 @@ def as_loaded(piece: Piece) -> str | None:
     return piece.misfit([*renamed, *given[len(renamed) :]])
 
 
+def in_source_or_as_loaded(piece: Piece) -> str | None:
+    return installed_source().problem(piece) or as_loaded(piece)
+
+
 @functools.cache
 def installed_source() -> "Source":
     spec = importlib.util.find_spec("vllm")

@@ -42,6 +42,20 @@ def release_of(version: str | None) -> Release | None:
     return Release(int(numbers[1]), int(numbers[2]))
 
 
+def resembled_releases(version: str | None) -> list[Release]:
+    """The supported releases whose bugs `version` may have.
+
+    A development build lies between the release that it is numbered after and the next. Any other
+    version that is not supported is taken for the newest.
+    """
+    numbers = _NUMBERS.match(version or "")
+    base = numbers and Release(int(numbers[1]), int(numbers[2]))
+    if base not in SUPPORTED:
+        return [NEWEST]
+    first = SUPPORTED.index(base)
+    return list(SUPPORTED[first : first + (1 if is_tested(version) else 2)])
+
+
 def is_tested(version: str | None) -> bool:
     return release_of(version) in SUPPORTED
 

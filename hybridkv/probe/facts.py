@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from hybridkv.compat.differences import cache_dtype_flag
 from hybridkv.host.environment import platform_plugin, selected_kernels
 
 _TRANSFER_SETTINGS = (
@@ -52,7 +53,7 @@ def describe_engine(config: Any) -> EngineFacts:
         "--quantization": model.quantization,
         "--max-model-len": model.max_model_len,
         "--block-size": cache.block_size,
-        "--kv-cache-dtype": cache.cache_dtype,
+        "--kv-cache-dtype": cache_dtype_flag(cache),
         "--mamba-ssm-cache-dtype": cache.mamba_ssm_cache_dtype,
         "--max-num-batched-tokens": scheduler.max_num_batched_tokens,
     }

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 # Under vLLM's name, so that the engine's log shows it.
 logger = logging.getLogger("vllm.hybridkv.probe")
 
+SWITCHED_OFF = "it switched itself off"
+
 Hook = Callable[..., Any]
 Result = TypeVar("Result")
 
@@ -28,7 +30,7 @@ class Guard:
     def refuse_if_off(self) -> None:
         """What was recorded since the error has holes, so no check may be given any of it."""
         if self.problem:
-            raise Refusal(f"it switched itself off after {self.problem}")
+            raise Refusal(f"{SWITCHED_OFF} after {self.problem}")
 
     def run(self, place: str, action: Callable[[], Result]) -> Result | None:
         """The result of `action`, or None if it fails or the probe is off."""

@@ -43,7 +43,13 @@ def serve_own_port(vllm_config: Any) -> None:
 
 
 def _serve_from_the_loop(listener: socket.socket) -> None:
-    refuse_unless_supported("probe-port")
+    try:
+        refuse_unless_supported("probe-port")
+    except Refusal as refusal:
+        # The routes on vLLM's API server need none of that, so the probe stays on.
+        logger.error("%s.", refusal)
+        listener.close()
+        return
     from vllm.v1.engine import EngineCoreRequestType
     from vllm.v1.engine.core import DPEngineCoreProc, EngineCoreProc
 

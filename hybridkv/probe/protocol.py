@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from hybridkv.compat.inspection import as_loaded, require
-from hybridkv.compat.releases import refuse_if_too_old
+from hybridkv.compat.inspection import as_loaded, in_source_or_as_loaded, require
+from hybridkv.compat.releases import is_tested, refuse_if_too_old
 from hybridkv.errors import EngineError, HybridKVError
-from hybridkv.probe.guard import Refusal, logger
+from hybridkv.probe.guard import SWITCHED_OFF, Refusal, logger
 
 # The path holds the version of the calls.
 ROUTE = "/hybridkv/probe/v1"
@@ -16,6 +16,10 @@ TOKEN_HEADER = "x-hybridkv-probe-token"
 MAX_CALL_BYTES = 1 << 20
 # The method that the probe gives the engine core.
 CORE_METHOD = "hybridkv_call"
+
+
+class ProbeOff(EngineError):
+    """The probe has switched itself off, so no later call can succeed."""
 
 
 class Answer(msgspec.Struct):
@@ -43,9 +47,11 @@ def refuse_unless_supported(*features: str) -> None:
     """Holds the vLLM of this engine to the contract."""
     import vllm
 
+    # Reading the source holds up the engine for a moment, and CI has read that of a tested release.
+    inspector = as_loaded if is_tested(vllm.__version__) else in_source_or_as_loaded
     try:
         refuse_if_too_old(vllm.__version__, "its vLLM")
-        require(*features, inspector=as_loaded)
+        require(*features, inspector=inspector)
     except HybridKVError as error:
         raise Refusal(error.message.removesuffix(".")) from None
 
@@ -65,7 +71,8 @@ def read_answers(response: bytes, answer_type: Any, engine: str) -> list[Any]:
             unpack(one, answer_type) for one in msgspec.msgpack.decode(response, type=list[bytes])
         ]
     except Refusal as refusal:
-        raise EngineError(f"The probe on {engine} refused: {refusal}.") from None
+        kind = ProbeOff if str(refusal).startswith(SWITCHED_OFF) else EngineError
+        raise kind(f"The probe on {engine} refused: {refusal}.") from None
     except msgspec.DecodeError as error:
         raise EngineError(
             f"{engine} did not answer as the probe does: {error}.",

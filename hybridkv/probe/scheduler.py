@@ -3,19 +3,16 @@
 All else is imported under the guard, so that no release can keep an engine from starting.
 """
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
+from hybridkv.compat.differences import default_scheduler
 from hybridkv.probe.guard import guard
 
 
 class ProbeScheduler:
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
-        # Naming a scheduler class takes away vLLM's own choice, so vLLM is asked for it.
-        unnamed = copy.copy(vllm_config.scheduler_config)
-        unnamed.scheduler_cls = None
-        scheduler = unnamed.get_scheduler_cls()(*args, vllm_config=vllm_config, **kwargs)
+        scheduler = default_scheduler(vllm_config)(vllm_config, *args, **kwargs)
         if serve_own_port := guard.run("its start in the engine core", _serve_calls):
             serve_own_port(vllm_config)
         guard.run("its start in the scheduler", lambda: _install_hooks(scheduler))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from hybridkv.connector_table import MULTI
 from hybridkv.probe.capture.messages import Call, Describe, DescribeCache
 from hybridkv.probe.facts import DescribeEngine, describe_engine
 from hybridkv.probe.guard import Refusal, guard
@@ -75,6 +76,8 @@ class ProbeExtension:
 def _probe_of(worker: Any) -> "RankProbe":
     if not hasattr(worker, "_hybridkv_probe"):
         _check_support(worker.vllm_config, "probe")
+        if (transfer := worker.vllm_config.kv_transfer_config) and transfer.kv_connector == MULTI:
+            refuse_unless_supported("probe-members")
         from hybridkv.probe.capture.rank import RankProbe
 
         worker._hybridkv_probe = guard.run("its start", lambda: RankProbe(worker.model_runner))

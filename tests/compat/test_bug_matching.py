@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from hybridkv.compat.known_bugs import KNOWN_BUGS, PairFacts, Side, matches
-from hybridkv.compat.releases import NEWEST, OLDEST, SUPPORTED
+from hybridkv.compat.releases import NEWEST, SUPPORTED
 from hybridkv.launch import PairConfig, plan_pair
 from hybridkv_checks.compare.ledger import Ledger
 from hybridkv_checks.selftest import healthy
@@ -20,7 +20,7 @@ from tests.layout.support import NIXL, codes, made_up_plan, report_of
 
 LAST_SEEN = f"last seen in {NEWEST}"
 LATER = f"{NEWEST.major}.{NEWEST.minor + 1}.0"
-unsupported = pytest.mark.parametrize("vllm", [LATER, f"{OLDEST}.1.dev7+gabc", "nightly"])
+unsupported = pytest.mark.parametrize("vllm", [LATER, f"{NEWEST}.1.dev7+gabc", "nightly"])
 
 
 def cautions(monkeypatch, vllm, toy, connector):

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from hybridkv.compat.known_bugs import KNOWN_BUGS
 from hybridkv.compat.releases import SUPPORTED_TEXT, Release, release_of
 from hybridkv_cli.main import main
 from tests.compat.edited_vllm import add_plugin, edited_vllm
@@ -30,6 +31,15 @@ SCHEDULER = "vllm.v1.core.sched.scheduler"
 )
 def test_a_version_is_read_as_its_release(version, release):
     assert release_of(version) == release
+
+
+@pytest.mark.parametrize(
+    ("version", "may_have_it"),
+    [("0.35.0", True), ("0.35.1.dev40+gabc", True), ("0.36.0", False), ("0.36.1.dev2", False)],
+)
+def test_a_build_from_between_two_releases_may_have_the_bugs_of_either(version, may_have_it):
+    assert KNOWN_BUGS["nixl-copied-groups"].may_be_in(version) == may_have_it
+    assert KNOWN_BUGS["nixl-window-edge"].may_be_in(version)
 
 
 @pytest.mark.parametrize(

@@ -115,3 +115,22 @@ def test_an_opaque_block_is_covered_whole():
     (part,) = page.parts
     assert local.map.groups[0].live_tokens(0, BLOCK + 1) == range(2 * BLOCK)
     assert page.kernel_blocks * part.positions * part.cell == page.block_stride
+
+
+@on_host
+def test_vllms_own_checksums_are_refused_by_name():
+    from unittest.mock import MagicMock
+
+    from hybridkv.connector.layout.geometry import check_engine
+    from hybridkv.errors import UsageError
+
+    config = MagicMock()
+    for axis in ("pipeline", "decode_context", "prefill_context"):
+        setattr(config.parallel_config, f"{axis}_parallel_size", 1)
+    config.cache_config.use_replayssm = config.cache_config.use_kda_recoverssm = False
+    config.model_config.enable_sleep_mode = False
+    config.kv_transfer_config.enable_kv_checksum = False
+    check_engine(config)
+    config.kv_transfer_config.enable_kv_checksum = True
+    with pytest.raises(UsageError, match="enable_kv_checksum"):
+        check_engine(config)

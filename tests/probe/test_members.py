@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hybridkv.probe.capture.members import loads_from_a_cache
+from hybridkv.probe.capture.members import transferred_tokens
 
 
 def connector(member):
@@ -27,4 +27,19 @@ def connector(member):
     ],
 )
 def test_a_hit_in_a_store_is_no_transfer(members, is_cache):
-    assert loads_from_a_cache(connector(members), "request") == is_cache
+    assert transferred_tokens(connector(members), "request", 100) == (0 if is_cache else 100)
+
+
+@pytest.mark.parametrize(
+    ("shares", "moved"),
+    [([(0, 100)], 0), ([(1, 100)], 100), ([(0, 64), (1, 36)], 36), ([(1, 64), (0, 36)], 0)],
+)
+def test_of_a_load_that_members_share_only_an_end_from_prefill_is_a_transfer(shares, moved):
+    loads = [
+        SimpleNamespace(connector_index=index, load_range=SimpleNamespace(num_tokens=tokens))
+        for index, tokens in shares
+    ]
+    multi = connector(["OffloadingConnector", "NixlConnector"])
+    multi._requests_to_connector = {}
+    multi._load_plans = {"request": SimpleNamespace(assignments=loads)}
+    assert transferred_tokens(multi, "request", 100) == moved

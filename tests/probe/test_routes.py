@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.probe import port as own_port
 from hybridkv.probe.core import serve
+from hybridkv.probe.guard import Refusal, guard
 from hybridkv.probe.protocol import MAX_CALL_BYTES, ROUTE, TOKEN_HEADER, read_answers
 from hybridkv.probe.route import CALLS, ProbeRoute
 from hybridkv.probe.settings import HOST_VARIABLE, PORT_VARIABLE, TOKEN_VARIABLE
@@ -164,6 +165,18 @@ def test_the_port_is_off_unless_asked_for_and_then_on_loopback(monkeypatch):
     monkeypatch.delenv(TOKEN_VARIABLE)
     with pytest.raises(UsageError, match=f"{TOKEN_VARIABLE} is not"):
         own_port.listen(3)
+
+
+def test_a_vllm_that_lacks_what_the_port_needs_costs_the_port_alone(monkeypatch, caplog):
+    def refuse(feature):
+        raise Refusal(f"{feature} needs internals")
+
+    monkeypatch.setattr(own_port, "refuse_unless_supported", refuse)
+    listener = socket.create_server(("127.0.0.1", 0))
+    monkeypatch.setattr(own_port, "listen", lambda replica: listener)
+    own_port.serve_own_port(SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_index=0)))
+    assert (guard.problem, listener.fileno()) == (None, -1)
+    assert "probe-port needs internals" in caplog.text
 
 
 @pytest.mark.parametrize("value", ["0", "65536", "tcp://probe:9400", "-1"])

@@ -1,8 +1,14 @@
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
+import msgspec
+import pytest
+
+from hybridkv.probe.guard import SWITCHED_OFF, Refusal
+from hybridkv.probe.protocol import ProbeOff, read_answers, refused
 from hybridkv.state.diff import Differ
-from hybridkv_checks.soak.states import compare_digests
+from hybridkv_checks.soak.states import Sample, States, compare_digests
 from tests.state.pools import damaged, healthy
 
 
@@ -26,3 +32,18 @@ def test_nan_on_both_sides_is_damage():
 def test_recurrent_state_of_another_token_is_not_passed_over():
     prefilled = replace(healthy(), tokens=healthy().tokens + 1)
     assert "another token" in compare_digests(prefilled, healthy(), local_hit=0).blind_spot
+
+
+def states_that_refuse(reason):
+    def refuse(*_):
+        read_answers(msgspec.msgpack.encode([refused(Refusal(reason))]), None, "decode")
+
+    states = States.__new__(States)
+    states._probes = {"decode": SimpleNamespace(trace=refuse, release=refuse)}
+    return states
+
+
+def test_a_lost_capture_is_a_missed_sample_and_a_probe_that_is_off_ends_the_run():
+    assert states_that_refuse("it holds no arrived state").compare("tag") == Sample()
+    with pytest.raises(ProbeOff):
+        states_that_refuse(f"{SWITCHED_OFF} after an error").compare("tag")

@@ -238,6 +238,28 @@ def test_a_null_checkpoint_is_wrong_only_where_the_scheduler_has_a_block(engine,
     assert errors(engine.report()) == found
 
 
+@pytest.mark.parametrize(
+    ("planned", "written", "found"),
+    [
+        ("spare", "spare", []),
+        ("spare", "null", ["live-entry-null"]),
+        ("spare", "held", ["live-entry-foreign"]),
+        (None, "spare", ["live-entry-foreign"]),
+        ("held", "held", ["block-two-owners"]),
+    ],
+)
+def test_a_checkpoint_outside_the_table_goes_to_the_block_set_aside(
+    engine, planned, written, found
+):
+    held = engine.requests["b"].owned[STATE][0]
+    blocks = {"null": 0, "held": held, "spare": engine.layout.num_blocks - 1}
+    schedule, forward = engine.step(a=40)
+    group = engine.layout.tables[STATE].group
+    schedule.checkpoints = [("a", group, blocks[planned])] if planned else []
+    forward.tables[STATE].state.checkpoints = [(0, 28, blocks[written])]
+    assert errors(engine.report()) == found
+
+
 def test_a_hit_on_state_that_stopped_mid_block(engine):
     engine.admit("c", like="a", tokens=128)
     engine.step(c=1)

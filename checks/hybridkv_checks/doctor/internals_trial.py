@@ -12,8 +12,7 @@ from typing import Any
 
 import hybridkv
 from hybridkv.compat.contract import FEATURES
-from hybridkv.compat.inspection import as_loaded, installed_source, problems
-from hybridkv.compat.pieces import Piece
+from hybridkv.compat.inspection import in_source_or_as_loaded, problems
 
 _IMPORTS_VLLM = re.compile(r"^(from|import) vllm\b", re.MULTILINE)
 
@@ -24,14 +23,10 @@ def survey(device: str) -> dict[str, Any]:
     areas = ["host", "connector", "probe"] if device == "cpu" else ["connector", "probe"]
     import_errors = {area: _import_errors(area) for area in areas}
     features = [name for name in FEATURES if device == "cpu" or not name.startswith("host")]
-    found = {name: lines for name in features if (lines := problems(name, _in_source_or_loaded))}
+    found = {name: lines for name in features if (lines := problems(name, in_source_or_as_loaded))}
     # A piece that the contract names explains a failed import better, and blames fewer features.
     found = found or {area: errors for area, errors in import_errors.items() if errors}
     return {"features": len(features), "problems": found}
-
-
-def _in_source_or_loaded(piece: Piece) -> str | None:
-    return installed_source().problem(piece) or as_loaded(piece)
 
 
 def _import_errors(area: str) -> list[str]:

@@ -42,7 +42,11 @@ def plan_engines(
     setup: Setup, log_dir: Path, progress: Callable[[str], None]
 ) -> dict[str, CachePlan]:
     """Raises `UsageError` if vLLM refuses a flag, and `NotPlanned` with any other cause."""
-    require("layout", "planner", *([] if setup.capability else ["host"]))
+    require("layout", "planner")
+    if not setup.capability:
+        require("host")
+    if "nixl" in setup.pair.connector:
+        require("layout-nixl")
     if setup.config.model.startswith(TOY_PREFIX):
         get_toy(setup.config.model.removeprefix(TOY_PREFIX)).build()
     progress(f"planning for {setup.platform}")

@@ -9,6 +9,7 @@ from hybridkv.client.probe import ProbeClient
 from hybridkv.errors import EngineError
 from hybridkv.launch import Deployment
 from hybridkv.probe.capture.watch import Stage, Watch
+from hybridkv.probe.protocol import ProbeOff
 from hybridkv.roles import ENGINE_ROLES
 from hybridkv.state import Snapshot
 from hybridkv.state.pairing import Pairings, Scope
@@ -62,6 +63,8 @@ class States:
         """Empty if no state arrived, or P has died since. Either way the captures are let go."""
         try:
             return self._compare(tag)
+        except ProbeOff:
+            raise
         except EngineError:
             return Sample()
         finally:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hybridkv.compat.known_bugs.facts import PairFacts
-from hybridkv.compat.releases import NEWEST, OLDEST, Release, is_tested, release_of
+from hybridkv.compat.releases import NEWEST, OLDEST, Release, resembled_releases
 
 Condition = Callable[[PairFacts], bool | str]
 """False or empty where a row does not apply, or its facts are not known. Text gives particulars."""
@@ -39,9 +39,7 @@ class KnownBug:
         return self.first <= release <= (self.last or NEWEST)
 
     def may_be_in(self, version: str | None) -> bool:
-        """A release that is not supported is taken to have the bugs of the newest one."""
-        release = release_of(version) if is_tested(version) else None
-        return self.is_in(release or NEWEST)
+        return any(map(self.is_in, resembled_releases(version)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +51,9 @@ class Match:
 
     @property
     def label(self) -> str:
-        return self.bug.name if self.is_certain else f"{self.bug.name}, last seen in {NEWEST}"
+        if self.is_certain:
+            return self.bug.name
+        return f"{self.bug.name}, last seen in {self.bug.last or NEWEST}"
 
     @property
     def text(self) -> str:

@@ -14,6 +14,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, MambaSpec, MLAAttentionSpec
 
+from hybridkv.compat.differences import checks_sums
 from hybridkv.connector.failures import Unsupported
 from hybridkv.connector.layout import recurrent
 from hybridkv.connector.layout.addresses import Group, Layer, Page, RankMap
@@ -32,6 +33,8 @@ def check_engine(config: VllmConfig) -> None:
         "--use-replayssm": config.cache_config.use_replayssm
         or config.cache_config.use_kda_recoverssm,
         "sleep mode": config.model_config.enable_sleep_mode,
+        # Those sums cover whole blocks, and a load fills only the live part of one.
+        "enable_kv_checksum": checks_sums(config.kv_transfer_config),
         "pooling models": config.model_config.runner_type == "pooling",
     }.items():
         if used:

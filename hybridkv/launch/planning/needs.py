@@ -25,6 +25,8 @@ def features_of(engine: EnginePlan, model: Model, *, on_host: bool, probe: bool)
         yield "connector"
     if probe:
         yield "probe"
+        if len(kinds) > 1:
+            yield "probe-members"
         if env.get(PORT_VARIABLE):
             yield "probe-port"
     if fault := env.get(PLANT_VARIABLE):

@@ -15,7 +15,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from hybridkv.compat.differences import window_cache_dtype
+from hybridkv.compat.differences import cache_dtype_flag
 from hybridkv.errors import UsageError
 from hybridkv.probe.cache_plan.pages import describe_page
 from hybridkv.probe.cache_plan.records import CachePlan, ConnectorInfo, Group, Kind, Page
@@ -178,8 +178,7 @@ def _nixl(config: Any) -> ConnectorInfo:
     facts = {
         "model": model.model,
         "dtype": str(model.dtype).removeprefix("torch."),
-        "--kv-cache-dtype": config.cache_config.cache_dtype,
-        "the windows' cache type": window_cache_dtype(config.cache_config),
+        "--kv-cache-dtype": cache_dtype_flag(config.cache_config),
         "hybrid cache manager": not config.scheduler_config.disable_hybrid_kv_cache_manager,
         "speculation": metadata._get_speculative_compatibility_factors(config),
     }

@@ -3,7 +3,7 @@
 from typing import Any
 
 from hybridkv.compat.differences import chunk_limiter
-from hybridkv.probe.capture.members import loads_from_a_cache
+from hybridkv.probe.capture.members import transferred_tokens
 from hybridkv.probe.capture.messages import Load
 from hybridkv.probe.capture.watch import Watch, watch_of
 from hybridkv.probe.guard import guard
@@ -33,11 +33,14 @@ class _Loads:
     def note(self, request: Any, blocks: Any, num_external_tokens: int, *_: Any, **__: Any) -> None:
         if not num_external_tokens:
             return
-        if loads_from_a_cache(self._scheduler.connector, request.request_id):
-            # It is as good as a prefix hit, and no proof of a transfer.
-            request.hybridkv_hit += num_external_tokens
-        elif watch := self._watch_of(request):
-            self._promised.append((request, watch, num_external_tokens))
+        moved = transferred_tokens(
+            self._scheduler.connector, request.request_id, num_external_tokens
+        )
+        if moved < num_external_tokens:
+            # What a cache serves is as good as a prefix hit, and no proof of a transfer.
+            request.hybridkv_hit += num_external_tokens - moved
+        if moved and (watch := self._watch_of(request)):
+            self._promised.append((request, watch, moved))
 
     def announce(self, output: Any, *_: Any, **__: Any) -> None:
         requests, sampler = self._scheduler.requests, self._scheduler.hybridkv_sampler
