@@ -20,9 +20,9 @@ ENGINES = "engines"
 # Slow tests that start no engine. All others are taken to start one.
 WITHOUT_ENGINES = (
     "tests/compat/test_contract.py",
-    "tests/connector/test_attention.py",
-    "tests/connector/test_digest.py",
-    "tests/connector/test_families.py",
+    "tests/connector/layout/test_attention.py",
+    "tests/connector/layout/test_digest.py",
+    "tests/connector/layout/test_families.py",
     "tests/doctor/test_trials.py",
     "tests/host/test_*_kernels.py",
     "tests/host/test_linear.py",
@@ -30,9 +30,9 @@ WITHOUT_ENGINES = (
     "tests/layout/test_command.py",
     "tests/layout/test_large_models.py",
     "tests/release/*",
-    "tests/reports/test_browser.py",
+    "tests/report/test_browser.py",
     "tests/state/*",
-    "tests/sweep/test_exam.py",
+    "tests/sweep/test_eval_task.py",
     "tests/tables/test_table_kinds.py",
     "tests/tables/test_tile_kernel.py",
 )

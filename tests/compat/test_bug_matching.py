@@ -13,7 +13,7 @@ from hybridkv.compat.releases import NEWEST, SUPPORTED
 from hybridkv.launch import PairConfig, plan_pair
 from hybridkv_checks.compare.ledger import Ledger
 from hybridkv_checks.selftest import healthy
-from tests.checks.test_judging import CLEAN, WRONG
+from tests.compare.test_judging import CLEAN, WRONG
 from tests.doctor.stand_ins import outcome
 from tests.doctor.test_reachability import examine_pair
 from tests.layout.support import NIXL, codes, made_up_plan, report_of

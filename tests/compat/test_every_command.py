@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from hybridkv.compat.releases import installed_vllm
-from tests.verify.support import mtp
+from tests.transfer.support import mtp
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_release]
 

@@ -2,7 +2,7 @@ import pytest
 
 from hybridkv_checks import run_doctor
 from tests.doctor.stand_ins import outcome
-from tests.verify.support import probed_pair
+from tests.transfer.support import probed_pair
 
 pytestmark = [pytest.mark.slow, pytest.mark.matrix]
 

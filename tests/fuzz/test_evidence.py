@@ -23,7 +23,7 @@ from hybridkv_checks.report.writers.share import share
 from hybridkv_checks.sweep.baselines import Baselines
 from hybridkv_checks.sweep.journal import Answer, Journal, Remark
 from tests.fuzz.damage import changed, damaged_bytes, damaged_values, fuzzing, places
-from tests.reports.samples import compared, request, transfer
+from tests.report.samples import compared, request, transfer
 from tests.state.pools import damaged, healthy
 from tests.tables.engine_model import WINDOW, PaperEngine
 from tests.tables.test_trace_file import save

@@ -19,7 +19,7 @@ from hybridkv_checks import judge_against, load_matrix, load_prompts, load_repor
 from hybridkv_checks.sweep.data import read_records
 from hybridkv_checks.sweep.journal import Journal
 from hybridkv_checks.tables.trace import Steps
-from tests.reports.samples import request, transfer
+from tests.report.samples import request, transfer
 from tests.state.pools import healthy
 from tests.tables.engine_model import PaperEngine
 from tests.tables.test_trace_file import save

@@ -16,7 +16,7 @@ from hybridkv_checks import scan_trace, write_report
 from hybridkv_checks.report.files import remove_report, write_share
 from hybridkv_checks.sweep.journal import Answer, Journal
 from hybridkv_checks.tables.trace import Steps, TraceWriter
-from tests.reports.samples import request, transfer
+from tests.report.samples import request, transfer
 from tests.state.pools import healthy
 from tests.tables.engine_model import PaperEngine
 from tests.tables.test_trace_file import save

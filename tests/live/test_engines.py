@@ -19,7 +19,7 @@ from tests.connector.engines import Engines, client
 from tests.connector.waiting import until
 from tests.live.traffic import prompt_of, send, watched
 from tests.probe.test_embedded import free_ports
-from tests.verify.support import outcome, probed_pair
+from tests.transfer.support import outcome, probed_pair
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ from hybridkv.probe.samples.calls import DigestJob, Poll
 from hybridkv_checks.live import run
 from tests.live import simulated
 from tests.live.test_watching import VALUE, sending
-from tests.verify.support import outcome
+from tests.transfer.support import outcome
 
 CLEAN, WARNED = ("pass", []), ("pass", ["samples-not-compared"])
 BLIND = ("inconclusive", ["state-not-checked"])

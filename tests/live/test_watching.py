@@ -9,7 +9,7 @@ from hybridkv_checks.live.matching import PATIENCE_SECONDS
 from hybridkv_checks.report.against.records import evidence_of, where_of
 from tests.live.simulated import TOKENS
 from tests.state.pools import Layout, Model
-from tests.verify.support import outcome
+from tests.transfer.support import outcome
 
 VALUE = ("v", 1, 5, 0)
 

@@ -13,7 +13,7 @@ from hybridkv.probe.guard import Refusal, guard
 from hybridkv_checks import Workload, run_doctor, scan_tables, verify_transfer
 from tests.compat.edited_vllm import add_plugin
 from tests.live.traffic import prompt_of, send, watched
-from tests.verify.support import mtp
+from tests.transfer.support import mtp
 
 OFF = "The hybridkv probe is off after"
 

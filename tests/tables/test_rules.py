@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from hybridkv.faults.tables import TABLE_FAULTS
 from hybridkv.probe.tables.records import Drain, Edit, NotFinite
-from hybridkv_checks.selftest.table_cases import TABLE_BENCHES
+from hybridkv_checks.selftest.table_cases import TABLE_SETUPS
 from hybridkv_checks.tables.summary import TraceJudge
 from hybridkv_checks.tables.trace import Resumed
 from hybridkv_checks.tables.violations import HINTS
@@ -248,9 +248,7 @@ def test_a_null_checkpoint_is_wrong_only_where_the_scheduler_has_a_block(engine,
         ("held", "held", ["block-two-owners"]),
     ],
 )
-def test_a_checkpoint_outside_the_table_goes_to_the_block_set_aside(
-    engine, planned, written, found
-):
+def test_a_detached_checkpoint_goes_to_the_block_set_aside(engine, planned, written, found):
     held = engine.requests["b"].owned[STATE][0]
     blocks = {"null": 0, "held": held, "spare": engine.layout.num_blocks - 1}
     schedule, forward = engine.step(a=40)
@@ -410,6 +408,6 @@ def test_a_trace_with_no_steps_checks_nothing():
 
 
 def test_every_table_fault_has_one_trial_and_a_code_of_its_own():
-    tried = [trial.fault for bench in TABLE_BENCHES for trial in bench.trials]
+    tried = [trial.fault for bench in TABLE_SETUPS for trial in bench.cases]
     assert sorted(tried) == sorted(fault.name for fault in TABLE_FAULTS)
     assert len({fault.code for fault in TABLE_FAULTS} & HINTS.keys()) == len(TABLE_FAULTS)

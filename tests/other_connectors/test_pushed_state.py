@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from hybridkv_checks import Workload, verify_transfer
-from tests.verify.support import assert_clean, outcome, probed_pair
+from tests.transfer.support import assert_clean, outcome, probed_pair
 
 pytestmark = [pytest.mark.slow, pytest.mark.matrix]
 
@@ -15,7 +15,7 @@ def verify(tmp_path_factory):
     mishaps = tmp_path_factory.mktemp("pushed") / "mishaps"
     mishaps.touch()
     env = {"HYBRIDKV_TEST_MISHAPS": mishaps, "PYTHONPATH": Path(__file__).parents[2]}
-    connector = "tests.peers.hindered:NixlPushConnector"
+    connector = "tests.other_connectors.hindered:NixlPushConnector"
     with probed_pair(connector=connector, decode_tp=2, prefill_env=env, decode_env=env) as pair:
 
         def run(*switched_on):

@@ -5,7 +5,7 @@ import dataclasses
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import NixlConnector
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
-from tests.verify.faulty_nixl import planted
+from tests.transfer.faulty_nixl import planted
 
 _prepare_attn = MambaHybridModelState.prepare_attn
 

@@ -6,8 +6,8 @@ import pytest
 
 from hybridkv_checks import Workload, verify_transfer
 from hybridkv_checks.compare.audit import TransferAudit
-from tests.verify.routed import audit_requests
-from tests.verify.support import DRAFT_NOTE, assert_clean, mtp, outcome, probed_pair
+from tests.transfer.routed import audit_requests
+from tests.transfer.support import DRAFT_NOTE, assert_clean, mtp, outcome, probed_pair
 
 pytestmark = [pytest.mark.slow, pytest.mark.matrix]
 
@@ -23,7 +23,7 @@ def switch(tmp_path_factory):
 @pytest.fixture(scope="module")
 def launched(switch):
     env = {"FAULT_FILE": str(switch)}
-    connector = "tests.verify.faulty_drafts:FaultyDrafts"
+    connector = "tests.transfer.faulty_drafts:FaultyDrafts"
     fields = {"prefill_env": env, "decode_env": env, "vllm_args": mtp(2), "router": True}
     with probed_pair("toy:qwen3.5", connector, decode_tp=2, **fields) as pair:
         yield pair
@@ -44,7 +44,7 @@ def test_every_edge_passes(pair):
 
 
 def test_snapshots_agree_with_transformers(pair, tmp_path):
-    from tests.verify.witness import check_against_transformers
+    from tests.transfer.witness import check_against_transformers
 
     names = ("k", "v", "draft.k", "draft.v", "conv.q", "conv.k", "conv.v", "ssm")
     checked = check_against_transformers(pair, tmp_path)

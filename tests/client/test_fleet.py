@@ -27,7 +27,7 @@ from hybridkv_checks import (
 )
 from hybridkv_cli.main import main
 from tests.sweep.sums import write_sums
-from tests.verify.support import outcome
+from tests.transfer.support import outcome
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ from hybridkv_checks import Finding, judge_against, load_report, write_report
 from hybridkv_checks.transfer.driver import Route
 from hybridkv_checks.transfer.routes import join_routes
 from hybridkv_cli.main import main
-from tests.reports.samples import SAME, compared, request, row, scan, selftest, sweep, transfer
+from tests.report.samples import SAME, compared, request, row, scan, selftest, sweep, transfer
 from tests.state.pools import damaged, healthy
 from tests.tables.engine_model import FULL, WINDOW
 

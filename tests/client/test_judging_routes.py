@@ -13,9 +13,9 @@ from hybridkv_checks.tables.trace import Begin
 from hybridkv_checks.transfer.driver import Route
 from hybridkv_checks.transfer.outputs import Answered, OutputLedger, distance
 from hybridkv_checks.transfer.routes import join_routes
-from tests.reports.samples import request, transfer
+from tests.report.samples import request, transfer
 from tests.tables.engine_model import PaperEngine
-from tests.verify.support import outcome
+from tests.transfer.support import outcome
 
 ROUTES = [
     Route(*ends) for ends in itertools.product(("prefill", "prefill-2"), ("decode", "decode-2"))

@@ -12,7 +12,7 @@ from hybridkv.probe.protocol import MAX_CALL_BYTES, ROUTE, TOKEN_HEADER
 from hybridkv.state import open_capture
 from hybridkv.state.diff import Differ, Scope
 from hybridkv_checks import Prompt, Workload, diff_captures, verify_transfer
-from tests.verify.support import assert_clean, outcome, probed_pair
+from tests.transfer.support import assert_clean, outcome, probed_pair
 
 pytestmark = pytest.mark.slow
 
@@ -57,7 +57,7 @@ def test_every_edge_passes_byte_for_byte(pair, tmp_path):
 
 
 def test_snapshots_agree_with_transformers(pair, tmp_path):
-    from tests.verify.witness import check_against_transformers
+    from tests.transfer.witness import check_against_transformers
 
     parts = {(name, 0) for name in ("k", "v", "conv.x", "conv.B", "conv.C", "ssm")}
     assert check_against_transformers(pair, tmp_path) == {"prefill": parts, "decode": parts}

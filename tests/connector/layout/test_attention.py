@@ -5,6 +5,8 @@ from types import SimpleNamespace as Bag
 import pytest
 import torch
 
+from tests.host.forking import on_host
+
 pytestmark = pytest.mark.slow
 
 NAME, BLOCKS, BLOCK = "model.layers.0.attn", 3, 32

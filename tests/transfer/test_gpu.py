@@ -4,7 +4,7 @@ import pytest
 
 from hybridkv.launch.planning.devices import find_gpus
 from hybridkv_checks import Workload, verify_transfer
-from tests.verify.support import SMOLLM, download_or_skip, mtp, probed_pair
+from tests.transfer.support import SMOLLM, download_or_skip, mtp, probed_pair
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 
@@ -31,7 +31,7 @@ def assert_passes(pair):
 @pytest.mark.parametrize("decode_tp", [1, 2])
 @pytest.mark.parametrize(("model", "flags"), HYBRIDS.values(), ids=HYBRIDS)
 def test_toys_pass_and_are_read_as_transformers_has_them(model, flags, decode_tp, tmp_path):
-    from tests.verify.witness import check_against_transformers
+    from tests.transfer.witness import check_against_transformers
 
     if len(find_gpus("cuda")) < decode_tp:
         pytest.skip("needs two GPUs")
@@ -44,7 +44,7 @@ def test_toys_pass_and_are_read_as_transformers_has_them(model, flags, decode_tp
 @pytest.mark.parametrize("backend", ["FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"])
 def test_each_backends_layout_is_read_as_transformers_has_it(backend, connector, tmp_path):
     """FlashInfer has no kernels for heads as small as the toys'."""
-    from tests.verify.witness import check_against_transformers
+    from tests.transfer.witness import check_against_transformers
 
     model, flags = download_or_skip(SMOLLM), ("--attention-backend", backend)
     with probed_pair(model, connector, device="cuda", vllm_args=flags) as pair:
@@ -57,7 +57,7 @@ def test_a_dropped_write_and_a_late_one_fail(tmp_path):
     env = {"FAULT_FILE": str(switch)}
     fields = {"device": "cuda", "vllm_args": BF16, "prefill_env": env, "decode_env": env}
     faults = {"drop-write": "transfer-mismatch", "late-zeroing": "overwritten-after-arrival"}
-    with probed_pair(connector="tests.verify.faulty_nixl:FaultyNixl", **fields) as pair:
+    with probed_pair(connector="tests.transfer.faulty_nixl:FaultyNixl", **fields) as pair:
         for fault, code in faults.items():
             switch.write_text(fault)
             assert verify_transfer(pair, Workload(lengths=[40])).findings[0].code == code

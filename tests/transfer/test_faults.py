@@ -3,7 +3,7 @@
 import pytest
 
 from hybridkv_checks import Workload, diff_captures, verify_transfer
-from tests.verify.support import assert_clean, outcome, probed_pair
+from tests.transfer.support import assert_clean, outcome, probed_pair
 
 pytestmark = pytest.mark.slow
 
@@ -15,7 +15,7 @@ def run_with(tmp_path_factory):
     switch = tmp_path_factory.mktemp("fault") / "name"
     switch.write_text("")
     env = {"FAULT_FILE": str(switch)}
-    connector = "tests.verify.faulty_nixl:FaultyNixl"
+    connector = "tests.transfer.faulty_nixl:FaultyNixl"
     with probed_pair(connector=connector, prefill_env=env, decode_env=env) as pair:
 
         def run(fault, save_to=None, **workload):

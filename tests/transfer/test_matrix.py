@@ -5,7 +5,7 @@
 import pytest
 
 from hybridkv_checks import Workload, verify_transfer
-from tests.verify.support import assert_clean, probed_pair
+from tests.transfer.support import assert_clean, probed_pair
 
 pytestmark = [pytest.mark.slow, pytest.mark.matrix]
 
@@ -27,7 +27,7 @@ CELLS = {
 
 @pytest.mark.parametrize(("toy", "flags", "parts", "error"), CELLS.values(), ids=CELLS)
 def test_a_family_passes_and_is_read_as_transformers_has_it(toy, flags, parts, error, tmp_path):
-    from tests.verify.witness import check_against_transformers
+    from tests.transfer.witness import check_against_transformers
 
     with probed_pair(f"toy:{toy}", "bundled", decode_tp=2, vllm_args=flags.split()) as pair:
         report = verify_transfer(pair, Workload(concurrency=3))

@@ -12,7 +12,7 @@ import pytest
 
 from hybridkv.probe.settings import TOKEN_VARIABLE
 from hybridkv_checks import load_report
-from tests.reports.test_share import commands
+from tests.report.test_share import commands
 
 pytestmark = [pytest.mark.slow, pytest.mark.matrix]
 

@@ -9,7 +9,7 @@ from hybridkv.launch import attach
 from hybridkv.probe.settings import TOKEN_VARIABLE
 from hybridkv_checks.report.records import attached_environment
 from hybridkv_cli.main import main
-from tests.attach.stand_ins import TOKEN, facts, stand_in
+from tests.client.stand_ins import TOKEN, facts, stand_in
 
 P, D = facts("kv_producer"), facts("kv_consumer", tp=2)
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from hybridkv_checks import write_report
-from tests.reports.samples import SHOWN, one_of_each
+from tests.report.samples import SHOWN, one_of_each
 
 pytestmark = pytest.mark.slow
 

@@ -20,7 +20,7 @@ from hybridkv_checks.transfer.outputs import Answered, OutputLedger
 from hybridkv_checks.transfer.routes import join_routes
 from hybridkv_cli.console import stdout
 from hybridkv_cli.verdict import finish
-from tests.reports.samples import HOSTILE, SHOWN, hostile, request, row, sweep, transfer
+from tests.report.samples import HOSTILE, SHOWN, hostile, request, row, sweep, transfer
 
 CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]")
 

@@ -13,7 +13,7 @@ import pytest
 from hybridkv.compat.known_bugs import KNOWN_BUGS
 from hybridkv.compat.releases import installed_vllm
 from hybridkv_checks import Prompt, Workload, verify_transfer
-from tests.verify.support import SMOLLM, assert_clean, download_or_skip, outcome, probed_pair
+from tests.transfer.support import SMOLLM, assert_clean, download_or_skip, outcome, probed_pair
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +34,7 @@ def run_command(line, out):
 
 @pytest.mark.matrix
 def test_granite_passes_at_unequal_tp_with_a_replicated_kv_head(tmp_path):
-    from tests.verify.witness import check_against_transformers
+    from tests.transfer.witness import check_against_transformers
 
     with probed_pair("toy:granite", decode_tp=2) as pair:
         report = verify_transfer(pair)
@@ -85,7 +85,7 @@ def test_a_bug_of_the_connector_exits_1_and_reaches_junit(tmp_path):
 
 @pytest.mark.matrix
 def test_gemma3_reads_the_null_block_at_a_windows_edge(tmp_path):
-    from tests.verify.witness import check_against_transformers
+    from tests.transfer.witness import check_against_transformers
 
     with probed_pair("toy:gemma3", decode_args=("--no-async-scheduling",)) as pair:
         edges = verify_transfer(pair, Workload(lengths=[63, 78, 79, 80, 126, 127, 128]))

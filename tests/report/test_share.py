@@ -11,7 +11,7 @@ from hybridkv_checks import Finding, Report
 from hybridkv_checks.report.writers.share import share
 from hybridkv_cli.main import main
 from tests.fuzz.damage import places
-from tests.reports.samples import compared, one_of_each, request, transfer
+from tests.report.samples import compared, one_of_each, request, transfer
 
 BUG = compared(("ssm", 2, 0))
 STRUCK = request(65, transfer=BUG)

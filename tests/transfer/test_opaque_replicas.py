@@ -3,7 +3,7 @@
 import pytest
 
 from hybridkv_checks import Workload, verify_transfer
-from tests.verify.support import outcome, probed_pair
+from tests.transfer.support import outcome, probed_pair
 
 pytestmark = [pytest.mark.slow, pytest.mark.matrix]
 
@@ -13,7 +13,7 @@ def run_with(tmp_path_factory):
     (switch := tmp_path_factory.mktemp("fault") / "name").write_text("")
     env = {"FAULT_FILE": str(switch)}
     flags = ("--data-parallel-size", "2", "--api-server-count", "1")
-    connector = "tests.verify.no_families:NoFamilies"
+    connector = "tests.transfer.no_families:NoFamilies"
     with probed_pair(connector=connector, prefill_env=env, decode_env=env, decode_args=flags) as p:
 
         def run(fault, *lengths):

@@ -15,7 +15,7 @@ from hybridkv.faults import FaultSwitch
 from hybridkv.launch import PairConfig, launch_pair, plan_pair
 from hybridkv_checks import Workload, verify_transfer
 from tests.connector.waiting import until
-from tests.peers.event_ledger import DEVICE, HOST, Ledger
+from tests.other_connectors.event_ledger import DEVICE, HOST, Ledger
 
 pytestmark = pytest.mark.slow
 

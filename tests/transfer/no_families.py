@@ -1,7 +1,7 @@
 """A connector in whose engines the probe knows no family, as for a model that is new to it."""
 
 from hybridkv.state import families
-from tests.verify.faulty_nixl import FaultyNixl
+from tests.transfer.faulty_nixl import FaultyNixl
 
 families._families = dict
 
