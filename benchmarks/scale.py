@@ -83,7 +83,8 @@ def probe_traffic() -> str:
     def counting(self: EngineClient, path: str, body: bytes, *more: Any) -> bytes:
         reply = post(self, path, body, *more)
         counts["calls" if path == ROUTE else "requests"] += 1
-        counts["bytes"] += (len(body) + len(reply)) * (path == ROUTE)
+        if path == ROUTE:
+            counts["bytes"] += len(body) + len(reply)
         return reply
 
     EngineClient.post = counting  # type: ignore[method-assign, assignment]

@@ -99,7 +99,7 @@ class SyntheticEngine:
             for table, row, read in zip(TABLES, self._rows[name], reads, strict=True):
                 if edit := self._advance(schedule, table, row, start, stop):
                     schedule.edits.append((name, table.group, edit))
-                    read.edits += [(index, edit)] * (table is not STATE_TABLE)
+                    read.edits += [] if table is STATE_TABLE else [(index, edit)]
                 if table is not STATE_TABLE:
                     _add_slots(read.slots[0], row, start, stop)
             row, source = self._rows[name][2], (start - 1) // CHUNK
@@ -108,7 +108,7 @@ class SyntheticEngine:
             state.target_columns.append(len(row) - 1)
             state.target_blocks.append(row[-1])
             state.blocks.append(row[-1])
-        stops, fresh = [start + count for start in starts], [0] * (starts == [0])
+        stops, fresh = [start + count for start in starts], ([0] if starts == [0] else [])
         return [schedule, Forward(self._step, 0, names, starts, stops, fresh, reads)]
 
     def _advance(

@@ -42,7 +42,7 @@ def simulate(rows: Sequence[Row], drop: float, trials: int) -> list[str]:
     rng = np.random.default_rng(0)
     gate = shell = confirmed = 0
     for _ in range(trials):
-        tallies = [draw(rng, row, drop * (row is rows[0])) for row in rows]
+        tallies = [draw(rng, row, (drop if row is rows[0] else 0)) for row in rows]
         rulings = rule_on_accuracy(tallies, DEFAULT_MARGIN)
         gate += any(ruling.status == "fail" for ruling in rulings)
         confirmed += rulings[0].status == "confirmed"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import httpx
 
@@ -16,7 +16,9 @@ from hybridkv.client.deployment import Deployment, Endpoint
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.roles import ENGINE_ROLES
 
+COMPLETIONS = "/v1/completions"
 DEFAULT_REQUEST_TIMEOUT = 600.0
+_JSON = {"Content-Type": "application/json"}
 _DEATH_NOTICE_SECONDS = 2.0
 _POLL_SECONDS = 0.2
 _MAX_IN_FLIGHT = 4096
@@ -50,6 +52,14 @@ class Completion:
     """Those of the prompt that the engine did not compute, if it was started to say so."""
 
 
+class Exchange(NamedTuple):
+    """How one HTTP request ended. Without a response, `text` says what happened in its place."""
+
+    ending: Literal["responded", "hung-up", "timed-out", "lost"]
+    status: int = 0
+    text: str = ""
+
+
 class EngineClient:
     """Safe to share between threads. With a `replica`, it asks that data-parallel rank alone."""
 
@@ -80,10 +90,10 @@ class EngineClient:
         """Text, or chat messages, as the engine's own endpoints would encode them."""
         body = {"prompt" if isinstance(prompt, str) else "messages": prompt}
         with self._understanding():
-            return list(self._post_json("/tokenize", body)["tokens"])
+            return list(json.loads(self.post("/tokenize", self._encode(body)))["tokens"])
 
-    def complete(self, tokens: Sequence[int], max_tokens: int = 1, **fields: Any) -> Completion:
-        """A greedy completion of exactly `max_tokens`. `fields` go into the request's body."""
+    def completion_body(self, tokens: Sequence[int], max_tokens: int, **fields: Any) -> bytes:
+        """Asks for a greedy completion of exactly `max_tokens`, with `fields` on top."""
         body = {
             "prompt": list(tokens),
             "max_tokens": max_tokens,
@@ -91,10 +101,14 @@ class EngineClient:
             "ignore_eos": True,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
-            **fields,
         }
+        return self._encode(body | fields)
+
+    def complete(self, tokens: Sequence[int], max_tokens: int = 1, **fields: Any) -> Completion:
+        """A greedy completion of exactly `max_tokens`. `fields` go into the request's body."""
         with self._understanding():
-            reply = self._post_json("/v1/completions", body)
+            body = self.completion_body(tokens, max_tokens, **fields)
+            reply = json.loads(self.post(COMPLETIONS, body))
             choice = reply["choices"][0]
             logprobs = (choice.get("logprobs") or {}).get("top_logprobs") or [{}]
             return Completion(
@@ -118,8 +132,50 @@ class EngineClient:
         return self._request(self._http.get, path)
 
     def post(self, path: str, body: bytes, headers: Mapping[str, str] | None = None) -> bytes:
-        headers = {"Content-Type": "application/json", **(headers or {})}
-        return self._request(self._http.post, path, content=body, headers=headers)
+        return self._request(
+            self._http.post, path, content=body, headers={**_JSON, **(headers or {})}
+        )
+
+    def exchange(
+        self,
+        path: str,
+        body: bytes,
+        *,
+        first_event_only: bool = False,
+        hang_up_after: float | None = None,
+    ) -> Exchange:
+        """A POST for callers that expect trouble: it raises nothing, even if the engine has died.
+
+        It closes the connection after a stream's first event, or after so many seconds of silence.
+        Either makes vLLM abort the request.
+        """
+        timeout = httpx.Timeout(self._timeout, read=hang_up_after or self._timeout)
+        request = self._http.stream("POST", path, content=body, headers=_JSON, timeout=timeout)
+        try:
+            with request as response:
+                if first_event_only and response.is_success:
+                    event = next(filter(None, response.iter_lines()), "")
+                    return Exchange("responded", response.status_code, event.removeprefix("data: "))
+                response.read()
+                return Exchange("responded", response.status_code, response.text)
+        except httpx.TimeoutException:
+            if hang_up_after:
+                return Exchange("hung-up")
+            return Exchange(
+                "timed-out", text=f"The {self._title} was silent for {self._timeout:g} s."
+            )
+        except httpx.HTTPError as error:
+            return Exchange("lost", text=f"Lost the {self._title}: {error}")
+
+    def hang_up(self, tokens: Sequence[int], max_tokens: int, **fields: Any) -> None:
+        """Aborts a completion once its answer has begun."""
+        body = self.completion_body(tokens, max_tokens, stream=True, **fields)
+        ending, status, text = self.exchange(COMPLETIONS, body, first_event_only=True)
+        if ending != "responded":
+            self._raise_if_dying()
+            raise EngineError(text)
+        if not httpx.codes.is_success(status) or '"choices"' not in text:
+            raise RequestFailed(f"The {self._title} answered: {text[:300]}")
 
     def _request(self, send: Callable[..., httpx.Response], path: str, **request: Any) -> bytes:
         try:
@@ -147,9 +203,8 @@ class EngineClient:
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise EngineError(f"The {self._title} did not reply as vLLM does: {error!r}.") from None
 
-    def _post_json(self, path: str, body: dict[str, Any]) -> Any:
-        body = {"model": self._pair.served_model_name, **body}
-        return json.loads(self.post(path, json.dumps(body).encode()))
+    def _encode(self, body: dict[str, Any]) -> bytes:
+        return json.dumps({"model": self._pair.served_model_name, **body}).encode()
 
     def _watching_the_pair(
         self, send: Callable[..., httpx.Response], path: str, **request: Any

@@ -11,6 +11,7 @@ import msgspec
 import torch
 
 from hybridkv.client.engine import EngineClient
+from hybridkv.client.rpc import call_probe
 from hybridkv.errors import EngineError
 from hybridkv.probe.capture.messages import (
     Call,
@@ -25,7 +26,7 @@ from hybridkv.probe.capture.messages import (
     Step,
 )
 from hybridkv.probe.capture.watch import WATCH_ARGUMENT, Stage, Watch
-from hybridkv.probe.protocol import ROUTE, TOKEN_HEADER, read_answers
+from hybridkv.probe.protocol import ROUTE
 from hybridkv.state.snapshot import Digest, Slice, Snapshot
 from hybridkv.state.values import DTYPES, from_bytes
 
@@ -126,8 +127,7 @@ class ProbeClient:
 
     def call(self, call: Call, answer_type: Any) -> list[Any]:
         """One answer for each rank of each replica."""
-        response = self.engine.post(ROUTE, msgspec.json.encode(call), {TOKEN_HEADER: self._token})
-        return read_answers(response, answer_type, self.engine.name)
+        return call_probe(self.engine, self._token, ROUTE, call, answer_type)
 
 
 class _RemoteSnapshot(HeldCapture):

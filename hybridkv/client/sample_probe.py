@@ -5,15 +5,9 @@ from typing import Any
 import msgspec
 
 from hybridkv.client.engine import EngineClient
-from hybridkv.probe.protocol import MAX_CALL_BYTES, TOKEN_HEADER, read_answers
-from hybridkv.probe.samples.calls import (
-    SAMPLES_ROUTE,
-    DigestJob,
-    Poll,
-    SampleCall,
-    SampleUpdate,
-    Stop,
-)
+from hybridkv.client.rpc import call_probe
+from hybridkv.probe.protocol import MAX_CALL_BYTES, SAMPLES_ROUTE
+from hybridkv.probe.samples.calls import DigestJob, Poll, SampleCall, SampleUpdate, Stop
 
 _RELEASES_PER_CALL = 8192
 
@@ -43,6 +37,4 @@ class SampleProbe:
         self._call(Stop(self.order.key), None)
 
     def _call(self, call: SampleCall, answer_type: Any) -> list[Any]:
-        body, headers = msgspec.json.encode(call), {TOKEN_HEADER: self._token}
-        response = self.engine.post(SAMPLES_ROUTE, body, headers)
-        return read_answers(response, answer_type, self.engine.name)
+        return call_probe(self.engine, self._token, SAMPLES_ROUTE, call, answer_type)

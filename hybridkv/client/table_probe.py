@@ -2,19 +2,10 @@
 
 from typing import Any
 
-import msgspec
-
 from hybridkv.client.engine import EngineClient
-from hybridkv.probe.protocol import TOKEN_HEADER, read_answers
-from hybridkv.probe.tables.calls import (
-    TABLES_ROUTE,
-    GetLayout,
-    Read,
-    Start,
-    Stop,
-    TableCall,
-    TraceUpdate,
-)
+from hybridkv.client.rpc import call_probe
+from hybridkv.probe.protocol import TABLES_ROUTE
+from hybridkv.probe.tables.calls import GetLayout, Read, Start, Stop, TableCall, TraceUpdate
 from hybridkv.probe.tables.records import Layout
 
 
@@ -44,6 +35,4 @@ class TableProbe:
         return self._call(Stop(self._guest_mark), TraceUpdate)
 
     def _call(self, call: TableCall, answer_type: Any) -> list[Any]:
-        body, headers = msgspec.json.encode(call), {TOKEN_HEADER: self._token}
-        response = self._engine.post(TABLES_ROUTE, body, headers)
-        return read_answers(response, answer_type, self._engine.name)
+        return call_probe(self._engine, self._token, TABLES_ROUTE, call, answer_type)

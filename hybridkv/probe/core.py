@@ -6,9 +6,16 @@ from typing import Any
 import msgspec
 
 from hybridkv.probe.guard import guard
-from hybridkv.probe.protocol import CORE_METHOD, ROUTE, answered, refuse_unless_supported, refused
+from hybridkv.probe.protocol import (
+    CORE_METHOD,
+    ROUTE,
+    TABLES_ROUTE,
+    answered,
+    refuse_unless_supported,
+    refused,
+)
 from hybridkv.probe.samples import core as samples
-from hybridkv.probe.tables.calls import TABLES_ROUTE, TableCall
+from hybridkv.probe.tables.calls import TableCall
 from hybridkv.probe.tables.core import Session
 
 

@@ -22,10 +22,10 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from hybridkv.errors import UsageError
 from hybridkv.probe.core import serve
 from hybridkv.probe.guard import Refusal, guard, logger
-from hybridkv.probe.protocol import refuse_unless_supported, refused
+from hybridkv.probe.protocol import TABLES_ROUTE, refuse_unless_supported, refused
 from hybridkv.probe.route import CALLS, respond
 from hybridkv.probe.settings import HOST_VARIABLE, PORT_VARIABLE, TOKEN_VARIABLE
-from hybridkv.probe.tables.calls import TABLES_ROUTE, Read, TableCall
+from hybridkv.probe.tables.calls import Read, TableCall
 
 MAX_CONNECTIONS = 256
 IDLE_SECONDS = 10.0

@@ -10,8 +10,10 @@ from hybridkv.compat.releases import is_tested, refuse_if_too_old
 from hybridkv.errors import EngineError, HybridKVError
 from hybridkv.probe.guard import SWITCHED_OFF, Refusal, logger
 
-# The path holds the version of the calls.
+# Each kind of call has a path, which holds the version of those calls.
 ROUTE = "/hybridkv/probe/v1"
+TABLES_ROUTE = "/hybridkv/tables/v1"
+SAMPLES_ROUTE = "/hybridkv/samples/v1"
 TOKEN_HEADER = "x-hybridkv-probe-token"
 MAX_CALL_BYTES = 1 << 20
 # The method that the probe gives the engine core.

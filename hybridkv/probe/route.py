@@ -12,10 +12,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hybridkv.probe.capture.messages import Call
 from hybridkv.probe.guard import Refusal
-from hybridkv.probe.protocol import CORE_METHOD, MAX_CALL_BYTES, ROUTE, TOKEN_HEADER, refused
-from hybridkv.probe.samples.calls import SAMPLES_ROUTE, SampleCall
+from hybridkv.probe.protocol import (
+    CORE_METHOD,
+    MAX_CALL_BYTES,
+    ROUTE,
+    SAMPLES_ROUTE,
+    TABLES_ROUTE,
+    TOKEN_HEADER,
+    refused,
+)
+from hybridkv.probe.samples.calls import SampleCall
 from hybridkv.probe.settings import SCHEDULER_CLASS, TOKEN_VARIABLE
-from hybridkv.probe.tables.calls import TABLES_ROUTE, TableCall
+from hybridkv.probe.tables.calls import TableCall
 
 CALLS: dict[str, Any] = {ROUTE: Call, TABLES_ROUTE: TableCall, SAMPLES_ROUTE: SampleCall}
 

@@ -14,13 +14,13 @@ DTYPES = {
     for name in ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8", RAW)
 }
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
-# The smallest bit pattern that is infinity or NaN.
-_NOT_FINITE = {
-    "float32": 0x7F800000,
-    "float16": 0x7C00,
-    "bfloat16": 0x7F80,
-    "float8_e4m3fn": 0x7F,
-    "float8_e5m2": 0x7C,
+# A value is NaN or infinite if all of these bits are set. They are also its smallest such pattern.
+NOT_FINITE_BITS = {
+    torch.float32: 0x7F80_0000,
+    torch.float16: 0x7C00,
+    torch.bfloat16: 0x7F80,
+    torch.float8_e5m2: 0x7C,
+    torch.float8_e4m3fn: 0x7F,
 }
 
 
@@ -52,7 +52,7 @@ def from_bytes(data: bytes, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
 
 def all_finite(bits: np.ndarray, dtype: str) -> bool:
     """Read as signed, the largest pattern is the largest positive value; as unsigned, negative."""
-    if dtype not in _NOT_FINITE or not bits.size:
+    if DTYPES[dtype] not in NOT_FINITE_BITS or not bits.size:
         return True
-    edge, sign = _NOT_FINITE[dtype], 1 << 8 * bits.itemsize - 1
+    edge, sign = NOT_FINITE_BITS[DTYPES[dtype]], 1 << 8 * bits.itemsize - 1
     return int(bits.max()) < edge and int(bits.view(f"u{bits.itemsize}").max()) < sign + edge

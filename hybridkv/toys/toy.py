@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 import zlib
 from dataclasses import asdict
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hybridkv.errors import HybridKVError
+from hybridkv.files import cache_folder
 from hybridkv.toys.recipe import Recipe, Weights
 from hybridkv.toys.tokenizer import tokenizer_files
 
@@ -43,7 +43,7 @@ class Toy:
     @property
     def path(self) -> Path:
         """The folder that `build` fills. A changed recipe gets another folder."""
-        return _cache_root() / "toys" / f"{self.name}-{self._recipe_hash}"
+        return cache_folder() / "toys" / f"{self.name}-{self._recipe_hash}"
 
     @property
     def is_built(self) -> bool:
@@ -99,12 +99,6 @@ class Toy:
             (folder / name).write_text(text, encoding="utf-8")
         (folder / _WEIGHTS).write_bytes(_draw(self._recipe.weights))
         (folder / _MANIFEST).write_text(json.dumps(self._manifest(folder), indent=2))
-
-
-def _cache_root() -> Path:
-    if folder := os.environ.get("HYBRIDKV_CACHE"):
-        return Path(folder).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "hybridkv"
 
 
 def _remove(path: Path) -> None:

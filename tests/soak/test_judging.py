@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from hybridkv.client.metrics import Metrics
 from hybridkv_checks import load_report, write_report
-from hybridkv_checks.soak.gauges import Metrics
 from hybridkv_checks.soak.judge import judge_soak
 from hybridkv_checks.soak.records import (
     Calibration,

@@ -14,7 +14,7 @@ from hybridkv.errors import UsageError
 from hybridkv.faults import FaultSwitch
 from hybridkv.host.traits import trait_environment
 from hybridkv.launch import PairConfig, launch_pair, plan_pair
-from hybridkv.probe.tables.calls import TABLES_ROUTE
+from hybridkv.probe.protocol import TABLES_ROUTE
 from hybridkv_checks import scan_tables, scan_trace
 from hybridkv_checks.selftest.cases import drafting
 from hybridkv_checks.tables.workload import Conversation, Planner, Request

@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hybridkv.probe.tables.deltas import edit_of_blocks, edit_of_row, runs_of
-from hybridkv.probe.tables.pages import NOT_FINITE_BITS, POISON_BYTE, Blocks, Pages, first_mark
+from hybridkv.probe.tables.pages import NAN_BYTE, Blocks, Pages, first_mark
 from hybridkv.probe.tables.readers import AttentionReader, Batch, RecordedRows
 from hybridkv.probe.tables.records import Forward, NotFinite
 from hybridkv.probe.tables.state_reader import StateReader
+from hybridkv.state.values import NOT_FINITE_BITS
 from tests.tables.engine_model import WINDOW, hybrid
 
 rows = st.lists(st.integers(0, 3), max_size=40)
@@ -79,7 +80,7 @@ def test_nan_in_a_scale_is_located_in_its_own_layer():
 @pytest.mark.parametrize("dtype", NOT_FINITE_BITS)
 def test_poison_is_nan_and_stays_in_its_blocks(dtype):
     caches = pool(dtype)
-    Blocks(caches, 4).fill([2], POISON_BYTE)
+    Blocks(caches, 4).fill([2], NAN_BYTE)
     for cache in caches:
         assert cache.float().isnan().flatten(1).all(1).tolist() == [0, 0, 0, 0, 1, 1, 0, 0]
         assert cache.float().isnan().sum() == cache[4:6].numel()

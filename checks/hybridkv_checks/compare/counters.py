@@ -1,17 +1,17 @@
 """Proof of transfer with no probe: what D says of where its prompt tokens came from."""
 
+import operator
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from hybridkv.client.engine import EngineClient, RequestFailed
+from hybridkv.client.metrics import PROMPT_TOKENS, Metrics
 from hybridkv.errors import EngineError
 from hybridkv_checks.report.records import Finding, Status, warning
 
-_TOKENS = "vllm:prompt_tokens_by_source"
-_CACHE = "vllm:cache_config_info"
+# vLLM's label for each field of `Sources`.
+_SOURCES = ("local_compute", "external_kv_transfer", "local_cache_hit")
 _DEFAULT_BLOCK = 16
 _LAG_SECONDS = 3.0
 _POLL_SECONDS = 0.05
@@ -43,7 +43,7 @@ def judge_sources(sources: Sources, lengths: Sequence[int], block_size: int) -> 
 
 
 def judge_reply(cached_tokens: int, length: int, block_size: int) -> Status:
-    """The same, from a reply that counts its own cached tokens."""
+    """Judges one prompt by a reply that counts its own cached tokens."""
     return judge_sources(Sources(length - cached_tokens, cached_tokens), [length], block_size)
 
 
@@ -60,19 +60,21 @@ def for_counting(
 
 
 def probe_absent(engines: str, *, accepted: bool) -> Finding:
+    hint = "`hybridkv serve --probe --dry-run` prints what to add to each engine."
+    if not accepted:
+        hint += " --http-only accepts a verdict without it."
     finding = warning(
         "probe-absent",
         f"No state was compared, since the probe is not used on {engines}. HTTP shows that state "
         "moved and whether outputs change, and misses damage that spares them.",
-        "`hybridkv serve --probe --dry-run` prints what to add to each engine."
-        + " --http-only accepts a verdict without it." * (not accepted),
+        hint,
     )
     finding.gap = not accepted
     return finding
 
 
 class Counters:
-    """Those of some decode engines, added up.
+    """Adds up the counters of some decode engines.
 
     A router may have used yet another. Only counts that are wholly ours then decide anything.
     """
@@ -84,13 +86,13 @@ class Counters:
         self.block_sizes = self.block_sizes or {_DEFAULT_BLOCK}
 
     def read(self) -> Sources | None:
-        """None if an engine does not publish them."""
-        totals = dict.fromkeys(("local_compute", "external_kv_transfer", "local_cache_hit"), 0)
+        """Returns None if an engine does not publish them."""
+        totals = Sources()
         for engine in self._engines:
-            if not (counts := self._read_one(engine)):
+            if (counts := self._read_one(engine)) is None:
                 return None
-            totals = {source: total + counts.get(source, 0) for source, total in totals.items()}
-        return Sources(*totals.values())
+            totals = Sources(*map(operator.add, totals, counts))
+        return totals
 
     def judge_since(self, before: Sources | None, lengths: Sequence[int]) -> Status:
         """Call once prompts of these `lengths` have been answered."""
@@ -107,17 +109,12 @@ class Counters:
             time.sleep(_POLL_SECONDS)
         return "not-checked" if max(lengths) > 1 else "not-applicable"
 
-    def _read_one(self, engine: EngineClient) -> dict[str, int]:
-        counts: dict[str, int] = {}
+    def _read_one(self, engine: EngineClient) -> Sources | None:
         try:
-            lines = engine.get("/metrics").decode().splitlines()
-            wanted = "\n".join(line for line in lines if line.startswith((_TOKENS, _CACHE)))
-            for family in text_string_to_metric_families(wanted):
-                for name, labels, value, *_ in family.samples:
-                    if name == f"{_TOKENS}_total":
-                        counts[labels["source"]] = counts.get(labels["source"], 0) + int(value)
-                    elif name == _CACHE and labels.get("block_size", "").isdecimal():
-                        self.block_sizes.add(int(labels["block_size"]))
-        except (RequestFailed, ValueError, KeyError):
-            return {}
-        return counts
+            metrics = Metrics.of(engine)
+        except (RequestFailed, ValueError):
+            return None
+        self.block_sizes.update(metrics.cache_setting("block_size"))
+        if not metrics.values(PROMPT_TOKENS):
+            return None
+        return Sources(*(int(sum(metrics.values(PROMPT_TOKENS, source=s))) for s in _SOURCES))

@@ -2,12 +2,11 @@
 
 from contextlib import closing
 
-import msgspec
-
 from hybridkv.client.engine import EngineClient
+from hybridkv.client.rpc import call_probe
 from hybridkv.launch import Deployment
 from hybridkv.probe.cache_plan.records import CachePlan
-from hybridkv.probe.protocol import ROUTE, TOKEN_HEADER, read_answers
+from hybridkv.probe.protocol import ROUTE
 
 _TIMEOUT_SECONDS = 60.0
 
@@ -20,6 +19,5 @@ def read_plans(engines: Deployment) -> dict[str, CachePlan]:
     plans = {}
     for name in engines.names():
         with closing(EngineClient(engines, name, _TIMEOUT_SECONDS)) as engine:
-            reply = engine.post(ROUTE, msgspec.json.encode(DescribeCache()), {TOKEN_HEADER: token})
-        plans[name] = read_answers(reply, CachePlan, name)[0]
+            plans[name] = call_probe(engine, token, ROUTE, DescribeCache(), CachePlan)[0]
     return plans

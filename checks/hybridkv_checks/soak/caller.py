@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import httpx
 
-from hybridkv.client.engine import EngineClient, http_client
+from hybridkv.client.engine import COMPLETIONS, EngineClient, Exchange
 from hybridkv.errors import EngineError
 from hybridkv.launch import Deployment
 from hybridkv_checks.soak.answers import Token
@@ -28,12 +28,10 @@ class Reply:
 
 class Caller:
     def __init__(self, pair: Deployment, role: str, timeout: float) -> None:
-        self._model, self._timeout = pair.served_model_name, timeout
-        self._title = pair.endpoints[role].title
-        self._http = http_client(pair.endpoints[role], timeout)
+        self._engine = EngineClient(pair, role, timeout)
 
     def close(self) -> None:
-        self._http.close()
+        self._engine.close()
 
     def ask(
         self,
@@ -44,31 +42,15 @@ class Caller:
         leave_stream: bool = False,
         hang_up_after: float | None = None,
     ) -> Reply:
-        """Closing the connection, after a stream's first tokens or so many seconds, aborts."""
-        body = {
-            "model": self._model,
-            "prompt": prompt,
-            "max_tokens": new_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "logprobs": _LOGPROBS,
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-            "stream": leave_stream,
-            **fields,
-        }
-        timeout = httpx.Timeout(self._timeout, read=hang_up_after or self._timeout)
-        try:
-            with self._http.stream("POST", "/v1/completions", json=body, timeout=timeout) as reply:
-                if leave_stream and reply.is_success:
-                    event = next(filter(None, reply.iter_lines()), "")
-                    return read_reply(reply.status_code, event.removeprefix("data: "), None)
-                reply.read()
-                return read_reply(reply.status_code, reply.text, new_tokens)
-        except httpx.HTTPError as error:
-            if hang_up_after and isinstance(error, httpx.TimeoutException):
-                return Reply("left")
-            return _no_reply(error, self._title, self._timeout)
+        """The request is aborted after a stream's first tokens, or after so many seconds."""
+        fields = {"logprobs": _LOGPROBS, "stream": leave_stream, **fields}
+        exchange = self._engine.exchange(
+            COMPLETIONS,
+            self._engine.completion_body(prompt, new_tokens, **fields),
+            first_event_only=leave_stream,
+            hang_up_after=hang_up_after,
+        )
+        return _reply_of(exchange, None if leave_stream else new_tokens)
 
 
 class LegFailed(EngineError):
@@ -81,27 +63,25 @@ class FirstLeg(EngineClient):
     """P's client for `hand_over`. It raises `LegFailed`, which tells a failure as `Caller` does."""
 
     def post(self, path: str, body: bytes, headers: Mapping[str, str] | None = None) -> bytes:
-        headers = {"Content-Type": "application/json", **(headers or {})}
-        try:
-            response = self._http.post(path, content=body, headers=headers)
-        except httpx.HTTPError as error:
-            raise LegFailed(_no_reply(error, self._title, self._timeout)) from None
-        if not response.is_success:
-            raise LegFailed(read_reply(response.status_code, response.text, 1))
-        return response.content
+        exchange = self.exchange(path, body)
+        if not httpx.codes.is_success(exchange.status):
+            raise LegFailed(_reply_of(exchange, 1))
+        return exchange.text.encode()
 
     def prefill(self, tokens: Sequence[int], **fields: Any) -> dict[str, Any] | None:
         try:
             return super().prefill(tokens, **fields)
         except _MALFORMED as error:
-            message = f"The {self._title}'s reply is malformed: {error!r}"
+            message = f"The {self.endpoint.title}'s reply is malformed: {error!r}"
             raise LegFailed(Reply("broken", message=message)) from None
 
 
-def _no_reply(error: httpx.HTTPError, title: str, timeout: float) -> Reply:
-    if isinstance(error, httpx.TimeoutException):
-        return Reply("hung", message=f"The {title} was silent for {timeout:g} s.")
-    return Reply("lost", message=f"Lost the {title}: {error}")
+def _reply_of(exchange: Exchange, new_tokens: int | None) -> Reply:
+    if exchange.ending == "responded":
+        return read_reply(exchange.status, exchange.text, new_tokens)
+    if exchange.ending == "hung-up":
+        return Reply("left")
+    return Reply("hung" if exchange.ending == "timed-out" else "lost", message=exchange.text)
 
 
 def read_reply(status: int, text: str, new_tokens: int | None) -> Reply:

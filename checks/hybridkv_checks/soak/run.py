@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from hybridkv.client.metrics import Metrics
 from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv.launch import PairPlan
 from hybridkv.launch.across import PairAcross, launch_across
 from hybridkv.roles import ENGINE_ROLES
 from hybridkv_checks.report.records import Report, pair_environment
 from hybridkv_checks.soak.caller import Caller
-from hybridkv_checks.soak.gauges import Metrics, at_rest
+from hybridkv_checks.soak.gauges import at_rest, read_metrics
 from hybridkv_checks.soak.judge import judge_soak
 from hybridkv_checks.soak.options import SoakOptions, longest_timer
 from hybridkv_checks.soak.records import Ending, FaultImpact, Round, SoakRecord
@@ -280,7 +281,7 @@ class _Soak:
         return itertools.islice(iter(lambda: self._mix.one(kind, watched=watched), None), count)
 
     def _metrics(self, role: str) -> Metrics:
-        return Metrics.of(self._pair, role, self._patience)
+        return read_metrics(self._pair, role, self._patience)
 
     def _counters(self) -> dict[str, int]:
         return {

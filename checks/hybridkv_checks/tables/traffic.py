@@ -1,16 +1,14 @@
-"""Sends visits to the engines, and keeps their answers."""
+"""Sends conversations to the engines, and keeps their answers."""
 
 import secrets
 from dataclasses import dataclass, replace
 from typing import Any
 
-import httpx
 import xxhash
 
 from hybridkv.client.engine import EngineClient, RequestFailed
 from hybridkv.client.handoff import hand_over
 from hybridkv.client.probe import ProbeClient
-from hybridkv.errors import EngineError
 from hybridkv.launch import Deployment
 from hybridkv.probe.capture.watch import Watch
 from hybridkv.roles import role_of
@@ -20,32 +18,9 @@ _MEMORY_BUDGET = 4 << 30
 _MOST_WATCHED = 16
 
 
-def engine_names(role: str, ranks: int) -> list[str]:
+def replica_names(role: str, ranks: int) -> list[str]:
     """Each data-parallel rank has its own scheduler and pool, and counts as an engine."""
     return [role] if ranks == 1 else [f"{role}-dp{rank}" for rank in range(ranks)]
-
-
-class Caller(EngineClient):
-    def hang_up(self, tokens: list[int], max_tokens: int, **fields: Any) -> None:
-        """Closes the connection once the answer has begun, which makes vLLM abort the request."""
-        body = {
-            "model": self._pair.served_model_name,
-            "prompt": tokens,
-            "max_tokens": max_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream": True,
-            "return_token_ids": True,
-            **fields,
-        }
-        try:
-            with self._http.stream("POST", "/v1/completions", json=body) as response:
-                first = next(response.iter_lines(), "")
-        except httpx.TransportError as error:
-            self._raise_if_dying()
-            raise EngineError(f"Lost the {self.name} engine: {error}") from None
-        if not response.is_success or '"choices"' not in first:
-            raise RequestFailed(f"The {self.name} engine answered: {first[:300]}")
 
 
 @dataclass(frozen=True)
@@ -65,7 +40,9 @@ class Traffic:
     """`send` is safe to call from several threads."""
 
     def __init__(self, pair: Deployment, token: str) -> None:
-        self.callers: dict[str, Caller] = {name: Caller(pair, name) for name in pair.names()}
+        self.callers: dict[str, EngineClient] = {
+            name: EngineClient(pair, name) for name in pair.names()
+        }
         self._pair, self._token = pair, token
         self._names: dict[str, list[str]] = {}
         self.probes: dict[str, ProbeClient] = {}
@@ -79,10 +56,10 @@ class Traffic:
     def connect(self, ranks: dict[str, int]) -> None:
         """`ranks` is each endpoint's number of data-parallel ranks. `probes` is then by rank."""
         for endpoint, count in ranks.items():
-            for rank, name in enumerate(engine_names(endpoint, count)):
+            for rank, name in enumerate(replica_names(endpoint, count)):
                 self._names.setdefault(role_of(endpoint), []).append(name)
                 if name != endpoint:
-                    self.callers[name] = Caller(self._pair, endpoint, replica=rank)
+                    self.callers[name] = EngineClient(self._pair, endpoint, replica=rank)
                 self.probes[name] = ProbeClient(self.callers[name], self._token)
 
     def close(self) -> None:

@@ -18,7 +18,7 @@ _latest: list[Any] = []
 
 @breaks_vllm("SlidingWindowManager.remove_skipped_blocks", "window-early-free", "decode")
 def _free_a_block_early(original: Any, self: Any, request: str, done: int, prompt: int) -> None:
-    original(self, request, done + self.block_size * (done > prompt), prompt)
+    original(self, request, done + self.block_size if done > prompt else done, prompt)
 
 
 @breaks_vllm("BlockPool.get_new_blocks", "double-allocation")

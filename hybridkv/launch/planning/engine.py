@@ -86,8 +86,9 @@ class EnginePlan:
 
     def addition(self, command: Command) -> Command:
         """Of this engine's `command`, the part that the connector and the probe need."""
-        words = [KV_TRANSFER_FLAG, *self.flags.values(KV_TRANSFER_FLAG)]
-        words *= KV_TRANSFER_FLAG in self.flags
+        words = []
+        if KV_TRANSFER_FLAG in self.flags:
+            words += [KV_TRANSFER_FLAG, *self.flags.values(KV_TRANSFER_FLAG)]
         if SCHEDULER_CLASS in command.argv:
             words += probe_flags()
         added = _ADDED_FOR_MOONCAKE if self.uses_mooncake else _ADDED

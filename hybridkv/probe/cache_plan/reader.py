@@ -16,6 +16,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from hybridkv.compat.differences import cache_dtype_flag
+from hybridkv.connector_table import CONNECTORS, EXTRA, carrier, kind_of
 from hybridkv.errors import UsageError
 from hybridkv.probe.cache_plan.pages import describe_page
 from hybridkv.probe.cache_plan.records import CachePlan, ConnectorInfo, Group, Kind, Page
@@ -25,8 +26,6 @@ _KINDS: dict[type, Kind] = {
     SlidingWindowManager: "sliding-window",
     MambaManager: "recurrent",
 }
-_NIXL_PULL = ("NixlConnector", "NixlPullConnector")
-_CARRIERS = ("HybridKVConnector", *_NIXL_PULL, "NixlPushConnector", "MooncakeConnector")
 # Under these, no one rank's cache stands for the engine's.
 _SPLITS_THE_CACHE = (
     "pipeline_parallel_size",
@@ -134,24 +133,21 @@ def _connector(config: Any, cache: KVCacheConfig) -> ConnectorInfo | None:
     transfer = config.kv_transfer_config
     if transfer is None or transfer.kv_connector is None:
         return None
-    if transfer.kv_connector == "MultiConnector":
-        # It is judged by the member that moves state.
-        for member in transfer.kv_connector_extra_config.get("connectors", ()):
-            if member.get("kv_connector") in _CARRIERS:
-                config = copy.copy(config)
-                config.kv_transfer_config = transfer = type(transfer)(**member)
-                break
-    name = transfer.kv_connector
-    if name == "HybridKVConnector":
+    settings = {"kv_connector": transfer.kv_connector, EXTRA: transfer.kv_connector_extra_config}
+    # A MultiConnector is judged by the member that moves state, if that is a known one.
+    if (member := carrier(settings)) is not settings and kind_of(member) in CONNECTORS.values():
+        config, settings = copy.copy(config), dict(member)
+        config.kv_transfer_config = transfer = type(transfer)(**member)
+    kind, module = kind_of(settings), transfer.kv_connector_module_path
+    if kind.class_name == CONNECTORS["bundled"].class_name:
         return _bundled(config, cache)
-    if name == "NixlConnector" and transfer.get_from_extra_config("transfer_mode", None) == "push":
-        name = "NixlPushConnector"
-    module = transfer.kv_connector_module_path
-    if name in _NIXL_PULL and not module:
+    if module:
+        return ConnectorInfo(name=kind.class_name, options={"module": module})
+    if kind is CONNECTORS["nixl"]:
         return _nixl(config)
-    if name == "NixlPushConnector" and not module:
+    if kind is CONNECTORS["nixl-push"]:
         return _nixl_push(config)
-    return ConnectorInfo(name=name, options={"module": module} if module else {})
+    return ConnectorInfo(name=kind.class_name)
 
 
 def _bundled(config: Any, cache: KVCacheConfig) -> ConnectorInfo:

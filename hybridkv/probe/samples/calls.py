@@ -1,4 +1,4 @@
-"""What the sampler is asked, and what it answers. The route's path holds the version.
+"""What the sampler is asked, and what it answers.
 
 One call does a whole round's work, since each call makes the engine finish its queued steps.
 """
@@ -11,7 +11,6 @@ from hybridkv.probe.capture.messages import RankTrace
 from hybridkv.state.address import Span
 from hybridkv.state.snapshot import Digest
 
-SAMPLES_ROUTE = "/hybridkv/samples/v1"
 SAMPLES_METHOD = "hybridkv_samples"
 MAX_HELD = 1024
 """So many samples may an engine hold. It passes over further requests, and counts them."""

@@ -1,4 +1,4 @@
-"""What the table probe is asked, and what it answers. The route's path holds the version.
+"""What the table probe is asked, and what it answers.
 
 A call goes to each data-parallel rank, and the response is a list with the answer of each.
 """
@@ -7,8 +7,7 @@ import msgspec
 
 from hybridkv.probe.tables.records import Size, StepRecord
 
-TABLES_ROUTE = "/hybridkv/tables/v1"
-ENGINE_METHOD = "hybridkv_tables"
+TABLES_METHOD = "hybridkv_tables"
 # An engine that serves users stops tracing this long after its reader was last heard from.
 GUEST_LEASE_SECONDS = 60.0
 

@@ -5,8 +5,8 @@ from typing import Any
 from hybridkv.probe.guard import Refusal, guard
 from hybridkv.probe.protocol import unpack
 from hybridkv.probe.tables.calls import (
-    ENGINE_METHOD,
     GUEST_LEASE_SECONDS,
+    TABLES_METHOD,
     GetLayout,
     Read,
     Start,
@@ -76,5 +76,5 @@ class Session:
             self._ask_workers("stop", None, tracer.close())
 
     def _ask_workers(self, action: str, answer_type: Any, *args: Any) -> list[Any]:
-        answers = self._core.collective_rpc(ENGINE_METHOD, args=(action, *args))
+        answers = self._core.collective_rpc(TABLES_METHOD, args=(action, *args))
         return [unpack(answer, answer_type) for answer in answers]

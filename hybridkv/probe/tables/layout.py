@@ -17,8 +17,9 @@ from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
     TargetDependentARSpeculator,
 )
 
-from hybridkv.probe.tables.pages import NOT_FINITE_BITS, Pages
+from hybridkv.probe.tables.pages import Pages
 from hybridkv.probe.tables.records import Aspect, Kind, Layout, Table
+from hybridkv.state.values import NOT_FINITE_BITS
 
 # By exact class: ring buffers, chunked local attention and subclasses follow other rules.
 _KINDS: dict[type, Kind] = {

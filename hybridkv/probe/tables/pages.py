@@ -7,17 +7,10 @@ import numpy as np
 import torch
 
 from hybridkv.probe.tables.records import NotFinite
+from hybridkv.state.values import NOT_FINITE_BITS
 
-POISON_BYTE = 0xFF
-"""Repeated, it is NaN in every float type that a cache can have."""
-# A value is NaN or infinite if all of these bits are set.
-NOT_FINITE_BITS = {
-    torch.float32: 0x7F80_0000,
-    torch.float16: 0x7C00,
-    torch.bfloat16: 0x7F80,
-    torch.float8_e5m2: 0x7C,
-    torch.float8_e4m3fn: 0x7F,
-}
+NAN_BYTE = 0xFF
+"""A run of this byte is NaN in every float type that a cache can have."""
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _UNSIGNED = {1: (np.uint8, 1 << 7), 2: (np.uint16, 1 << 15), 4: (np.uint32, 1 << 31)}
 _NO_MARKS = np.zeros((1, 0), bool)

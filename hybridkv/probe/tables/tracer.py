@@ -11,7 +11,7 @@ from vllm.forward_context import get_forward_context, is_forward_context_availab
 from hybridkv.probe.guard import Refusal, guard
 from hybridkv.probe.tables.calls import GUEST_LEASE_SECONDS, StepOrder
 from hybridkv.probe.tables.layout import find_tables, kernel_table
-from hybridkv.probe.tables.pages import POISON_BYTE, Blocks, to_host
+from hybridkv.probe.tables.pages import NAN_BYTE, Blocks, to_host
 from hybridkv.probe.tables.readers import AttentionReader, Batch, Finish, RecordedRows
 from hybridkv.probe.tables.records import Forward, Layout, TableRead
 from hybridkv.probe.tables.state_reader import StateReader
@@ -163,7 +163,7 @@ class WorkerTracer:
             self._memories = {name: m for name, m in self._memories.items() if name in known}
         if self._blocks is not None and (order.poison or order.clear):
             with torch.inference_mode():
-                self._blocks.fill(order.poison, POISON_BYTE)
+                self._blocks.fill(order.poison, NAN_BYTE)
                 self._blocks.fill(order.clear, 0)
 
     def _read_tables(self, inputs: Any, metadata: dict[str, Any] | None) -> None:
