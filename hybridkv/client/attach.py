@@ -33,7 +33,7 @@ class EngineInfo:
     """Each served name, with its longest context."""
     vllm: str | None
     facts: EngineFacts | None
-    """From the probe, if there is one."""
+    """What the engine's probe reports, or None if it has no probe."""
 
 
 class Attached(Deployment):
@@ -123,7 +123,7 @@ def endpoints_of(
 
 
 def _address(url: str, option: str) -> str:
-    """Without the /v1 that clients add, and without any password, since reports show it."""
+    """Returns the URL without a trailing /v1, and without any password, since reports show it."""
     try:
         parsed = httpx.URL(url.strip() if "://" in url else f"http://{url.strip()}")
     except httpx.InvalidURL:

@@ -44,14 +44,14 @@ class Deployment:
         self.router_url = urls.get("router")
 
     def names(self, *roles: str) -> list[str]:
-        """Those of the engines, or of the ones with these roles."""
+        """The names of all engines, or of the endpoints that have one of `roles`."""
         return [name for name in self.endpoints if role_of(name) in (roles or ENGINE_ROLES)]
 
     def routes(self) -> list[tuple[str, str]]:
         return [(p, d) for p in self.names("prefill") for d in self.names("decode")]
 
     def required_token(self) -> str:
-        """For a check that cannot do without the probe."""
+        """Returns the probe's token. Raises `UsageError` if the pair has no probe."""
         if self.probe_token is None:
             raise UsageError("The pair has no probe.", "Launch it with PairConfig(probe=True).")
         return self.probe_token

@@ -49,7 +49,7 @@ class Completion:
     kv_transfer_params: dict[str, Any] | None
     last_logprobs: dict[str, float]
     cached_tokens: int | None
-    """Those of the prompt that the engine did not compute, if it was started to say so."""
+    """The prompt tokens that the engine did not compute, if it was started to report them."""
 
 
 class Exchange(NamedTuple):

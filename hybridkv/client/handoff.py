@@ -35,9 +35,9 @@ def hand_over(
 ) -> T:
     """Has P compute `tokens`, with `fields` in the body, and returns the result of `decode_leg`.
 
-    That sends D its request, with the `kv_transfer_params` that it is given, and maybe from another
-    thread. A P that pushes finds D's request by its id, so `fields` must hold the `request_id` that
-    `decode_leg` sends.
+    `decode_leg` sends D its request with the `kv_transfer_params` that it is given, and may run on
+    another thread. A P that pushes finds D's request by its id, so `fields` must hold the
+    `request_id` that `decode_leg` sends.
     """
     if router_protocol(prefill.endpoint.transfer) == "mooncake":
         return decode_leg(_prefill_for_mooncake(prefill, tokens, fields))
@@ -53,11 +53,11 @@ def hand_over(
 def _prefill(
     prefill: EngineClient, tokens: Sequence[int], fields: Mapping[str, Any]
 ) -> Ticket | None:
-    """Learns from the reply whether P pushes, and from where."""
+    """Sends P its leg, and remembers P's address if the reply says that P pushes."""
     try:
         reply = prefill.prefill(tokens, **fields)
     except EngineError:
-        _pushers.pop(prefill, None)  # It may come back as another engine.
+        _pushers.pop(prefill, None)  # P may come back as another engine.
         raise
     if reply and reply.get("transfer_mode") == "push":
         _pushers[prefill] = {key: reply.get(key) for key in _ADDRESS_KEYS}
@@ -77,7 +77,7 @@ def _new_transfer_id() -> Ticket:
 
 
 def _at_once(prefill_leg: Callable[[], object], decode_leg: Callable[[], T]) -> T:
-    """If P fails, that is raised without waiting for D, whose state will never come."""
+    """Runs both legs at once. P's failure is raised without waiting for D, which gets no state."""
     pool = ThreadPoolExecutor(2)
     first, second = pool.submit(prefill_leg), pool.submit(decode_leg)
     pool.shutdown(wait=False)
@@ -90,7 +90,7 @@ def _at_once(prefill_leg: Callable[[], object], decode_leg: Callable[[], T]) -> 
 def _prefill_for_mooncake(
     prefill: EngineClient, tokens: Sequence[int], fields: Mapping[str, Any]
 ) -> Ticket:
-    """P's reply says nothing: the client names the transfer, and tells D where P is."""
+    """Mooncake's P returns no ticket: the client names the transfer, and tells D where P is."""
     address = _look_up(prefill)
     name = _new_transfer_id()
     asked = {"do_remote_decode": True, "do_remote_prefill": False, **name}

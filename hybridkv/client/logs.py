@@ -19,7 +19,7 @@ _LINE = re.compile(
 )
 _EXCEPTION = re.compile(r"(?:[\w<>]+\.)*(?P<rest>[A-Za-z_]\w*(?::.*)?)")
 _PARSER_ERROR = re.compile(r"(?:vllm|main\.py)[\w .-]*: error: (.*)")
-# Not VllmConfig: that is where a platform or a connector declines a set-up that is well formed.
+# VllmConfig is left out: its errors come from a platform or connector that declines valid settings.
 _INVALID_SETTING = re.compile(
     r"(?:VLLMValidationError:|ValidationError: .*? for (?!VllmConfig)\w+Config) (.*)"
 )
@@ -84,7 +84,7 @@ def root_cause(path: Path, since: int = 0) -> str | None:
             if not (_ECHO.search(text) or _NO_MESSAGE.match(text))
         ]
     if not causes:
-        # Of a process that was killed, only its parent can tell. The first death led to the rest.
+        # Only its parent logs a killed process's death. The first death led to the rest.
         causes = [text for _, _, text in _lines(path, since) if "died unexpectedly" in text][:1]
     return _shorten(causes[-1]) if causes else None
 
@@ -153,6 +153,6 @@ def _lines(path: Path, since: int = 0) -> Iterator[tuple[str | None, str | None,
 
 
 def _shorten(text: str) -> str:
-    # It goes into reports, and an error may quote a header, a URL or a whole configuration.
+    # The text goes into reports, and an error may quote a header, a URL or a whole configuration.
     text = masked(text[: 2 * _LONGEST_CAUSE])
     return text if len(text) <= _LONGEST_CAUSE else text[:_LONGEST_CAUSE] + "..."

@@ -37,7 +37,7 @@ class Metrics:
 
     @property
     def blocks_held(self) -> int | None:
-        """The count is below 0 if a block was freed twice."""
+        """The number of blocks in use. It is below 0 if a block was freed twice."""
         pools, shares = self.cache_setting("num_gpu_blocks"), self.values(_USAGE)
         if not shares or not pools:
             return None
@@ -46,7 +46,7 @@ class Metrics:
         return min(held) if min(held) < 0 else sum(held)
 
     def cache_setting(self, name: str) -> list[int]:
-        """A whole number of vLLM's cache config, from each rank that tells it."""
+        """The integer setting `name` of vLLM's cache config, from each rank that reports it."""
         texts = (s.labels.get(name, "") for s in self._samples if s.name == CACHE_CONFIG)
         return [int(text) for text in texts if text.isdecimal()]
 

@@ -91,7 +91,7 @@ class ProbeClient:
         self._owners = [rank.replica for rank in ranks]
         self.replicas = list(dict.fromkeys(self._owners))
         self.ranks: list[RankInfo] = self.of_replica(self.replicas[0], ranks)
-        """Those of one data-parallel replica. The others are alike."""
+        """The ranks of the first data-parallel replica. The other replicas are alike."""
 
     def of_replica(self, replica: int, answers: list[Any]) -> list[Any]:
         return [a for owner, a in zip(self._owners, answers, strict=True) if owner == replica]

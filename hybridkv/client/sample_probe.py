@@ -13,7 +13,7 @@ _RELEASES_PER_CALL = 8192
 
 
 class SampleProbe:
-    """`jobs` and `release` wait for the next `poll`."""
+    """Calls one engine's sampler. Entries of `jobs` and `release` go out with the next `poll`."""
 
     def __init__(self, engine: EngineClient, token: str, order: Poll) -> None:
         self.engine, self.order, self._token = engine, order, token
@@ -21,7 +21,7 @@ class SampleProbe:
         self.release: list[str] = []
 
     def poll(self) -> list[SampleUpdate]:
-        """By data-parallel replica. What does not fit into one call waits for another."""
+        """Returns an update per replica. Work that does not fit one call waits for the next."""
         jobs: list[DigestJob] = []
         size = 0
         while self.jobs and size < MAX_CALL_BYTES // 2:
