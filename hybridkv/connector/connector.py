@@ -63,7 +63,7 @@ _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPP
 @dataclass
 class _Handshake(KVConnectorHandshakeMetadata):
     worker: wire.Worker
-    # A worker's, like those that D compares them with: building a model can edit its config.
+    # The facts come from a worker, as D's own do, since building a model can edit its config.
     facts: dict[str, str]
 
 
@@ -145,7 +145,7 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
         cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
     ) -> PromMetrics:
         # Inside a MultiConnector, vLLM finds the class of each member's stats by name alone.
-        with suppress(ValueError):  # Already registered.
+        with suppress(ValueError):  # The class is already registered.
             KVConnectorFactory.register_connector(cls.__name__, cls.__module__, cls.__name__)
         return PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
@@ -329,13 +329,13 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
     def save_kv_layer(
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        """Full CUDA graphs skip this, and then the layer's state leaves at the step's end."""
+        """Full CUDA graphs skip this hook. The layer's state is then pushed at the step's end."""
         if self._writer and self._orders.pushes and layer_name in self._hooked_layers:
             layer = self._hooked_layers[layer_name]
             self._writer.advance(self._orders.pushes, self._memory.fence(), layer)
 
     def wait_for_save(self) -> None:
-        """Follows the step's last forward, a drafter's included. It waits for nothing."""
+        """vLLM calls this after the step's last forward, a drafter's included. It never blocks."""
         orders = self._orders
         if self._publisher and (orders.seals or orders.pushes or orders.ended_streams):
             fence = self._memory.fence()
@@ -349,7 +349,7 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         results, self._results = self._results, KVConnectorTransferResults()
         if self._loader:
-            # In this order, so that no read is said to have settled before it is reported.
+            # `settled` is drained first, so that no load is said to settle before it is reported.
             self._news.settled += _drain(self._loader.settled)
             for report in _drain(self._loader.reports):
                 self._news.reports.append(report)

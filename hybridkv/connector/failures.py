@@ -23,7 +23,7 @@ class Cause(StrEnum):
     OTHER_PROMPT = "other-prompt"
 
 
-# What siblings that share one set of parameters meet. They recompute under either policy.
+# Sibling requests that share one ticket fail with these causes, and recompute under either policy.
 SIBLING_CAUSES = frozenset({Cause.LEASE_SPENT, Cause.OTHER_PROMPT})
 
 

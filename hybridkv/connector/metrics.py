@@ -31,7 +31,7 @@ class Stats(KVConnectorStats):
         return not self.data
 
     def aggregate(self, other: KVConnectorStats) -> "Stats":
-        # New lists: the logger and Prometheus are handed the same ones.
+        # Make new lists, since the logger and Prometheus are handed the same ones.
         names = self.data.keys() | other.data.keys()
         self.data = {name: self.data.get(name, []) + other.data.get(name, []) for name in names}
         return self

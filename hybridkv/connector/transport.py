@@ -93,7 +93,7 @@ class Transport:
         return name.decode() if isinstance(name, bytes) else name
 
     def mark_broken(self, remote: Remote) -> None:
-        """Only one of its users may call this. It then takes no new one."""
+        """Bars new users from the connection. Only one of its current users may call this."""
         with self._dropped:
             self._broken_at.setdefault(remote.name, time.monotonic())
 

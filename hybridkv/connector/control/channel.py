@@ -46,7 +46,7 @@ class Server:
             try:
                 connection, _ = self._listener.accept()
             except OSError:
-                time.sleep(0.05)  # Closed, or out of descriptors for now.
+                time.sleep(0.05)  # The listener is closed, or descriptors have run out for now.
                 continue
             if len(self._connections) >= _MAX_SERVED_CONNECTIONS:
                 connection.close()
@@ -114,7 +114,7 @@ class Client:
         return self._check(address, self._ask(address, request), expected)
 
     def poll(self, address: Address, request: Message, expected: type[R]) -> R | wire.Pending:
-        """For a request that P may not be ready to answer."""
+        """Like `call`, but returns `Pending` if P is not yet ready to answer."""
         reply = self._ask(address, request)
         return reply if isinstance(reply, wire.Pending) else self._check(address, reply, expected)
 
@@ -148,7 +148,7 @@ class Client:
 
     def _exchange(self, address: Address, request: Message) -> Message:
         if connection := self._own().pop(address, None):
-            # It may have been closed since, by a restart or for idleness.
+            # A kept connection may have been closed since, by a restart or for idleness.
             with contextlib.suppress(ConnectionError):
                 return self._use(address, connection, request)
         connection = socket.create_connection(address, self._timeout)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-# Under vLLM's logger, to share its handlers and level.
+# The logger is a child of vLLM's, to share its handlers and level.
 logger = logging.getLogger("vllm.hybridkv")
 # A queue's last thread waits this long for more work, and the others of a burst only a moment.
 _IDLE_SECONDS, _SPARE_SECONDS = 60.0, 0.5
@@ -16,14 +16,14 @@ _job = threading.local()
 
 
 def was_queued_at(moment: float) -> bool:
-    """Whether the job that this thread runs was then still waiting for its turn."""
+    """Whether the job that this thread runs was still waiting for its turn at `moment`."""
     submitted, started = getattr(_job, "wait", (moment, moment))
     return submitted < moment <= started
 
 
 @contextmanager
 def taking_turn(turns: threading.Semaphore) -> Iterator[None]:
-    """A job waits for its turn in here. That time counts as its wait in the executor does."""
+    """Holds one of `turns`. The wait for it counts as queueing time in `was_queued_at`."""
     submitted = time.monotonic()
     with turns:
         _job.wait = submitted, time.monotonic()
@@ -33,7 +33,7 @@ def taking_turn(turns: threading.Semaphore) -> Iterator[None]:
 @dataclass
 class _PeerQueue:
     wake: threading.Condition
-    # Each with the time of its submission.
+    # Each job is queued with the time of its submission.
     jobs: deque[tuple[float, Callable[[], None]]] = field(default_factory=deque)
     threads: int = 0
     idle: int = 0
@@ -42,7 +42,8 @@ class _PeerQueue:
 class PerPeerExecutor:
     """Up to `width` threads per key; at width 1, jobs run in order. Idle threads end.
 
-    They are daemons, unlike an executor's, so a dead peer cannot hold up the engine's exit.
+    The threads are daemons, unlike ThreadPoolExecutor's, so a dead peer cannot hold up the engine's
+    exit.
     """
 
     def __init__(self, name: str, width: int = 1, *, lingers: bool = True) -> None:

@@ -20,10 +20,10 @@ _IDLE_SECONDS = 60.0
 
 @dataclass(eq=False)
 class LeaseHandle:
-    """The executor writes it and the scheduler reads it. `granted` or `failure` decides it."""
+    """One hold on a lease. The executor sets `granted` or `failure`; the scheduler reads them."""
 
     ticket: Ticket
-    # Our own name for the reader: siblings and other engines may use any request id.
+    # The reader's name is random, since siblings and other engines may reuse any request id.
     reader: str = field(default_factory=lambda: secrets.token_hex(8))
     granted: bool = False
     failure: LoadFailure | None = None
@@ -42,7 +42,7 @@ class LeaseClient:
         self._renew_at: dict[LeaseHandle, float] = {}
         self._wake_at = 0.0
         self._closed = False
-        # On a thread of its own, as a paused engine takes no steps and a step can be long.
+        # Renewals have their own thread, as a paused engine takes no steps and a step can be long.
         threading.Thread(target=self._keep_renewing, name="hybridkv-renew", daemon=True).start()
 
     def take(self, ticket: Ticket) -> LeaseHandle:

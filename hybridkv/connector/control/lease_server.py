@@ -17,7 +17,7 @@ class LeaseServer:
         self.engine_id = secrets.token_hex(16)
         self.secret = secrets.token_hex(16)
         self._engine = engine
-        # Shorter than the reader's time-out, so that it hears the reason.
+        # P waits less than the reader's time-out, so that the reader hears why it failed.
         self._patience = 0.9 * settings.peer_timeout_seconds
         self._table = LeaseTable(settings.lease_seconds)
         self._changed = threading.Condition()
@@ -25,7 +25,7 @@ class LeaseServer:
         self.address = self._server.address
 
     def draft(self, lease: Lease) -> str:
-        # Unguessable: knowing the id is what entitles a reader.
+        # The id must be unguessable, since knowing it is what entitles a reader.
         lease_id = secrets.token_hex(16)
         with self._changed:
             self._table.draft(lease_id, lease)

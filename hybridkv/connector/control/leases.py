@@ -21,7 +21,7 @@ class Lease:
     identity: str
     num_tokens: int
     blocks: list[list[int]]
-    # When it ends if no reader comes. None until it is granted.
+    # When the lease ends if no reader comes. None until it is granted.
     deadline: float | None = None
     readers: dict[str, float] = field(default_factory=dict)
     released: set[str] = field(default_factory=set)
@@ -74,7 +74,7 @@ class LeaseTable:
         raise LoadFailure(Cause.NOT_LEASED, "P knows no such lease")
 
     def claim(self, lease_id: str, reader: str, now: float) -> Lease:
-        """Hold the lease for `reader`, or renew that hold. One that arrives late holds nothing."""
+        """Take or renew `reader`'s hold on the lease. A claim after its release is refused."""
         lease = self.find(lease_id)
         if reader in lease.released:
             raise LoadFailure(Cause.LEASE_SPENT, "this reader has released the lease")
@@ -87,7 +87,7 @@ class LeaseTable:
             lease.released.add(reader)
 
     def expire(self, lease_id: str) -> None:
-        """Have the next `reap` end it, whoever holds it."""
+        """Have the next `reap` end the lease, whoever holds it."""
         lease = self._leases[lease_id]
         lease.readers.clear()
         lease.deadline = -math.inf

@@ -15,7 +15,7 @@ def asks_for(request: "Request", flag: str) -> bool:
 
 
 def identity_of(request: "Request") -> str:
-    """Call before `cut_prompt`."""
+    """The hash of all that the request's state depends on. Call before `cut_prompt`."""
     lora, embeddings = request.lora_request, request.prompt_embeds
     return identity(
         # Unlike the prompt's ids, this has zeros wherever an embedding stands for a token.
@@ -46,9 +46,10 @@ def sample_the_next_token(request: "Request", length: int, vocab_size: int) -> N
 
 
 def ignore_position_delta(request: "Request") -> None:
-    """vLLM would shift D's M-RoPE positions by this parameter, which nobody has checked.
+    """Drops `mrope_position_delta`, by which vLLM would shift D's M-RoPE positions unchecked.
 
-    It serves a D that is not given P's media, and `check_identity` refuses such a request.
+    The parameter serves a D that is not given P's media, and `check_identity` refuses such a
+    request.
     """
     request.kv_transfer_params.pop("mrope_position_delta", None)
 

@@ -12,14 +12,14 @@ from hybridkv.connector.failures import Cause, LoadFailure
 
 _Host = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_.:%-]{1,253}\Z")]
 _Port = Annotated[int, msgspec.Meta(ge=1, le=65_535)]
-# 16 million tokens of one cache group, at the smallest block size.
+# The limit allows 16 million tokens of one cache group, at the smallest block size.
 MAX_BLOCK_IDS = 1 << 20
 MAX_GROUPS = 1024
 T = TypeVar("T")
 
 
 class Ticket(msgspec.Struct, frozen=True):
-    # New at every start of P, whatever its configured engine id.
+    # This id is new at every start of P, whatever engine id is configured.
     remote_engine_id: Name
     remote_host: _Host
     remote_port: _Port
@@ -129,7 +129,7 @@ def identity(
 
 def check_identity(theirs: str, ours: str) -> None:
     if theirs.startswith(f"{ours}-"):
-        # No sibling: computing this prompt would take the media's placeholders for text.
+        # This must not count as a sibling's failure: recomputing would take placeholders for text.
         raise LoadFailure(Cause.INCOMPATIBLE, "the prompt has media on P and none on D")
     if theirs != ours:
         raise LoadFailure(Cause.OTHER_PROMPT, "P's state is for other tokens, salt, LoRA or media")

@@ -9,9 +9,9 @@ import msgspec
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.layout.addresses import RankMap
 
-# Covers these messages, the ticket, the address maps and the digest.
+# The version covers these messages, the ticket, the address maps and the digest.
 PROTOCOL = 1
-# Magic, protocol, length. This header is the same in every version, so that they can tell.
+# The header (magic, protocol, length) is the same in every version, so peers can see a mismatch.
 _HEADER = struct.Struct("!4sHI")
 _MAGIC = b"HYKV"
 # Digests take 8 bytes for each 16 tokens of each layer and head.
@@ -76,7 +76,7 @@ class Worker(msgspec.Struct, frozen=True):
     memory_type: str
     device: int
     map: RankMap
-    # Who it is on its machine. See push/receive_agent.py.
+    # The worker's process on its machine, as `this_process` in push/receive_agent.py names it.
     process: str = ""
 
 
@@ -106,19 +106,19 @@ class Refusal(Message, frozen=True):
     message: str
 
 
-# Push. Once D has joined a stream, `Claim` and `Release` take the stream's id for a lease's.
+# Push mode. Once D has joined a stream, `Claim` and `Release` carry its id in place of a lease's.
 
 
 class Join(Message, frozen=True):
     """Finds the stream of the other leg. Answered by `Joined` once P has begun to compute it."""
 
     request: RequestKey
-    # None, when leaving: every prompt of the request.
+    # None means that D has rejected the request, and stands for every one of its prompts.
     identity: Name | None
     reader: Name
     # Which of a request's `n` choices this is, if it has several.
     choice: Count | None = None
-    # And which of its list of prompts.
+    # Which of the request's list of prompts this is.
     prompt: Count = 0
     # D needs none of the state.
     leaving: bool = False
@@ -186,7 +186,7 @@ class Quiet(Message, frozen=True):
 
 
 class Poll(Message, frozen=True):
-    """From P's own workers, as are the next two. `taken` counts the commands already received."""
+    """A worker of P asks for commands. `taken` counts those that it has already received."""
 
     secret: Name
     rank: Rank
@@ -194,7 +194,7 @@ class Poll(Message, frozen=True):
 
 
 class Wrote(Message, frozen=True):
-    """All that this attempt at the prefill gives the receiver has landed."""
+    """A worker of P reports that all its writes of this attempt have reached the receiver."""
 
     secret: Name
     stream: Name
@@ -238,7 +238,7 @@ _LIMITS_BY_TAG = {
 
 
 def refusal(failure: LoadFailure) -> Refusal:
-    """Cut short, since a reason may quote what the peer sent."""
+    """The message is cut short, since it may quote what the peer sent."""
     return Refusal(failure.cause, failure.message[:2000])
 
 
@@ -276,7 +276,7 @@ def _check_size(size: int, limit: int) -> None:
 
 
 def _read(connection: socket.socket, size: int, begun: bytes | bytearray = b"") -> bytearray:
-    # Grown as bytes arrive, so that a false length costs no memory.
+    # The buffer grows as bytes arrive, so that a false length costs no memory.
     data = bytearray(begun)
     while len(data) < size:
         piece = connection.recv(min(size - len(data), 1 << 20))

@@ -42,14 +42,14 @@ class Group(msgspec.Struct, frozen=True):
     whole_blocks: bool = False
 
     def live_tokens(self, held: int, end: int) -> range:
-        """What a query at `end` reads, less the first `held` tokens, which the reader has."""
+        """The tokens that a query at `end` reads, less the first `held`, which the reader has."""
         first = held if self.reach is None else max(held, end - self.reach)
         if self.whole_blocks and first < end:
             return range(first - first % self.block_size, end + -end % self.block_size)
         return range(first, end)
 
     def live_columns(self, held: int, end: int) -> range:
-        """The entries of the block table that hold that state."""
+        """The columns of the block table that hold the state which is live at `end`."""
         first = end - 1 if self.recurrent else self.live_tokens(held, end).start
         if first >= end:
             return range(0)

@@ -15,8 +15,8 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from hybridkv.connector.failures import Unsupported
 from hybridkv.connector.layout.addresses import Page, Part, attention_part, dtype_name, shard
 
-# These keep all of a token's bytes in its own cell. Others give their cache the same shape and then
-# pack a block in their own way, which neither the strides nor the digest would reveal.
+# These backends keep all of a token's bytes in its cell. Others give their cache the same shape and
+# then pack a block in their own way, which neither the strides nor the digest would reveal.
 _PLAIN_BACKENDS = (
     *("FLASH_ATTN", "FLASHINFER", "FLEX_ATTENTION", "TRITON_ATTN"),
     *("CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA"),
@@ -124,7 +124,7 @@ class AttentionLayer:
         return "fp8_e4m3" if name == "fp8" else name
 
     def _total_heads(self) -> int:
-        """Across all ranks. With one head on each rank, only the model's config can tell."""
+        """The KV heads over all ranks. With one on each rank, only the model's config can tell."""
         total = self._spec.num_kv_heads * self._shards
         if self._spec.num_kv_heads > 1 or total == 1:
             return total

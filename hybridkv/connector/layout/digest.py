@@ -84,7 +84,7 @@ def _sums_on_host(arrays: Sequence[np.ndarray], part: Part, blocks: Ints, slots:
 
 
 def _sums_with_torch(views: Sequence[torch.Tensor], part: Part, blocks: Ints, slots: Ints) -> Ints:
-    """The same, in few kernel launches and with one wait."""
+    """Gives the sums of `_sums_on_host` with torch, in few kernel launches and with one wait."""
     device = views[0].device
     keys = _device_keys(views[0].shape[-1], device)
     sums = torch.empty((len(views), len(blocks), part.units), dtype=torch.int64, device=device)

@@ -33,7 +33,7 @@ def check_engine(config: VllmConfig) -> None:
         "--use-replayssm": config.cache_config.use_replayssm
         or config.cache_config.use_kda_recoverssm,
         "sleep mode": config.model_config.enable_sleep_mode,
-        # Those sums cover whole blocks, and a load fills only the live part of one.
+        # vLLM's checksums cover whole blocks, and a load fills only the live part of one.
         "enable_kv_checksum": checks_sums(config.kv_transfer_config),
         "pooling models": config.model_config.runner_type == "pooling",
     }.items():
@@ -80,7 +80,7 @@ def _check_spec(name: str, spec: Any) -> None:
 
 
 def _cached_layers(cache: KVCacheConfig) -> Iterator[tuple[str, int, Any, Any]]:
-    """Name, group, spec and placement. A layer that borrows another's cache has no placement."""
+    """Yields each layer's name, group, spec and placement, but skips those that borrow a cache."""
     owners = {
         name: (index, spec)
         for index, group in enumerate(cache.kv_cache_groups)

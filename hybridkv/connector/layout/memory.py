@@ -28,7 +28,7 @@ def _cells(
 
 
 def _spare_stream(device: torch.device) -> "torch.cuda.Stream":
-    """One for all of the connector's threads, which come and go.
+    """Returns the one CUDA stream that all of the connector's threads share.
 
     torch deals streams out of a ring of 32 and caches memory for each. A stream for each thread
     would in time be the model's own, and hold memory that vLLM has not set aside.
@@ -82,7 +82,7 @@ class Memory:
 
     @contextlib.contextmanager
     def side_stream(self) -> Iterator[None]:
-        """For the connector's threads: work beside the model's, all finished on leaving.
+        """Runs a connector thread's work beside the model's, and waits for all of it on exit.
 
         Tensors made in inference mode, as the cache may be, can be written only in that mode.
         """

@@ -15,7 +15,7 @@ import numpy as np
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.layout.addresses import Extent, Group, Ints, Page, Part, RankMap
 
-# Below this a read costs more to post than to carry.
+# A read smaller than this costs more to post than to carry.
 MIN_RUN_BYTES = 4096
 STAGING_BYTES = 16 << 20
 
@@ -86,7 +86,7 @@ class StagedRead(NamedTuple):
 
 
 class Plan(NamedTuple):
-    # By rank of P, with absolute addresses on both sides.
+    # The direct runs by rank of P, with absolute addresses on both sides.
     direct: dict[int, Runs]
     staged_reads: list[StagedRead]
 
@@ -124,7 +124,7 @@ class Route:
     def __init__(self, sources: Sequence[RankMap], target: RankMap, rank: int, tp: int) -> None:
         self.sources = sources
         self.target = target
-        # Of several replicas take the one opposite, which spreads D's ranks over P's.
+        # Of P's ranks that hold a copy, the nearest is read, which spreads D's ranks over P's.
         opposite = rank * len(sources) // tp
         self._nearest_first = sorted(range(len(sources)), key=lambda r: abs(r - opposite))
         alike = defaultdict(list)

@@ -129,11 +129,11 @@ class DecodeSide:
         return self._state_completes_hits and not self._need_common_hit
 
     def tokens_to_load(self, request: "Request", held: int) -> int | None:
-        """None: ask again in the next step."""
+        """How many tokens to load, or None if vLLM should ask again in the next step."""
         decode = self.waiting.get(request.request_id)
         if decode is None or request.skip_reading_external_kv:
             return 0
-        # Another thread sets it, so it is read once. A pushed request learns its length with it.
+        # Another thread sets `granted`, so it is read once. A push's length arrives with it.
         granted = decode.hold is not None and decode.hold.granted
         if granted and decode.hold and decode.failure is None:
             decode.end_at(decode.hold.ticket.remote_num_tokens)

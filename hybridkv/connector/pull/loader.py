@@ -54,7 +54,7 @@ class Loader:
         self._watchers = PerPeerExecutor("hybridkv-settle", lingers=False)
         self._spare_staging: deque[torch.Tensor] = deque()
         self._closed = self._abandoned = False
-        # The executor's threads fill it, and the model's thread drains it.
+        # The executor's threads fill these queues, and the model's thread drains them.
         self.reports: deque[LoadReport] = deque()
         self.settled: deque[str] = deque()
 
@@ -95,7 +95,7 @@ class Loader:
     def _minding_time_outs(self, peer: Peer) -> Iterator[None]:
         try:
             if peer.is_in_doubt:
-                # A read cannot be taken back, and each would wait out a time-out of its own.
+                # Check that P answers first: a read cannot be cancelled, and each would time out.
                 self._client.call(peer.address, wire.Hello(peer.engine_id), wire.Engine)
                 peer.is_in_doubt = False
             yield
@@ -104,7 +104,7 @@ class Loader:
             raise
 
     def _forget_if_broken(self, load: Load) -> None:
-        """Not for a mere time-out: UCX keeps the socket of each connection to a peer that lives."""
+        """A mere time-out keeps the peer: UCX keeps each socket for as long as its peer lives."""
         failure = load.report.failure
         if load.peer and failure and (load.reads.error or failure.cause in _PEER_IS_GONE):
             self._peers.forget(load.peer, broken=load.reads.error is not None)
@@ -114,7 +114,7 @@ class Loader:
         return load.reads.settled()
 
     def _try_to_settle(self, load: Load) -> bool:
-        """The same, but it may block."""
+        """Like `_has_settled`, but it may block while it tries to make the load settle."""
         return self._has_settled(load)
 
     def _read_and_check(
@@ -134,7 +134,7 @@ class Loader:
         started = time.perf_counter()
         found = digest(self._memory, ours) if self._settings.digest else None
         load.report.digest_seconds = time.perf_counter() - started
-        # Asked after the payload, digest or no digest: a lease that stands now stood throughout.
+        # Confirm after the read, even with no digest: a lease that stands now stood throughout.
         ranks = [] if found is None else route.ranks
         confirm = wire.Confirm(ticket.remote_engine_id, ticket.remote_lease, ranks)
         manifests = self._client.call(ticket.address, confirm, wire.Manifests)
@@ -177,7 +177,7 @@ class Loader:
         return staging
 
     def _watch(self, load: Load) -> None:
-        """Looks once and then queues again, so that no load holds up another."""
+        """Checks once whether the load has settled, then requeues, so it holds up no other load."""
         try:
             with self._memory.side_stream():
                 settled = self._try_to_settle(load)

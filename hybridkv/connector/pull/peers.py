@@ -14,13 +14,13 @@ from hybridkv.connector.layout.plan import Route
 from hybridkv.connector.transport import Remote, Transport
 
 IDLE_SECONDS = 3600.0
-# One load can be read while another is checked.
+# Two loads run at once, so that one can be read while another is checked.
 LOADS_PER_PEER = 2
 
 
 @dataclass(frozen=True)
 class Local:
-    """This rank."""
+    """What this rank of D compares with P at the handshake."""
 
     map: RankMap
     rank: int
@@ -40,8 +40,8 @@ class Peer:
     last_used: float = 0.0
     # A load has timed out, and P has not answered since.
     is_in_doubt: bool = False
-    # Loads in flight, and one for being listed. NIXL forgets the peer only when none is left,
-    # since tearing a connection down under a live read can crash the process.
+    # Counts the loads in flight, plus one while listed. NIXL forgets the peer only at 0, since
+    # tearing a connection down under a live read can crash the process.
     users: int = 1
 
 

@@ -20,10 +20,10 @@ from hybridkv.connector.settings import Settings
 if TYPE_CHECKING:
     from vllm.v1.request import Request
 
-# A join waits a moment on P and then queues again, so any number of requests share these.
+# A join waits a moment on P and then queues again, so any number of requests share these threads.
 _JOINS_PER_PEER = 32
 _REMEMBERED_JOINS = 4096
-# P has most often rejected the same request, and will never know of it.
+# How long to try telling P of a request that D rejected. P has most often rejected it too.
 _REJECTION_SECONDS = 2.0
 
 
@@ -54,7 +54,7 @@ class Joins(LeaseClient):
             if len(self._recent) > _REMEMBERED_JOINS:
                 self._recent.popitem(last=False)
         elif invitation in self._recent:
-            # It says so of a request that failed in the engine too. That one has told P itself.
+            # The front end also rejects a request that failed in the engine, which has told P.
             return hold
         key = invitation.remote_request_id
         join = wire.Join(key, identity, hold.reader, name.choice, name.prompt)

@@ -25,7 +25,7 @@ class _Exposure:
     receive_agent: ReceiveAgent
     peer: Peer
     withdrawn_at: float | None = None
-    # P cannot vouch for its writes, and the receive agent is their only way in.
+    # P cannot vouch for its writes, so only closing the receive agent can stop them.
     needs_closing: bool = False
 
 

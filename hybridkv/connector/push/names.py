@@ -12,14 +12,14 @@ _NUMBERED = re.compile(r"(cmpl-.*)-(\d{1,9})", re.DOTALL)
 
 
 class Name(NamedTuple):
-    # What all of a request's siblings share, with and without the endpoint's word.
+    # The id that all of a request's siblings share, with and without the endpoint's prefix.
     key: str
     bare: str
     choice: int | None
     prompt: int
 
     def answers_to(self, key: str) -> bool:
-        """Never to a part of the id, which other requests may share."""
+        """Matches only the whole id, since other requests may share a part of it."""
         return key in (self.key, self.bare)
 
 

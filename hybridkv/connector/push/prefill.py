@@ -37,7 +37,7 @@ class PushPrefillSide(PrefillSide):
         """A drafter computes the last `lag` tokens of a chunk again with the next one."""
         super().__init__(push_server, groups, tally)
         self._lag = lag
-        # Until the request's blocks are freed.
+        # An entry stays until the request's blocks are freed.
         self._pushes: dict[str, _Push] = {}
         self._orders: list[PushOrder] = []
         self._ended: list[str] = []
@@ -48,7 +48,7 @@ class PushPrefillSide(PrefillSide):
         self._pushes[request.request_id] = _Push(stream)
 
     def decline(self, request: "Request") -> None:
-        """D's leg may be waiting already, and never sees the reply."""
+        """Ends the stream at once, since D's leg may be waiting and never sees P's reply."""
         self.lease_server.end(
             self.lease_server.open(request.request_id, identity_of(request), 0), *_NOTHING
         )
@@ -114,7 +114,7 @@ class PushPrefillSide(PrefillSide):
             self._end(request_id, Cause.ABORTED, "the request was aborted on P, or failed there")
         if not completed:
             return False, None
-        # vllm-router keeps the first four, and from then on sends both legs at once.
+        # vllm-router keeps the mode and P's address, and from then on sends both legs at once.
         return leased, to_params(None) | {
             "transfer_mode": "push",
             "remote_engine_id": push_server.engine_id,

@@ -24,13 +24,13 @@ class ReceiveAgent:
     transport: Transport
     # An encoded `wire.Receiver`.
     receiver: bytes
-    # A retired agent stays open until these healthy loads have ended.
+    # The number of running loads. A retired agent stays open until they have ended.
     users: int = 0
     closed: bool = False
 
 
 class Landings:
-    """Thread-safe. Every call can block."""
+    """Opens, shares and retires one rank's receive agents. Thread-safe; every call can block."""
 
     def __init__(self, memory: Memory, tp: int, backend: str) -> None:
         self._memory, self._tp, self._backend = memory, tp, backend
@@ -57,7 +57,7 @@ class Landings:
             self._close_if_unused(receive_agent)
 
     def retire(self, receive_agent: ReceiveAgent) -> None:
-        """It takes no new load, and closes after the last one that it has."""
+        """The agent takes no new load, and closes when its last one has ended."""
         with self._lock:
             if self._current is receive_agent:
                 self._current = None
@@ -78,7 +78,7 @@ class Landings:
 
 
 def this_process() -> str:
-    """The machine's boot, the namespace of process ids, and the id."""
+    """Names this process by the machine's boot id, its PID namespace and its PID."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getpid()}"
 

@@ -22,12 +22,12 @@ class Receiver:
     remote: Remote
     last_used: float = 0.0
     users: int = 0
-    # To be dropped when its last writer has stopped. Sooner could crash the process.
+    # A stale receiver is dropped once its last writer has stopped. Sooner could crash the process.
     stale: bool = False
 
 
 def read_offer(offer: wire.Offer, sources: Sequence[RankMap]) -> tuple[wire.Receiver, Route]:
-    """D has checked all this, but what comes from the network is checked again."""
+    """Decodes and checks an offer. D has checked it too, but network input is never trusted."""
     try:
         receiver = msgspec.msgpack.decode(offer.receiver, type=wire.Receiver)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

@@ -41,7 +41,7 @@ class PushServer(LeaseServer):
                 self._changed.notify_all()
 
     def finish(self, stream: Stream, lease_id: str) -> None:
-        """The lease has been granted."""
+        """Attaches the finished request's lease, which must have been granted, to its stream."""
         with self._changed:
             stream.lease = lease_id
             self._leased[stream.request_id] = stream
@@ -73,7 +73,7 @@ class PushServer(LeaseServer):
         elif stream.ending:
             self._table.release(stream.lease, stream.id)
         elif stream.reader:
-            # For as long as the stream is open. The stream has a deadline of its own.
+            # The claim lasts while the stream is open, since the stream has its own deadline.
             self._table.claim(stream.lease, stream.id, math.inf)
 
     # For the side channel.
@@ -104,7 +104,7 @@ class PushServer(LeaseServer):
 
     def _join(self, join: wire.Join) -> wire.Message:
         if join.identity is None:
-            # Spent, so that a retry under the same id is computed on D and does not fail.
+            # The cause is LEASE_SPENT, so that a retry under the same id is computed on D.
             rejected = Cause.LEASE_SPENT, "D has rejected the request"
             streams = self._streams.unjoined(join.request)
             for unwanted in streams:

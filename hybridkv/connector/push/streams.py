@@ -32,7 +32,7 @@ class Stream:
     reader: str | None = None
     reader_deadline: float | None = None
     offered: set[int] = field(default_factory=set)
-    # Those that have not stopped, by rank of D and rank of P, each with its latest report.
+    # The writers that have not stopped, by rank of D and rank of P, each with its latest report.
     writers: dict[tuple[int, int], wire.Wrote | None] = field(default_factory=dict)
     landed: bool = True
     ending: tuple[Cause, str] | None = None
@@ -118,7 +118,7 @@ class StreamTable:
         return stream
 
     def silent(self, now: float) -> list[Stream]:
-        """Those whose reader has not been heard from in time."""
+        """The open streams whose reader has not been heard from in time."""
         deadlines = ((it, it.reader_deadline) for it in self.open.values())
         return [it for it, deadline in deadlines if deadline is not None and now >= deadline]
 
@@ -146,7 +146,7 @@ class StreamTable:
                 stream.writers[writer] = report
 
     def stopped(self, report: wire.Stopped) -> None:
-        """The stream must have ended."""
+        """Notes that a writer has stopped. Its stream must have ended already."""
         stream, writer = self.by_id.get(report.stream), (report.receiver_rank, report.rank)
         if stream and writer in stream.writers:
             del stream.writers[writer]

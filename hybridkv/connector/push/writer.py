@@ -29,7 +29,7 @@ from hybridkv.connector.transport import Transfers, Transport
 R = TypeVar("R", bound=wire.Message)
 _MAX_OFFERS = 4096
 _RETRY_SECONDS = 0.1
-# A stop must wait for these. On a link that falls further behind, batches grow instead.
+# A stop must wait for the batches in flight. On a link that lags further, batches grow instead.
 _BATCHES_IN_FLIGHT = 8
 # Each poll takes the interpreter's lock from the model's thread, so long writes are polled less.
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.0001, 0.002
@@ -76,7 +76,7 @@ class Writer:
     # On the model's thread.
 
     def advance(self, orders: Sequence[PushOrder], fence: Any, layer: int | None = None) -> None:
-        """The work before `fence` takes these orders' step past that layer, or past all."""
+        """Marks `layer`, or all layers, final for these orders once `fence` has been reached."""
         if orders and self._push_server is None:
             self._push_server, self._secret = orders[0].address, orders[0].secret
             threading.Thread(
@@ -106,7 +106,7 @@ class Writer:
                 self._flows.pop(stream, None)
 
     def _tell_server(self, message: wire.Message, expected: type[R]) -> R | None:
-        """None only at shutdown: D's blocks are out of use until P's word gets through."""
+        """Retries until shutdown, then returns None: D cannot reuse its blocks until P reports."""
         while self._push_server and not self._closed:
             try:
                 return self._client.call(self._push_server, message, expected)
@@ -131,7 +131,7 @@ class Writer:
                     self._executor.submit(None, functools.partial(self._run, job, receivers))
 
     def _meet_the_other_ranks(self, engine_id: str) -> Receivers | None:
-        """Which rank writes a replicated head depends on them all."""
+        """Fetches the maps of all of P's ranks, which decide who writes a replicated head."""
         if engine := self._tell_server(wire.Hello(engine_id), wire.Engine):
             self._receivers = Receivers(self._transport, [it.map for it in engine.workers])
         return self._receivers
@@ -187,7 +187,10 @@ class Writer:
             done = flow
 
     def _next_flow(self, job: _Job, done: Flow | None) -> Flow | None:
-        """None: stop. A complete flow is not the end, since P may yet be preempted."""
+        """Waits for more final state, or returns None to stop.
+
+        A complete flow is not the end, since P may yet be preempted.
+        """
         with self._changed:
             while not job.stop and not self._closed:
                 if (flow := self._flows.get(job.offer.stream, done)) is not done:

@@ -29,7 +29,7 @@ def _describers() -> dict[str, Callable[[Any], Family]]:
 
 
 def family_of(mixer: Any) -> Family | None:
-    """By class, since layers with quite different state share one `mamba_type`."""
+    """Finds the family by class, since layers with quite different state share a `mamba_type`."""
     for cls in type(mixer).__mro__:
         if describe := _describers().get(cls.__name__):
             return describe(mixer)

@@ -10,6 +10,6 @@ MIXER = "ShortConv"
 
 
 def describe(mixer: Any) -> Family:
-    # It has no heads, but TP divides the attention heads too, so it never splits one of these sets.
+    # Short conv has no heads. TP also divides the attention heads, so it never splits these sets.
     sets = math.gcd(mixer.conv_dim, mixer.config.num_attention_heads)
     return Family([Segment("conv", sets, mixer.conv_dim // sets)], taps=mixer.L_cache - 1)
