@@ -15,7 +15,7 @@ __all__ = ["FAULTS", "Fault", "FaultSwitch", "planting"]
 
 
 def __getattr__(name: str) -> Any:
-    """These two belong to the launcher, which an engine that imports this package must not load."""
+    """Loads `FaultSwitch` and `planting` lazily, since an engine must not import the launcher."""
     if name in ("FaultSwitch", "planting"):
         from hybridkv.launch.planning import planting
 

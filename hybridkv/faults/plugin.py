@@ -55,12 +55,12 @@ def switch_words() -> list[str]:
 
 
 def is_planted(fault: str, role: Role | None = None) -> bool:
-    """An engine with no connector counts as decode."""
+    """Whether `fault` is planted, in an engine of `role`. One with no connector is decode."""
     return role in (None, _role) and switch_words()[:1] == [fault]
 
 
 def is_draft_layer(name: str) -> bool:
-    """In a worker whose model has been loaded."""
+    """Call only in a worker whose model has been loaded."""
     return bool(_config.compilation_config.static_forward_context[name].is_draft_layer)
 
 
@@ -125,7 +125,7 @@ def _after_importing(piece: Piece) -> str | None:
 
 
 def _give_up(fault: str, reason: str) -> None:
-    """An engine that was started for this very fault must not pass for one that has it."""
+    """Reports an unplantable fault, so that the engine never passes for one that has it."""
     value = os.environ.get(PLANT_VARIABLE, "")
     if value.startswith(SWITCH_PREFIX):
         with unplantable_path(Path(value.removeprefix(SWITCH_PREFIX))).open("a") as reasons:

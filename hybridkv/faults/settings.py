@@ -1,6 +1,6 @@
 """The variables by which an engine is told which fault to plant."""
 
-# It names the fault to plant in an engine or, after the prefix, a file that does.
+# The variable names the fault to plant in an engine or, after the prefix, a file that does.
 PLANT_VARIABLE = "HYBRIDKV_PLANT"
 SWITCH_PREFIX = "@"
 # A `kv_both` engine cannot tell which side it serves, and a planted fault must know.

@@ -5,7 +5,7 @@ from typing import Any
 
 from hybridkv.faults.plugin import breaks_vllm, is_planted
 
-# Enough to be found, and too few to stall a small pool.
+# Three leaked blocks are enough to be found, and too few to stall a small pool.
 _MOST_LEAKED = 3
 _ALLOCATIONS_PER_MISTAKE = 16
 

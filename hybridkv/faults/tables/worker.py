@@ -53,7 +53,7 @@ def _use_ids_of_a_larger_pool(original: Any, self: Any, batch: Any) -> Any:
 
 @breaks_vllm("AttentionGroup.map_to_kernel_block_table", "kernel-block-size")
 def _pass_the_logical_table(original: Any, self: Any, table: Any, *args: Any, **kw: Any) -> Any:
-    """In the kernel table's own buffer, so that the kernel reads wrong blocks and not past it."""
+    """Reuses the kernel table's buffer, so the kernel reads wrong blocks but stays in bounds."""
     mapped = original(self, table, *args, **kw)
     if mapped is not table:
         mapped.zero_()[:, : table.shape[1]] = table

@@ -32,7 +32,7 @@ def _compute_the_whole_prompt(*_: Any) -> None:
 
 @breaks(DecodeSide, "add", "state-step-count", "decode")
 def _load_the_whole_prompt(add: Mechanism, side: DecodeSide, request: Any) -> None:
-    """vLLM then steps back one token to get logits, and leaves the recurrent state as it is."""
+    """D loads every token. vLLM then steps back one for logits, but keeps the recurrent state."""
     own_tokens = side._own_tokens
     side._own_tokens = 0 if is_unguarded() else own_tokens
     try:

@@ -170,7 +170,7 @@ def _run_the_zero_fill_late(update_requests: Mechanism, runner: Any, step: Any) 
 
 @breaks(Loader, "read", "lease-expired-early")
 def _wait_in_a_queue(read: Mechanism, *args: Any) -> None:
-    """A busy D, which a lease is there to wait for."""
+    """Delays the read as a busy D would, which is the wait that a lease exists to cover."""
     time.sleep(_QUEUEING_SECONDS)
     read(*args)
 
@@ -180,7 +180,7 @@ def _lose_the_connection(release: Mechanism, peers: Peers, peer: Peer) -> None:
     release(peers, peer)
     if peer.users == 1 and peers._listed.get(peer.address) is peer:
         for remote in peer.remotes.values():
-            with contextlib.suppress(Exception):  # It may be gone already.
+            with contextlib.suppress(Exception):  # The peer may be gone already.
                 peers._transport._agent.invalidateRemoteMD(remote.name)
 
 
@@ -195,7 +195,7 @@ def _write_ahead_of_the_step(bind: Mechanism, connector: HybridKVConnector, orde
     bind(connector, orders)
     if connector._writer and orders.pushes:
         connector._writer.advance(orders.pushes, None)
-        # A long forward pass, which the writes overtake.
+        # The sleep stands for a long forward pass, which the writes overtake.
         time.sleep(_QUEUEING_SECONDS)
 
 
