@@ -6,12 +6,12 @@ import torch
 
 
 def patch_connectors(transfer: Any) -> None:
-    """Call in a worker before its connector is made. Others pay for none of these imports."""
+    """Call in a worker before its connector is made. Imports only what that connector needs."""
     if transfer is None:
         return
     # Mooncake binds its threads to the device that torch names.
     torch.accelerator.current_device_index = lambda: 0
-    # It may be nested in a MultiConnector's settings.
+    # The offloader may be nested in a MultiConnector's settings.
     if "OffloadingConnector" in f"{transfer.kv_connector} {transfer.kv_connector_extra_config}":
         from hybridkv.compat.offloading import copy_on_the_host
 

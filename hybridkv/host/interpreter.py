@@ -64,7 +64,7 @@ def _count_loops_in_tensors() -> None:
         )
 
     interpreter._patch_lang_core = patch_language_and_range
-    # A compiled `range` does too, and the delta rule's kernel relies on it.
+    # A compiled `range` yields tensors too, and the delta rule's kernel relies on that.
     with contextlib.suppress(ImportError):
         from vllm.third_party.flash_linear_attention.ops import chunk_delta_h
 

@@ -139,7 +139,7 @@ def _let_nixl_sleep() -> None:
     """
     from vllm.distributed import nixl_utils
 
-    # Through vLLM, which sets a UCX limit before NIXL is first imported.
+    # NIXL is imported through vLLM, which sets a UCX limit first.
     if nixl_utils.NixlWrapper is None:
         return
     bindings = importlib.import_module(nixl_utils.NixlWrapper.__module__).nixlBind

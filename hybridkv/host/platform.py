@@ -104,7 +104,7 @@ class HostPlatform(Platform):
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:
-        """There is only one."""
+        """The host has only one device, so there is nothing to select."""
 
     @classmethod
     def import_kernels(cls) -> None:

@@ -32,7 +32,7 @@ class HostWorker(gpu_worker.Worker):
                 self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
             )
         set_random_seed(self.model_config.seed)
-        # As on a GPU: loading the model collects garbage several times.
+        # Freeze as the GPU worker does, since loading the model collects garbage several times.
         gc.freeze()
         self._init_workspace_and_model_runner()
 
@@ -52,7 +52,7 @@ class HostWorker(gpu_worker.Worker):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """Nothing is compiled or captured here."""
-        # Only now, after the last fork.
+        # Threads start only now, after the last fork, since a thread pool would break one.
         torch.set_num_threads(selected_threads())
         return CompilationTimes(language_model=0.0, encoder=0.0)
 

@@ -104,7 +104,7 @@ def paged_attention(
 def _read(
     cache: Tensor, blocks: Tensor, seen: slice, layer_scale: Tensor | None, scales: Tensor | None
 ) -> Tensor:
-    """In float32. With `scales`, the last four bytes of each head are its scale and no values."""
+    """Reads the `seen` tokens as float32. With `scales`, each head ends in its 4-byte scale."""
     rows = cache.index_select(0, blocks).flatten(0, 1)[seen].float()
     if scales is not None:
         return rows[..., :-4] * scales.index_select(0, blocks).flatten(0, 1)[seen, :, None]
@@ -114,7 +114,7 @@ def _read(
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, reach: int, softcap: float) -> Tensor:
-    """All are `[tokens, heads, size]`. The queries belong to the last of the keys' tokens."""
+    """Tensors are `[tokens, heads, size]`. The queries belong to the last of the keys' tokens."""
     count, heads, size = queries.shape
     length, kv_heads, _ = keys.shape
     grouped = queries.transpose(0, 1).reshape(kv_heads, -1, size)

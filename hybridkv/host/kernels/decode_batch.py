@@ -90,10 +90,10 @@ def _memory(cache: Tensor) -> tuple[np.ndarray, tuple[int, ...]]:
 
 @functools.cache
 def _loops(group: int, size: int, bfloat16: bool) -> tuple[Callable[..., None], ...]:
-    """Compiled for one geometry, so that the inner loops become vectors. They check no bounds."""
+    """Compiles the loops for one geometry, so that they vectorize. They check no bounds."""
     import numba
 
-    # Not all of fastmath, under which NaN in the cache might not reach the output.
+    # Full fastmath is avoided, since under it NaN in the cache might not reach the output.
     jit: Any = numba.njit(fastmath={"reassoc", "contract"}, error_model="numpy")
     widen = jit(
         (lambda bits: np.uint32(np.uint32(bits) << 16).view(np.float32))

@@ -95,7 +95,7 @@ def delta_step(
     out: Tensor,
     ssm_state_indices: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """Decode one token a sequence. One in the null block gives zeros and stores nothing."""
+    """Decode one token each. A sequence in the null block gives zeros and stores nothing."""
     heads, value_size, key_size = initial_state.shape[1:]
     key_heads = (mixed_qkv.shape[1] - heads * value_size) // (2 * key_size)
     rows = (ssm_state_indices > 0).nonzero()[:, 0]

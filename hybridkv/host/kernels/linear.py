@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Below this the call costs more than the product.
+# Below these sizes, the call to oneDNN costs more than the product.
 _FEWEST_WEIGHTS = 1 << 16
 FEWEST_MULTIPLICATIONS = 1 << 22
 _TYPICAL_ROWS = 64
@@ -23,7 +23,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
         or not torch.backends.mkldnn.is_available()
     ):
         return left @ right.T
-    # With gaps in it, oneDNN falls back to code a thousand times slower.
+    # If `right` has gaps, oneDNN falls back to code a thousand times slower.
     right = right.T.contiguous().T if right.stride(0) == 1 else right.contiguous()
     return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
 
@@ -64,5 +64,5 @@ def _multiply(packed: Tensor, layer: Any, x: Tensor, bias: Tensor | None = None)
 
 
 def _has_bfloat16() -> bool:
-    """oneDNN also says yes to plain AVX-512, where it emulates the instructions."""
+    """oneDNN alone would also say yes to plain AVX-512, where it emulates bfloat16."""
     return torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()

@@ -8,7 +8,7 @@ _WORD = 0xFFFFFFFF
 
 
 def gumbel_noise(seed: int, position: int, vocab_size: int) -> Tensor:
-    """From the 32-bit MurmurHash3 of the four words (seed low, seed high, position, token)."""
+    """The noise comes from 32-bit MurmurHash3 of (seed low, seed high, position, token)."""
 
     def rotate(words: np.ndarray, bits: int) -> np.ndarray:
         return (words << bits) | (words >> (32 - bits))

@@ -118,7 +118,7 @@ class Dispatcher:
 
 
 def _python_function(original: Any) -> Any:
-    """Beneath vLLM's warm-up wrapper, or beneath Triton's decorators."""
+    """The plain function beneath vLLM's warm-up wrapper, or beneath Triton's decorators."""
     if launcher := getattr(original, "_dispatch_fn", None):
         return launcher
     while hasattr(original, "fn"):

@@ -17,7 +17,7 @@ _OPS = "vllm.model_executor.layers.mamba.ops"
 
 @replaces(
     f"{_OPS}.ssd_combined.mamba_chunk_scan_combined_varlen",
-    # The chunk bounds and each sequence's last chunk say all that these do.
+    # The chunk bounds and each sequence's last chunk make these arguments redundant.
     ignoring="chunk_size cu_seqlens seq_idx",
 )
 def ssm_scan(
@@ -118,7 +118,7 @@ def ssm_step(
     running = state[sources[:, 0]].float()
     running[~live] = 0
     if A.stride()[1:] == (0, 0):
-        # One rate a head, broadcast: spare the exponentials.
+        # Each head has one broadcast rate, so one exponential per head is enough.
         A = A[:, :1, :1]
 
     for step in range(int(lengths.max())):

@@ -64,6 +64,6 @@ def choose() -> None:
     if size := int(os.environ.get(KERNEL_BLOCK_VARIABLE) or 0):
         from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
-        # As FlashInfer does: vLLM then splits each larger block into kernel blocks.
+        # vLLM then splits each larger block into kernel blocks, as it does for FlashInfer.
         sizes = staticmethod(lambda kv_cache_spec=None: [size])
         TritonAttentionBackend.get_supported_kernel_block_sizes = sizes
