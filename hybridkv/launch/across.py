@@ -43,7 +43,7 @@ class _TreeOnHost(ProcessTree):
 
 
 class PairAcross(Deployment):
-    """As given by `launch_across`. Its URLs outlast a restart, and do not use the `link`."""
+    """The pair that `launch_across` gives. Its URLs outlast a restart, and bypass the `link`."""
 
     def __init__(self, plan: PairPlan, log_dir: Path, link: Link, progress: Progress) -> None:
         super().__init__({}, plan.served_model_name, secrets.token_urlsafe(32))
@@ -86,7 +86,7 @@ class PairAcross(Deployment):
         side._tree.close()
 
     def start(self, role: str) -> None:
-        """With the same command and ports each time. A restart's log is in a folder of its own."""
+        """Starts an engine, with the same command and ports each time. Each log is kept apart."""
         self.starts[role] += 1
         folder = self._log_dir
         if self.starts[role] > 1:
@@ -104,7 +104,7 @@ class PairAcross(Deployment):
     def _plan_of(self, role: str) -> PairPlan:
         plan, host, channel = self.plan, self._hosts[role], f"{role} side channel"
         network = {"UCX_NET_DEVICES": host.interface, "UCX_TLS": _TRANSPORTS[plan.device]}
-        # The hosts have no route out, and each try of the hub would have to time out.
+        # The hosts have no route out, so each call to the Hugging Face Hub would time out.
         network["HF_HUB_OFFLINE"] = "1"
         engine = plan._engines[role]
         return replace(
@@ -141,7 +141,7 @@ def check_fits_two_hosts(plan: PairPlan) -> None:
 def launch_across(
     plan: PairPlan, log_dir: str | os.PathLike[str], progress: Progress | None = None
 ) -> Iterator[PairAcross]:
-    """As `launch_pair`. Raises `NoNamespaces` on a machine that cannot make the hosts."""
+    """Like `launch_pair`, on two hosts. Raises `NoNamespaces` if this machine cannot make them."""
     progress = progress or (lambda _: None)
     log_dir = Path(log_dir).absolute()
     check_fits_two_hosts(plan)

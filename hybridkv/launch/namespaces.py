@@ -36,7 +36,7 @@ class NoNamespaces(HybridKVError):
 
 @dataclass(frozen=True)
 class Host:
-    """`interface` is its end of the link, which carries both addresses."""
+    """A network namespace. `interface` is its end of the link, which carries both addresses."""
 
     interface: str
     ipv4: str
@@ -47,7 +47,7 @@ class Host:
 
     @property
     def prefix(self) -> tuple[str, ...]:
-        """Put before a command, to run it on this host. The command keeps the process id."""
+        """The words to put before a command to run it on this host, under the same process id."""
         return (*self._enter, _program("unshare"), "--mount", "sh", "-c", _WITH_OWN_SYS, "sh")
 
     def forward(self, port: int, address: str | None = None) -> str:
@@ -87,7 +87,7 @@ class Link:
             raise UsageError(f"A link carries 0.01 to 1e6 Mbit/s, not {megabits_per_second!r}.")
         else:
             bits = round(megabits_per_second * 1e6)
-            # A millisecond's worth: a larger bucket would let a short transfer through unslowed.
+            # The burst is 1 ms of traffic: more would let a short transfer through unslowed.
             burst = max(bits // 8000, 4096, self._mtu + _FRAME_OVERHEAD)
             self._queue = f"tbf rate {bits}bit burst {burst} latency 200ms"
         if not self._is_cut:
@@ -108,7 +108,7 @@ class Link:
         return int(shown[0]["stats64"]["tx"]["bytes"])
 
     def packets_dropped(self) -> int:
-        """By the cut that is in force, or else by the limit, in both directions."""
+        """The packets dropped in both directions, by the cut in force or else by the rate limit."""
         return sum(
             json.loads(host._run("tc", f"-json -s qdisc show dev {host.interface}"))[0]["drops"]
             for host in (self.prefill, self.decode)
@@ -160,7 +160,7 @@ def _host(number: int, flags: list[str], stack: ExitStack, beside: Sequence[str]
         )
     stack.callback(process.wait)
     stack.enter_context(control)
-    # Closing alone would tell it nothing while a fork of this process lives.
+    # Closing alone would not reach the other end while a fork of this process lives.
     stack.callback(control.shutdown, socket.SHUT_RDWR)
     assert process.stderr is not None
     with process.stderr as errors:
@@ -169,7 +169,7 @@ def _host(number: int, flags: list[str], stack: ExitStack, beside: Sequence[str]
     enter: tuple[str, ...] = (_program("nsenter"), f"--target={process.pid}", "--net")
     if flags or beside:
         enter += ("--user", "--preserve-credentials")
-    # From the ranges that are set aside for documentation.
+    # The addresses come from the ranges that are set aside for documentation.
     addresses = f"198.51.100.{number}", f"2001:db8::{number}"
     return Host(f"hkv{secrets.token_hex(4)}", *addresses, process.pid, enter, control)
 

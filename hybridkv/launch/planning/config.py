@@ -11,7 +11,7 @@ from hybridkv.errors import UsageError
 from hybridkv.roles import ENGINE_ROLES, engine_names, role_of
 
 DEFAULT_MODEL = "toy:nemotron-h"
-# Long enough for a large model's first download and compilation. A death is noticed at once.
+# The default allows for a large model's first download and compilation. A death is noticed at once.
 DEFAULT_STARTUP_TIMEOUT = 1800.0
 
 LOOPBACK = "127.0.0.1"

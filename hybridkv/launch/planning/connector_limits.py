@@ -19,7 +19,7 @@ from hybridkv.transfer_config import KV_TRANSFER_FLAG
 
 @dataclass(frozen=True)
 class Limit:
-    """A `fatal` one stops the launch. Any other is a caution, since a check may want to see it."""
+    """A `fatal` limit stops the launch. Any other only warns, since a check may want to see it."""
 
     message: str
     hint: str = ""
@@ -54,7 +54,7 @@ def limits_of(
 def pair_facts(
     model: Model, prefill: EnginePlan, decode: EnginePlan, vllm: str, router: bool
 ) -> PairFacts:
-    """What config.json and the flags tell."""
+    """The facts about a pair that config.json and the flags give."""
 
     def side(engine: EnginePlan) -> Side:
         return Side(vllm=vllm, tp=engine.flags.count(TP_FLAG) or 1, host=engine.host)
@@ -89,7 +89,7 @@ def _order_limits(transfer: Mapping[str, Any], state: State) -> Iterator[Limit]:
 
 
 def check_mooncake_installed(env: Mapping[str, str]) -> None:
-    """Imports it in a child, since only loading it shows which system library is missing."""
+    """Imports Mooncake in a child, since only loading it shows which system library is missing."""
     if importlib.util.find_spec("mooncake") is None:
         raise EngineError(
             "Mooncake's transfer engine is not installed.",

@@ -72,7 +72,7 @@ def describe_gpu(gpu: str) -> GpuModel:
 
 
 def gpus_are_alike() -> bool:
-    """Of the whole machine, since CUDA and NVML number unlike GPUs in different orders."""
+    """Checks all GPUs of the machine, since CUDA and NVML order unlike GPUs differently."""
     uuids, _ = _ask_driver()
     try:
         return len(set(map(describe_gpu, uuids))) == 1
@@ -81,7 +81,7 @@ def gpus_are_alike() -> bool:
 
 
 def choose_gpus(found: list[str], chosen: Sequence[str]) -> list[str]:
-    """The `chosen` ones in their order, or with no choice all that were `found`."""
+    """The `chosen` GPUs in their order or, if none is chosen, all that were `found`."""
     for gpu in chosen:
         if gpu not in found:
             raise UsageError(

@@ -85,7 +85,7 @@ class EnginePlan:
         )
 
     def addition(self, command: Command) -> Command:
-        """Of this engine's `command`, the part that the connector and the probe need."""
+        """The flags and variables of `command` that the connector and the probe need."""
         words = []
         if KV_TRANSFER_FLAG in self.flags:
             words += [KV_TRANSFER_FLAG, *self.flags.values(KV_TRANSFER_FLAG)]
@@ -158,7 +158,7 @@ def carrier_name(config: PairConfig) -> str:
 
 
 def with_one_api_server(flags: Flags) -> Flags:
-    """vLLM's default is one for each data-parallel rank, and each imports vLLM anew."""
+    """By default vLLM starts an API server per data-parallel rank, and each imports vLLM anew."""
     if (flags.count(_DP_FLAG) or 1) == 1:
         return flags
     return Flags.parse(["--api-server-count", "1"]) | flags

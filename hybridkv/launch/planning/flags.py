@@ -87,7 +87,7 @@ class Flags:
             earlier = self._flags.pop(flag.setting, None)
             if earlier and flag.name.endswith("+"):
                 flag = Flag(flag.name, (",".join(earlier.values + flag.values),))
-            # With no value, it asks for the stored token, which the hub's client takes anyway.
+            # A bare --hf-token asks for the stored token, which huggingface_hub uses anyway.
             if flag != Flag("--hf-token"):
                 self._flags[flag.setting] = flag
 

@@ -112,7 +112,7 @@ def _toy(name: str) -> Model:
 
 def _hub_config(name: str, flags: Flags) -> dict[str, Any]:
     if os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true") or "--hf-token" in flags:
-        # Another hub, or an account that only the engines use.
+        # The model is on ModelScope, or needs a token that only the engines are given.
         return {}
     import huggingface_hub as hub
     from huggingface_hub import errors

@@ -13,7 +13,7 @@ from hybridkv.launch.planning.config import LOOPBACK
 def network_environment(device: str, address: str = LOOPBACK) -> dict[str, str]:
     """Keep an engine's own traffic on loopback, and let NIXL reach the peers of `address`."""
     env = {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo"}
-    # These are what a user would export to try another layout or transport, so theirs win.
+    # A user would export these to try another layout or transport, so exported values win.
     defaults = {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}
     is_local = ipaddress.ip_address(address).is_loopback
     if is_local:
@@ -48,7 +48,7 @@ def own_address(host: str) -> str:
 
 
 def _interfaces() -> dict[str, str]:
-    """By address. A link-local one means nothing to a peer without its own interface's name."""
+    """Interface names by address. Link-local addresses are left out, as peers cannot use them."""
     return {
         entry.address: name
         for name, entries in psutil.net_if_addrs().items()

@@ -33,7 +33,7 @@ from hybridkv.probe.settings import TOKEN_VARIABLE, probe_environment, probe_fla
 from hybridkv.roles import role_of
 from hybridkv.transfer_config import KV_TRANSFER_FLAG
 
-# Two of these leave room on one GPU for both CUDA contexts.
+# Two engines at this share leave room on one GPU for both CUDA contexts.
 _SHARED_GPU_MEMORY = "0.4"
 _MEMORY_FLAG = "--gpu-memory-utilization"
 
@@ -90,7 +90,7 @@ class PairPlan:
     def check_connector(self, caution: Callable[[str], None]) -> None:
         """Raise `EngineError` if the connector is known not to carry this model, or cannot load.
 
-        A plan itself needs neither: it may be meant for another machine.
+        Planning does not check this, since a plan may be meant for another machine.
         """
         if refusal := next((limit for limit in self._limits if limit.fatal), None):
             raise EngineError(refusal.message, refusal.hint)
@@ -130,7 +130,7 @@ class PairPlan:
             "--disable-retries",
             "--disable-circuit-breaker",
         )
-        # By address: the router's HTTP client applies "*" to host names only.
+        # The engines are listed by address, since the router's client applies "*" to names only.
         direct = ",".join(sorted({self._ports[name].address for name in self._engines}))
         return Command("router", argv, {"NO_PROXY": direct, "no_proxy": direct})
 
@@ -143,7 +143,7 @@ class GpuNeeds(NamedTuple):
 
 
 def gpu_needs(config: PairConfig) -> GpuNeeds:
-    """Counted from the flags alone: neither the model nor the machine is looked at."""
+    """Counts the GPUs from the flags alone, and looks at neither the model nor the machine."""
     ranks = [rank_count(user_flags(config, name)) for name in config.engines]
     can_share = config.prefills == config.decodes == 1
     return GpuNeeds(apart=sum(ranks), least=max(ranks) if can_share else sum(ranks))

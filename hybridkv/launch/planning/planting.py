@@ -16,7 +16,7 @@ from hybridkv.roles import role_of
 
 
 def planting(config: PairConfig, fault: str) -> PairConfig:
-    """The same pair, with one fault planted for as long as it runs.
+    """Returns `config` with one fault planted for as long as the pair runs.
 
     "FAULT@ENGINE" plants it in that engine alone.
     """
@@ -49,7 +49,7 @@ class FaultSwitch:
         unplantable_path(self._path).unlink(missing_ok=True)
 
     def wire(self, config: PairConfig) -> PairConfig:
-        """The same pair, listening to this switch."""
+        """Returns `config` with its engines set to read their fault from this switch."""
         return _with_variable(config, f"{SWITCH_PREFIX}{self._path}")
 
     def plant(self, fault: str | None, *, guarded: bool = False) -> None:

@@ -17,7 +17,7 @@ from pathlib import Path
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.launch.planning.config import LOOPBACK
 
-# Below 30000, where Kubernetes' node ports begin, and torch's and the router's defaults.
+# The range is below Kubernetes' node ports (from 30000), and torch's and the router's defaults.
 _CANDIDATES = range(20000, 29000)
 _KERNEL_RANGE = Path("/proc/sys/net/ipv4/ip_local_port_range")
 
@@ -58,7 +58,7 @@ def claim_ports(wanted: Mapping[str, Port], claims: ExitStack) -> dict[str, Port
 
 
 def _claim_any(port: Port, claims: ExitStack) -> Port:
-    # Not the shared generator: test suites seed it, and every launch would try the same ports.
+    # Test suites seed the shared generator, so with it every launch would try the same ports.
     numbers = random.SystemRandom().sample(list(_candidates()), 200)
     for number in [port.number, *numbers] if port.number else numbers:
         candidate = replace(port, number=number)
@@ -87,7 +87,7 @@ def _claim(port: Port, claims: ExitStack) -> None:
         for number in range(port.number, port.number + port.count):
             held.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0hybridkv-port-{number}")
             with socket.socket(family) as trial:
-                # As the servers do, so that a port just closed counts as free.
+                # The servers set SO_REUSEADDR too, so a port that just closed counts as free.
                 trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 trial.bind((port.host, number))
         claims.enter_context(held.pop_all())

@@ -27,7 +27,7 @@ def setting_against(env: Mapping[str, str]) -> str | None:
 
 
 def driver_is_initialized() -> bool:
-    """Asks without initializing or even loading it: until `cuInit`, its calls give one error."""
+    """Never loads or initializes the driver: until `cuInit`, its calls all give one error."""
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
     except OSError:

@@ -43,7 +43,7 @@ READ_AFTER_IMPORT = frozenset(
 # Optional packages that vLLM and tvm_ffi import wherever they are installed, for GPU kernels alone.
 # They are an eighth of the imports' time, so they are made to look absent meanwhile.
 _GPU_EXTRAS = ("b12x", "ml_dtypes")
-# The driver reads it when it is initialized, and vLLM and torch each time that they count GPUs.
+# A child can set this late: the driver reads it at `cuInit`, and vLLM and torch at each GPU count.
 _GPUS = "CUDA_VISIBLE_DEVICES"
 
 
@@ -69,7 +69,7 @@ def import_environment(command: Command) -> dict[str, str]:
 
 
 def sharing_imports(commands: Sequence[Command], any_gpu: bool = False) -> list[list[Command]]:
-    """Group the commands whose imports would see the same environment, or that but for the GPUs."""
+    """Group the commands whose imports see the same environment. `any_gpu` ignores their GPUs."""
     groups: dict[frozenset[tuple[str, str]], list[Command]] = {}
     for command in commands:
         env = import_environment(command) | ({_GPUS: ""} if any_gpu else {})
@@ -88,7 +88,7 @@ def import_vllm() -> Callable[[], Any]:
 
 
 def _import_for_gpus() -> Callable[[], Any] | None:
-    """None if it cannot be shared. Workers' modules are left out, since they open the GPU."""
+    """Returns None if the import cannot be shared. Skips workers' modules, which open the GPU."""
     # The `vllm` command would choose spawn, and import everything again in each engine core.
     os.environ[cuda_forks.START_METHOD_VARIABLE] = "fork"
     try:
@@ -105,7 +105,7 @@ def _import_for_gpus() -> Callable[[], Any] | None:
 def _import_command() -> Callable[[], Any]:
     scripts = importlib.metadata.distribution("vllm").entry_points.select(group="console_scripts")
     vllm_main = scripts["vllm"].load()
-    # That function imports the API server and builds the flag parser before it reads any flag.
+    # The entry point imports the API server and builds its parser before it reads any flag.
     sys.argv = ["vllm", "--version"]
     with suppress(SystemExit):
         vllm_main()
@@ -121,8 +121,8 @@ def _become(engine: dict[str, Any]) -> None:
     setproctitle(f"hybridkv {engine['role']}: vllm serve")
     os.environ.update({k: v for k, v in engine["env"].items() if k in {*READ_AFTER_IMPORT, _GPUS}})
     sys.argv = engine["argv"]
-    # Otherwise the forked engine core starts the tracker as its own child, vLLM's shutdown kills
-    # both, and the workers' queues stay in /dev/shm.
+    # If the forked engine core started the tracker as its own child, vLLM's shutdown would kill
+    # both, and the workers' queues would stay in /dev/shm.
     resource_tracker.ensure_running()
 
 
@@ -143,7 +143,7 @@ def main() -> None:
     sys.stderr.flush()
     if vllm_main is None:
         os._exit(0)
-    # Blocked from before the fork, a release that comes early waits for its child.
+    # The signal is blocked before the fork, so a release that comes early waits for its child.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [RELEASE])
     for engine in engines:
         if (pid := os.fork()) == 0:

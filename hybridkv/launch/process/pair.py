@@ -108,7 +108,7 @@ class Pair(Deployment):
         if not started:
             what += " while starting"
         elif cause:
-            # Not called the cause: it may belong to an earlier request that the engine survived.
+            # The error is not called the cause: it may belong to an earlier request.
             what += ". The last error that it logged"
         return deaths.engine_error(what, cause, log, self._fork_advice())
 
@@ -172,7 +172,7 @@ class Pair(Deployment):
             os.kill(self.pids[role], fork_server.RELEASE)
 
     def _fork(self, commands: Sequence[Command], *, wait: bool) -> str:
-        """Returns the name of the process that imports for them. They may `wait` for a release."""
+        """Returns the name of the process that forks the engines. They may `wait` for release."""
         engines = [
             {"role": c.role, "argv": c.argv, "env": c.env, "log": str(self.logs[c.role])}
             for c in commands
@@ -214,7 +214,7 @@ class Pair(Deployment):
                     url, is_ready = self.endpoints[role].url, False
                     with suppress(httpx.TransportError):
                         is_ready = role in self.pids and client.get(f"{url}/health").is_success
-                    # In this order, since the log of an engine that is ready is not read again.
+                    # Read the log after the health check: a ready engine's is not read again.
                     news += [f"{role}: {stage}" for stage in stages[role].new_stages()]
                     if is_ready:
                         self._note_ready(role)

@@ -27,7 +27,7 @@ class ProcessTree:
         os.set_blocking(self._events, False)
         try:
             with log.open("ab") as output:
-                # Run as a file: `-m` would import this whole package first.
+                # The supervisor runs as a file, since `-m` would import this whole package first.
                 self._supervisor = subprocess.Popen(
                     [
                         sys.executable,
@@ -98,8 +98,8 @@ class ProcessTree:
         with suppress(ProcessLookupError, ChildProcessError):
             os.kill(pid, signal.SIGTERM)
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-            # Left over only if the supervisor was killed. Until it is reaped, its group's id
-            # cannot be given to a stranger.
+            # Processes are left only if the supervisor was killed. Until it is reaped, its group's
+            # id cannot be reused.
             os.killpg(pid, signal.SIGKILL)
         self._supervisor.wait()
         os.close(self._events)

@@ -95,7 +95,7 @@ class _Supervisor:
                 stderr=log,
                 pass_fds=[self.lifeline, self.events] if reports else [self.lifeline],
             )
-        # Kept, because Popen reaps the process of an object that is collected.
+        # Keep the Popen, which would reap its process if it were garbage-collected.
         self.children.append(child)
         report(self.events, name=request["name"], pid=child.pid)
         assert child.stdin is not None
