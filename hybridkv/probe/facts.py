@@ -33,12 +33,12 @@ class EngineFacts(msgspec.Struct, kw_only=True):
     """The settings that shape the cache and its steps, as vLLM resolved them."""
     transfer: dict[str, Any]
     draft_model: str | None = None
-    """Where the drafter has a checkpoint of its own."""
+    """The draft model's name, if it has a checkpoint of its own."""
     drafts_from_hidden_states: bool = False
 
 
 def _name(model: str) -> str:
-    """With ./ before it, a relative folder is never taken for a name on the hub."""
+    """Puts ./ before a relative folder, so that it is never taken for a Hugging Face model id."""
     return os.path.join(".", model) if os.path.exists(model) else model
 
 

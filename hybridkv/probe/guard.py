@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-# Under vLLM's name, so that the engine's log shows it.
+# The logger is a child of vLLM's, so that the engine's log shows its messages.
 logger = logging.getLogger("vllm.hybridkv.probe")
 
 SWITCHED_OFF = "it switched itself off"
@@ -92,4 +92,4 @@ def _rereadable(value: object) -> object:
 
 
 guard = Guard()
-"""This process's. At TP 1 the scheduler and the worker share it."""
+"""The one guard of this process. At TP 1 the scheduler and the worker share it."""

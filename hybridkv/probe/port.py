@@ -33,7 +33,7 @@ _STARTING = "the start of its own port"
 
 
 def serve_own_port(vllm_config: Any) -> None:
-    """Call while the engine core is being built. Without the variable it does nothing.
+    """Call while the engine core is being built. Does nothing without HYBRIDKV_PROBE_PORT.
 
     A port that cannot be opened raises `UsageError`, since the user has asked for it.
     """
@@ -46,7 +46,7 @@ def _serve_from_the_loop(listener: socket.socket) -> None:
     try:
         refuse_unless_supported("probe-port")
     except Refusal as refusal:
-        # The routes on vLLM's API server need none of that, so the probe stays on.
+        # The routes on vLLM's API server do not need these internals, so the probe stays on.
         logger.error("%s.", refusal)
         listener.close()
         return
@@ -90,7 +90,7 @@ class OwnPort:
     def __init__(self, core: Any, wake_up: object) -> None:
         self._core, self._wake_up = core, wake_up
         self._waiting: deque[tuple[Future[list[bytes]], str, str]] = deque()
-        # A probe that is off still says so.
+        # The hook runs even when the probe is off, so that callers are told so.
         guard.wrap(core, "_handle_client_request", before=self._answer, even_when_off=True)
 
     def start(self, listener: socket.socket) -> uvicorn.Server:

@@ -49,7 +49,7 @@ def refuse_unless_supported(*features: str) -> None:
     """Holds the vLLM of this engine to the contract."""
     import vllm
 
-    # Reading the source holds up the engine for a moment, and CI has read that of a tested release.
+    # Reading source stalls the engine, so it is skipped for a tested release, which CI has read.
     inspector = as_loaded if is_tested(vllm.__version__) else in_source_or_as_loaded
     try:
         refuse_if_too_old(vllm.__version__, "its vLLM")
@@ -67,7 +67,7 @@ def unpack(packed: bytes, answer_type: Any) -> Any:
 
 
 def read_answers(response: bytes, answer_type: Any, engine: str) -> list[Any]:
-    """One value for each of those who answered. Raises `EngineError` if any refused."""
+    """One value from each rank or replica that answered. Raises `EngineError` if any refused."""
     try:
         values = [
             unpack(one, answer_type) for one in msgspec.msgpack.decode(response, type=list[bytes])

@@ -73,7 +73,7 @@ async def respond(request: Request, ask: AskCores) -> Response:
 
 
 async def _read(request: Request) -> bytearray | None:
-    """None for a body over the limit, which is not waited for."""
+    """Returns the body, or None as soon as it is known to be over the limit."""
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and float(declared) > MAX_CALL_BYTES:
         return None

@@ -7,7 +7,7 @@ SCHEDULER_CLASS = "hybridkv.probe.scheduler.ProbeScheduler"
 
 
 def probe_flags() -> list[str]:
-    """Flags, and no plugin: naming one in VLLM_PLUGINS would switch off the user's others."""
+    """The probe uses flags, since naming a plugin in VLLM_PLUGINS would switch off all others."""
     return [
         *("--worker-extension-cls", "hybridkv.probe.worker.ProbeExtension"),
         *("--scheduler-cls", SCHEDULER_CLASS),

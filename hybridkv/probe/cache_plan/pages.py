@@ -21,7 +21,7 @@ from vllm.v1.worker.utils import select_common_block_size
 from hybridkv.compat.differences import state_offsets
 from hybridkv.probe.cache_plan.records import Page, PagePart
 
-# These keep K and then V in the last axis. Others pack the same shape differently.
+# These backends keep K and then V in the last axis. Others pack the same shape differently.
 _K_THEN_V = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN")
 _FAMILIES = {"MAMBA2": "Mamba2", "GDN_ATTN": "Gated DeltaNet", "SHORT_CONV": "short conv"}
 _PLAIN = (

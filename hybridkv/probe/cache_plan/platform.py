@@ -13,7 +13,7 @@ import torch
 
 from hybridkv.host import patches
 
-# They link against the CUDA driver. Planning calls none of their kernels.
+# These extensions link against the CUDA driver. Planning calls none of their kernels.
 _EXTENSIONS = (
     "vllm._C_stable_libtorch",
     "vllm.vllm_flash_attn._vllm_fa2_C",
@@ -42,7 +42,7 @@ def _host() -> Any:
 
 
 def _cuda(capability: tuple[int, int]) -> Any:
-    # Else vLLM asks NVIDIA's server for FlashInfer's kernels, and the plan depends on the answer.
+    # Without this, vLLM asks NVIDIA's server for FlashInfer's kernels, which can change the plan.
     os.environ["VLLM_HAS_FLASHINFER_CUBIN"] = "1"
     for name in _EXTENSIONS:
         sys.modules[name] = ModuleType(name)
@@ -103,7 +103,7 @@ class _AbsentKernel:
 
 
 def _stand_in_for_kernels() -> None:
-    # First, since they register shape functions for whichever kernels they find.
+    # These modules load first, since they register shape functions for the kernels they find.
     importlib.import_module("vllm._cpu_ops")
     importlib.import_module("vllm._custom_ops")
 

@@ -26,7 +26,7 @@ _KINDS: dict[type, Kind] = {
     SlidingWindowManager: "sliding-window",
     MambaManager: "recurrent",
 }
-# Under these, no one rank's cache stands for the engine's.
+# With any of these settings above 1, no one rank's cache stands for the engine's.
 _SPLITS_THE_CACHE = (
     "pipeline_parallel_size",
     "decode_context_parallel_size",
@@ -151,7 +151,7 @@ def _connector(config: Any, cache: KVCacheConfig) -> ConnectorInfo | None:
 
 
 def _bundled(config: Any, cache: KVCacheConfig) -> ConnectorInfo:
-    """Asks the connector's own start-up checks."""
+    """Describes the bundled connector by running its own start-up checks."""
     from hybridkv.connector.layout import geometry
     from hybridkv.connector.settings import read_settings
 

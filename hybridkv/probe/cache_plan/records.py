@@ -22,9 +22,9 @@ class PagePart(msgspec.Struct, frozen=True, kw_only=True):
     strides: tuple[int, ...]
     bytes: int
     live_bytes: int
-    """Without the conv taps that only draft tokens use."""
+    """The part's size without the conv taps that only draft tokens use."""
     heads: int | None = None
-    """Of this rank: heads, or B/C groups. None where the split over ranks is not known."""
+    """This rank's heads, or B/C groups. None where the split over ranks is not known."""
     total_heads: int | None = None
 
 
@@ -56,16 +56,16 @@ class Group(msgspec.Struct, frozen=True, kw_only=True):
     transferred: bool
     pages: tuple[Page, ...]
     scratch_blocks: int = 0
-    """Further blocks that a request holds for the state after each draft token. None moves."""
+    """Further blocks that a request holds for the state after each draft. They never transfer."""
 
 
 class ConnectorInfo(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     options: dict[str, Any] = {}
     must_match: dict[str, str] = {}
-    """What its handshake compares with the peer's, beside the state's shape."""
+    """What the connector's handshake compares with the peer's, beside the state's shape."""
     refusal: str | None = None
-    """Why it would not start in this engine."""
+    """Why the connector would not start in this engine."""
 
 
 class CachePlan(msgspec.Struct, frozen=True, kw_only=True):
@@ -83,7 +83,7 @@ class CachePlan(msgspec.Struct, frozen=True, kw_only=True):
     conv_order: str
     kv_heads: int
     num_blocks: int | None
-    """None in a plan, unless a flag fixes it: it follows from the memory that is left free."""
+    """None in a weightless plan, unless a flag fixes it, since it depends on free memory."""
     block_bytes: int
     """What one block id takes of the pool."""
     groups: tuple[Group, ...]

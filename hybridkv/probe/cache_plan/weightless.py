@@ -26,7 +26,7 @@ from hybridkv.probe.cache_plan.platform import NothingOnTheGpu, become_rank_zero
 from hybridkv.probe.cache_plan.reader import check_whole_on_each_rank, describe_cache
 from hybridkv.probe.cache_plan.records import CachePlan
 
-# Enough for any context, so that a pool of unknown size is never what vLLM refuses.
+# This is enough for any context, so vLLM never refuses a plan for the size of its pool.
 _AMPLE_MEMORY = 1 << 44
 
 
@@ -35,7 +35,7 @@ def plan_cache(model: str, flags: Sequence[str]) -> CachePlan:
     check_whole_on_each_rank(config)
     config.compilation_config.mode = CompilationMode.NONE
     if current_platform.is_cuda():
-        # It takes unquantized experts on any GPU, and the search for a faster one takes a second.
+        # Triton runs unquantized experts on any GPU, and the search for a faster backend is slow.
         config.kernel_config.moe_backend = "triton"
     with set_current_vllm_config(config):
         become_rank_zero(config)
@@ -103,7 +103,7 @@ class _WeightlessWorker(WorkerBase):
         return get_kv_cache_layer_configs(self.vllm_config)
 
     def extensible_kv_cache_unsupported_reason(self) -> None:
-        """Such a cache has the same pages, and only settles their number later."""
+        """An extensible cache has the same pages, and only settles their number later."""
 
     def determine_available_memory(self) -> int:
         return self.cache_config.kv_cache_memory_bytes or _AMPLE_MEMORY

@@ -56,7 +56,7 @@ def host_bytes(nbytes: int, device: torch.device) -> int:
 
 
 def to_device(blocks: list[int], device: torch.device) -> torch.Tensor:
-    """From pinned memory, since a copy from pageable memory waits for the stream."""
+    """Copies through pinned memory, since a copy from pageable memory waits for the stream."""
     table = torch.tensor(blocks, dtype=torch.int32)
     return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
 

@@ -88,7 +88,7 @@ def _split(found: Survey, layer: Layer, spec: Any, runner: Any) -> None:
     name = layer.site.layer
     try:
         kind, parts = families.split(layer)
-    # The last two come from a layer that a later vLLM has rebuilt under the same name.
+    # AttributeError and RuntimeError come from a layer that a later vLLM has rebuilt.
     except (ValueError, AttributeError, RuntimeError) as reason:
         if not isinstance(spec, MambaSpec):
             backend = layer.module.get_attn_backend().get_name()
@@ -107,7 +107,7 @@ def _split(found: Survey, layer: Layer, spec: Any, runner: Any) -> None:
 
 
 def _owners(runner: Any) -> dict[int, Any]:
-    """By a module's id, the module that holds it."""
+    """Each module's parent, by the module's `id`."""
     models = filter(None, (runner.get_model(), runner.get_draft_model()))
     return {
         id(child): parent

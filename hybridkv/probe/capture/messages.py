@@ -28,7 +28,7 @@ class GetDigests(msgspec.Struct, tag=True):
     tag: str
     stage: Stage
     slices: dict[int, list[tuple[int, Span]]]
-    """By rank."""
+    """The shard indices and spans to digest, by rank."""
     finite: bool
 
 
@@ -37,13 +37,13 @@ class GetValues(msgspec.Struct, tag=True):
     tag: str
     stage: Stage
     shards: dict[int, list[int]]
-    """By rank."""
+    """The indices of the shards to fetch, by rank."""
 
 
 class Release(msgspec.Struct, tag=True):
     tags: list[str]
     owner: str | None = None
-    """All that is held for this client goes too."""
+    """If set, all that is held for this client is released too."""
 
 
 Call = Describe | DescribeCache | DescribeEngine | GetTrace | GetDigests | GetValues | Release
@@ -93,7 +93,7 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
     blocks: list[list[int]]
     """The request's table in each cache group."""
     shared_blocks: list[int]
-    """Those that belong to the prefix cache, and that the load must leave alone."""
+    """The blocks that belong to the prefix cache, and that the load must leave alone."""
 
 
 class CaptureInfo(msgspec.Struct):
@@ -107,16 +107,16 @@ class RankTrace(msgspec.Struct, kw_only=True):
     request_id: str
     prompt_tokens: int
     first_query: int | None = None
-    """Where its first step began. Unlike `steps`, it outlasts a preemption."""
+    """Where the request's first step began. Unlike `steps`, it outlasts a preemption."""
     steps: list[Step] = []
     load: Load | None = None
     load_failed: bool = False
     reported_hit: int = 0
-    """How many tokens the scheduler last told the connector that it had already."""
+    """The local prefix hit, in tokens, that the scheduler last reported to the connector."""
     captures: dict[Stage, CaptureInfo] = {}
     problem: str | None = None
     """Why the probe gave up on the request."""
     repeated: bool = False
     """Another request came under the same tag, as after a router's retry, and was not followed."""
     over_budget: bool = False
-    """It gave up on the captures alone, and still followed the steps."""
+    """The captures went over the budget and were dropped, but the steps were still followed."""

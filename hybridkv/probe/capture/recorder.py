@@ -46,7 +46,7 @@ class BatchRow:
     request_id: str
     start: int
     scheduled: int
-    """Counts draft tokens too, as does the choice of the state column."""
+    """The tokens scheduled in this step, drafts included, as when vLLM picks the state column."""
     first_token_index: int
     batch_tokens: int
     tables: Sequence[torch.Tensor]
@@ -60,7 +60,7 @@ class Recorder:
         self._prefix_caching = prefix_caching
         self.by_tag: dict[str, Followed] = {}
         self.by_request: dict[str, Followed] = {}
-        """Those whose prompt is not yet done. While it is empty, the hooks cost nothing."""
+        """The requests whose prompt is not yet done. While it is empty, the hooks cost nothing."""
 
     def follow(self, request_id: str, watch: Watch, prompt_tokens: int) -> None:
         """The first request under a tag keeps it, also when it resumes after a preemption."""
@@ -83,20 +83,20 @@ class Recorder:
         }
 
     def renew(self, owner: str) -> list[Followed]:
-        """All that is held for a client, which now lasts its full time again."""
+        """Restarts the expiry of all that is held for a client, and returns those requests."""
         owned = self._owned_by(owner)
         for followed in owned:
             followed.used_at = time.monotonic()
         return owned
 
     def expire(self, now: float) -> None:
-        """Safe beside the steps, from another thread: it leaves `by_request` to them."""
+        """Drops expired requests. Safe from another thread, as it leaves `by_request` alone."""
         for tag, followed in self.by_tag.copy().items():
             if now - followed.used_at > followed.watch.keep_seconds:
                 self.by_tag.pop(tag, None)
 
     def finished(self, request_ids: Iterable[str]) -> None:
-        """An aborted request never reaches the end of its prompt."""
+        """Stops following these requests, since an aborted one never ends its prompt."""
         for request_id in request_ids:
             self.by_request.pop(request_id, None)
 

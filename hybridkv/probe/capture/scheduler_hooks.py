@@ -91,7 +91,7 @@ def _note_hit(request: Any, num_computed_tokens: int, *_: Any, **__: Any) -> Non
 def _cut_chunk(
     length: int, request: Any, num_computed_tokens: int, *_: Any, **__: Any
 ) -> int | None:
-    """A cut comes last: vLLM would shrink a chunk that ends near the prompt's end to nothing."""
+    """Ends a chunk at the watch's next cut, after vLLM's own limits, which could shrink it to 0."""
     is_prefill = length > 1 and num_computed_tokens < request.num_prompt_tokens - 1
     if is_prefill and (watch := watch_of(request.sampling_params)):
         ahead = [cut - num_computed_tokens for cut in watch.cuts if cut > num_computed_tokens]

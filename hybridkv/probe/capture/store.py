@@ -19,7 +19,7 @@ class CaptureStore:
         self._recorder, self._replica, self._rank = recorder, replica, rank
 
     def start_expiring(self) -> None:
-        """In a thread, since an idle engine runs no code of ours."""
+        """Expiry runs in a thread, since an idle engine runs none of the probe's code."""
 
         def expire() -> None:
             while True:

@@ -32,15 +32,15 @@ class Watch(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     memory_budget: int
     """The most bytes that each rank may hold in captures, over all requests of this owner."""
     first_leg_stages: tuple[Stage, ...] | None = None
-    """In place of `stages` on P, where a router sends the same watch to both engines."""
+    """The stages that P captures instead of `stages`, if a router sends both engines one watch."""
     cuts: tuple[int, ...] = ()
     """Positions at which a prefill chunk must end."""
     resume_at: int = 0
     step_to: int = 0
     owner: str = ""
-    """The client. What a dead one has left behind takes nothing from another's budget."""
+    """Names the client. Each has its own budget, so a dead one's captures cost others nothing."""
     keep_seconds: float = 900
-    """The captures are dropped so long after the request's last step, or the last call for them."""
+    """Captures are dropped this long after the request's last step, or the last call for them."""
     sampled: bool = False
     """The request is a user's. It is only read, and its values never leave the engine."""
 

@@ -13,7 +13,7 @@ from hybridkv.state.snapshot import Digest
 
 SAMPLES_METHOD = "hybridkv_samples"
 MAX_HELD = 1024
-"""So many samples may an engine hold. It passes over further requests, and counts them."""
+"""The most samples that an engine holds. It passes over further requests, and counts them."""
 
 Role = Literal["prefill", "decode"]
 Stand = Literal["running", "ready", "abandoned"]
@@ -27,7 +27,7 @@ class DigestJob(msgspec.Struct):
     replica: int
     sample: str
     slices: dict[int, list[tuple[int, Span]]]
-    """By rank."""
+    """The shard indices and spans to digest, by rank."""
 
 
 class Poll(msgspec.Struct, tag=True, kw_only=True):
@@ -38,7 +38,7 @@ class Poll(msgspec.Struct, tag=True, kw_only=True):
     role: Role
     share: Annotated[float, msgspec.Meta(ge=0, le=1)]
     memory_budget: Annotated[int, msgspec.Meta(ge=0)]
-    """For each rank."""
+    """The most bytes that each rank may hold in captures."""
     lease_seconds: Annotated[float, msgspec.Meta(gt=0, le=600)]
     jobs: list[DigestJob] = []
     release: list[str] = []
@@ -56,17 +56,17 @@ class Sample(msgspec.Struct, kw_only=True):
 
     id: str
     prompt: str
-    """Of tokens, embeddings, salt and adapter, before any connector has cut the prompt."""
+    """A hash of the tokens, embeddings, salt and adapter, before any connector cuts the prompt."""
     name: str
-    """Of the request's id, without the ending that each engine adds."""
+    """A hash of the request's id, without the suffix that each engine adds."""
     family: str
-    """Equal for the several answers to one request, which an engine runs as so many requests."""
+    """A hash shared by one request's `n` choices, which an engine runs as separate requests."""
     links: list[str]
-    """Of whatever names this one transfer in `kv_transfer_params`."""
+    """Hashes of the ids that name this transfer in `kv_transfer_params`."""
     links_are_exact: bool = False
-    """They name one run of P. A pushed request's own id does not, since a retry has it too."""
+    """Whether `links` name one run of P. A pushed request's own id does not: a retry has it too."""
     source: str | None = None
-    """Of P's engine id, as P's reply or D's ticket gives it."""
+    """A hash of P's engine id, as P's reply or D's ticket gives it."""
     declined: bool = False
     """P finished, and replied that there is nothing to load."""
     loading_seconds: float = 0
@@ -78,9 +78,9 @@ class Sample(msgspec.Struct, kw_only=True):
 
 class RankUpdate(msgspec.Struct):
     traces: dict[str, RankTrace]
-    """Of the samples that have become ready."""
+    """The traces of the samples that have become ready, by sample id."""
     digests: dict[int, list[Digest] | None]
-    """By job. None if the capture is gone."""
+    """The digests of each finished job, by its id. None if the job was refused or failed."""
 
 
 class SampleUpdate(msgspec.Struct, kw_only=True):
@@ -92,5 +92,5 @@ class SampleUpdate(msgspec.Struct, kw_only=True):
     is_fresh: bool
     """No lease was running, so requests may have gone by unseen."""
     samples: list[Sample]
-    """Each comes when it arrives, while it loads, and when it has stopped running."""
+    """A sample is listed when it arrives, while it loads, and when it has stopped running."""
     ranks: list[RankUpdate]

@@ -11,7 +11,7 @@ from hybridkv.probe.samples.sampler import Sampler
 
 
 def install_hooks(scheduler: Any) -> None:
-    """These are needed only once a client samples, so an engine that has none runs without them."""
+    """The hooks are installed only once a client samples, so other engines run without them."""
 
     def consider(request: Any, *_: Any, **__: Any) -> None:
         if sampler := scheduler.hybridkv_sampler:
@@ -59,7 +59,7 @@ def answer(core: Any, text: str) -> SampleUpdate | None:
     call.jobs = [job for job in call.jobs if job.replica == news.replica]
     # Workers take calls in order, so they answer after every step that has been planned.
     news.ranks = _ask_workers(core, call, [s.id for s in news.samples if s.stand == "ready"])
-    # Only now is it known that the workers have their hooks.
+    # Sampling starts only now that the workers are known to have their hooks.
     scheduler.hybridkv_sampler = sampler
     return news
 

@@ -18,7 +18,7 @@ class Digester:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="hybridkv-digests")
         self._jobs: dict[int, Future[list[Digest]]] = {}
         self._pieces: Counter[str] = Counter()
-        """How many have been asked of each sample, over all of its jobs."""
+        """How many slices have been asked of each sample, over all of its jobs."""
         self._key = ""
 
     def answer(self, call: SampleCall, ready: list[str]) -> RankUpdate:
@@ -51,7 +51,7 @@ class Digester:
         return self._pieces[followed.watch.tag] <= PIECES_PER_SHARD * shards
 
     def _digest(self, sample: str, slices: list[Slice], finite: bool) -> list[Digest]:
-        # Looked up only now, so that a waiting job keeps no released capture alive.
+        # The capture is looked up only now, so that a waiting job keeps no released one alive.
         (capture,) = self._recorder.by_tag[sample].captures.values()
         return capture.snapshot.digests(slices, finite)
 

@@ -28,7 +28,7 @@ class Sampler:
         self._secret = hashlib.sha256(order.key.encode()).digest()
         self._deadline = -math.inf
         self._held: dict[str, str] = {}
-        """From a sample's id to its request's."""
+        """The request id of each held sample, by the sample's id."""
         self._running: dict[str, Sample] = {}
         self._changed: dict[str, Sample] = {}
         self._loading_since: dict[str, float] = {}
@@ -101,7 +101,7 @@ class Sampler:
         )
 
     def scheduled(self, request_ids: Iterable[str]) -> dict[str, Watch]:
-        """The watches of those that begin, or begin again, in this step."""
+        """The watches of the sampled requests that begin, or begin again, in this step."""
         watches = {one: watch for one in request_ids if (watch := self.watch_for(one))}
         if self.order.role == "decode":
             for request_id in watches:

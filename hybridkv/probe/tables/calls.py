@@ -17,18 +17,18 @@ class GetLayout(msgspec.Struct, tag=True):
 
 
 class Start(msgspec.Struct, tag=True):
-    """Begins a trace, in place of any but a guest's that is still being read.
+    """Begins a trace. It replaces any other, except a read-only one that is still being read.
 
     Answered with the number of blocks left in play.
     """
 
     pool_blocks: Size | None
-    """All other free blocks are withheld until the trace ends. None is for a guest."""
+    """How many free blocks stay in play; the rest are withheld. A read-only scan must give None."""
     poison: bool = False
     abort_mark: str | None = None
     """A request with this in its id is aborted in the step that begins its load."""
     guest_mark: str | None = None
-    """The engine serves others, whose request ids lack this. Only its own are changed."""
+    """If set, the scan is read-only: other users' requests, whose ids lack this, are left alone."""
 
 
 class Read(msgspec.Struct, tag=True):
@@ -37,7 +37,7 @@ class Read(msgspec.Struct, tag=True):
     idle_batch: bool = False
     """First run the batch with no requests that an idle data-parallel rank runs."""
     guest_mark: str | None = None
-    """If given, another's trace is refused."""
+    """If set, the call is refused unless the running trace was started with this mark."""
 
 
 class Stop(msgspec.Struct, tag=True):
@@ -51,7 +51,7 @@ TableCall = GetLayout | Start | Read | Stop
 
 class TraceUpdate(msgspec.Struct):
     records: list[StepRecord]
-    """Those since the last call, in order."""
+    """The records made since the last call, in order."""
     busy: bool
     """The engine still knows of a request that came during the trace."""
 

@@ -12,7 +12,7 @@ _SHORT = 128
 
 
 def edit_of_blocks(old: list[Any], new: list[Any]) -> Edit:
-    """Between two lists of vLLM's blocks. Equal stretches are passed over at the speed of C."""
+    """The edit between two lists of vLLM's blocks. Equal stretches are skipped at C speed."""
     columns = []
     for start in range(0, len(new), _STRIDE):
         before, after = old[start : start + _STRIDE], new[start : start + _STRIDE]
@@ -23,7 +23,7 @@ def edit_of_blocks(old: list[Any], new: list[Any]) -> Edit:
 
 
 def edit_of_row(old: bytes, new: np.ndarray) -> Edit:
-    """Between a row of a table and its bytes at an earlier step."""
+    """The edit from a row's bytes at an earlier step to the row as it is now."""
     before = np.frombuffer(old[: new.nbytes].ljust(new.nbytes, b"\0"), new.dtype)
     if len(new) <= _SHORT:
         was, now = before.tolist(), new.tolist()

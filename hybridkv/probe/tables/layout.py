@@ -21,13 +21,13 @@ from hybridkv.probe.tables.pages import Pages
 from hybridkv.probe.tables.records import Aspect, Kind, Layout, Table
 from hybridkv.state.values import NOT_FINITE_BITS
 
-# By exact class: ring buffers, chunked local attention and subclasses follow other rules.
+# Managers match by exact class: ring buffers, chunked attention and subclasses have other rules.
 _KINDS: dict[type, Kind] = {
     FullAttentionManager: "full",
     SlidingWindowManager: "window",
     MambaManager: "state",
 }
-# Their metadata has the kernel's table as `block_table`. FlashInfer's has page lists instead.
+# These backends' metadata has the kernel's table as `block_table`. FlashInfer's has page lists.
 _TABLE_BACKENDS = (
     *("FLASH_ATTN", "TRITON_ATTN"),
     *("TRITON_MLA", "FLASH_ATTN_MLA", "FLASHMLA", "FLASHINFER_MLA", "CUTLASS_MLA"),
@@ -66,7 +66,7 @@ def kernel_table(metadata: Any) -> torch.Tensor:
     step = first.stride(0) * first.element_size()
     if any(other.data_ptr() != first.data_ptr() + len(first) * step for other in rest):
         return torch.cat([first, *rest])
-    # A view, so that an id which the probe disarms is disarmed for the kernel.
+    # Return a view, so that replacing an out-of-range id also replaces it for the kernel.
     table = first.as_strided((len(first) + sum(map(len, rest)), first.shape[1]), first.stride())
     return table
 
@@ -90,7 +90,7 @@ def _describe(runner: Any, index: int, group: Any, attention: Any) -> tuple[Tabl
         return Table(**common, kind=kind, kernel_block_size=size, unchecked=unchecked), None
 
     layers = [runner.compilation_config.static_forward_context[name] for name in names]
-    # From the tensor that the kernel indexes, and not from the builder that is under test.
+    # The size is read from the tensor that the kernel indexes, not from the builder under test.
     kernel_size = layers[0].kv_cache.shape[-2]
     split = size // kernel_size
     stride = attention.kernel_block_stride or split
@@ -127,8 +127,8 @@ def _other_rules(runner: Any, group: Any, attention: Any) -> str | None:
         return f"its blocks follow the rules of {group.manager_cls.__name__}"
     if attention is None or group.host_resident:
         return "no kernel reads its blocks in place"
-    # Without the hybrid cache manager their blocks are managed as full attention's, yet their
-    # tables still have a row for each chunk.
+    # Without the hybrid cache manager, chunked local attention's blocks are managed as full
+    # attention's, yet its tables still have a row for each chunk.
     layers = runner.compilation_config.static_forward_context
     if any(isinstance(layers[name], ChunkedLocalAttention) for name in attention.layer_names):
         return "it is chunked local attention"
@@ -148,7 +148,7 @@ def _other_rules(runner: Any, group: Any, attention: Any) -> str | None:
 
 
 def _drafts_follow_the_target(speculator: Any) -> bool:
-    """As MTP and EAGLE do: one pass on the step's own metadata, and then a token at a time."""
+    """Whether it drafts as MTP and EAGLE do: a pass on the step's metadata, then token by token."""
     return (
         isinstance(speculator, TargetDependentARSpeculator)
         and speculator.can_reuse_target_attn_metadata
@@ -171,7 +171,7 @@ def _floats(layer: Any, spec: Any) -> list[torch.Tensor]:
         lanes = layer.head_size
         if cache.shape[-1] != 2 * (lanes + _SCALE_BYTES) or lanes % _SCALE_BYTES:
             return []
-        # K, its float32 scale, V and its scale. An integer is always finite.
+        # A head holds K, its float32 scale, V and its scale. An integer is always finite.
         words = lanes // _SCALE_BYTES
         scales = cache.view(torch.float32)[..., words :: words + 1]
         if mode == KVQuantMode.INT8_PER_TOKEN_HEAD:

@@ -17,7 +17,7 @@ _NO_MARKS = np.zeros((1, 0), bool)
 
 
 def to_host(values: Any) -> np.ndarray:
-    """Valid once the stream has caught up. On the host it is a view."""
+    """A host copy, valid once the stream has caught up. For host memory it is a view."""
     if isinstance(values, np.ndarray):
         return values
     array: np.ndarray = (values.to("cpu", non_blocking=True) if values.is_cuda else values).numpy()
@@ -43,7 +43,7 @@ class Pages:
             self._stacks.append((bits.numpy() if self._on_host else bits, mask))
 
     def marks(self, block: Any) -> np.ndarray:
-        """By layer and slot, whether any value is not finite. Valid as `to_host` is.
+        """By layer and slot, whether any value is not finite. Valid once the stream catches up.
 
         `block` is an id, or a tensor that holds one, which spares a wait for the device.
         """
@@ -67,7 +67,7 @@ def first_mark(marks: np.ndarray, start: int = 0, stop: int | None = None) -> No
 
 
 def _is_finite(bits: np.ndarray, mask: int) -> bool:
-    """With no temporary: read as integers, NaN and infinity are the largest of their sign."""
+    """Needs no temporary: read as integers, NaN and infinity are the largest of their sign."""
     unsigned, sign = _UNSIGNED[bits.itemsize]
     largest = int(bits.view(unsigned).max())
     return largest < mask or (sign <= largest < sign + mask and int(bits.max()) < mask)

@@ -33,16 +33,16 @@ class RecordedRows:
 @dataclass
 class Batch:
     memories: list[RecordedRows]
-    """One for each row that has a request."""
+    """What was last recorded, for each row that has a request."""
     tokens: int
     stops: list[int]
-    """The host's own count, which with draft tokens is only an upper bound."""
+    """Where each row ends by the host's count, which with draft tokens is only an upper bound."""
     counts: list[int]
     request_slots: list[int]
     columns: tuple[np.ndarray, np.ndarray] | None
     """By request slot, the columns that recurrent state is copied from and to."""
     shifts: np.ndarray | None = None
-    """By request slot, how many columns further on the accepted drafts have left it."""
+    """By request slot, how many columns further on the accepted drafts have left the state."""
 
 
 Finish = Callable[[Forward], TableRead]
@@ -92,7 +92,7 @@ class AttentionReader:
     def read_drafts(
         self, logical: torch.Tensor, slots: torch.Tensor, passes: int, last_token: int
     ) -> Callable[[Forward], None]:
-        """After a draft model's further `passes`, each of which writes one token of each row.
+        """Reads the slots after a drafter's further `passes`, which each write one token a row.
 
         They may run as one CUDA graph, so only the last one's slots are left to be read.
         """
@@ -146,7 +146,7 @@ class AttentionReader:
     def _disarm_wild_ids(
         self, logical: torch.Tensor, kernel: torch.Tensor, slots: list[torch.Tensor]
     ) -> None:
-        """Once recorded, ids outside the pool are disarmed: the engine would die with the trace."""
+        """Once recorded, ids outside the pool are replaced, or they would crash the engine."""
         if not self._disarms:
             return
         table, blocks = self._table, self._num_blocks

@@ -29,9 +29,9 @@ class Table(msgspec.Struct, frozen=True, kw_only=True):
     window: Index = 0
     extra_retained: Index = 0
     drafts: bool = False
-    """A draft model has layers in it, and goes on to write beyond each step's tokens."""
+    """Whether a draft model has layers in this table, and so writes beyond each step's tokens."""
     unchecked: dict[Aspect, str] = {}
-    """What the probe cannot read of it, each with the reason."""
+    """What the probe cannot read of this table, each with the reason."""
 
     @property
     def split(self) -> int:
@@ -56,7 +56,7 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: Size
     prefix_caching: bool = True
     draft_tokens: Index = 0
-    """The most that a step verifies for one request. Each has a scratch block for its state."""
+    """The most drafts that a step verifies for one request. Each has a scratch block for state."""
 
     @property
     def requests_grow(self) -> bool:
@@ -80,7 +80,7 @@ class Schedule(msgspec.Struct, array_like=True, gc=False, tag="s"):
     released: list[str] = []
     """Requests that hold no blocks any more."""
     edits: list[tuple[str, Index, Edit]] = []
-    """By request and cache group."""
+    """The changes to block tables, by request and cache group."""
     allocated: list[int] = []
     references: dict[int, int] = {}
     """The pool's own count, for each block whose count may have changed."""
@@ -96,7 +96,7 @@ class Schedule(msgspec.Struct, array_like=True, gc=False, tag="s"):
     loads_begun: int = 0
     """Requests that from this step on wait for a connector to fill their blocks."""
     aborted_loads: list[str] = []
-    """Requests that were aborted while they did."""
+    """Requests that were aborted while they waited for a load."""
     checkpoints: list[tuple[str, Index, int]] | None = None
     """By request and cache group, the block outside its table that is set aside for a checkpoint.
 
@@ -109,7 +109,7 @@ class Verified(msgspec.Struct, array_like=True, gc=False):
 
     row: Index
     accepted: int
-    """The kernels start from the state that the last step left after so many queries."""
+    """The kernels start from the state that the last step left after this many queries."""
     scratch: list[int]
     """The blocks for the state after the second query, the third and so on."""
     boundary_block: int = -1
@@ -131,7 +131,7 @@ class StateRead(msgspec.Struct, array_like=True, gc=False):
     """A row, a count of its queries, and the block that is given the state after those."""
     verified: list[Verified] = []
     shifts: list[tuple[Index, int, int]] = []
-    """Rows copied from a scratch block: its distance from the source column, and its id."""
+    """Each row copied from a scratch block, that block's distance from the source, and its id."""
 
 
 class NotFinite(msgspec.Struct, array_like=True, gc=False):
@@ -187,7 +187,7 @@ class Drain(msgspec.Struct, array_like=True, tag="d"):
     """The pool when tracing ended."""
 
     held: list[int]
-    """Leaves out blocks held since before the trace, and those whose release is already queued."""
+    """The blocks still held, except those held since before the trace or queued for release."""
     finished: list[str] = []
     """Requests that are over, and whose blocks wait for the connector."""
     at_rest: bool = True

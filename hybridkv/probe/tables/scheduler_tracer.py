@@ -232,9 +232,9 @@ class SchedulerTracer:
             if not count and blocks[block].block_hash is None and block not in still_read
         ]
         if self._scheduler.needs_kv_cache_zeroing:
-            # Such an engine has promised to cope with whatever a new block holds.
+            # An engine that zeroes new blocks must cope with whatever they held.
             return [*poison, *record.allocated], []
-        # Any other rightly counts on finding finite K and V there.
+        # An engine that does not zero new blocks may rightly count on finite K and V there.
         clear = list(self._poisoned.intersection(record.allocated).difference(poison))
         self._poisoned.difference_update(clear)
         self._poisoned.update(poison)

@@ -1,4 +1,4 @@
-"""Reads which blocks a recurrent layer's kernels are about to use, in `readers`' two halves."""
+"""Reads the blocks that a recurrent layer's kernels will use, in two halves as in readers.py."""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ class _Indices(NamedTuple):
     decode: torch.Tensor | None
     other: torch.Tensor | None
     is_decode: list[bool] | None = None
-    """By row. Without it, the decode rows come first."""
+    """Whether each row is a decode row. If None, the decode rows come first."""
 
 
 class StateReader:

@@ -39,12 +39,12 @@ class WorkerTracer:
     def start(self, poison: bool, is_guest: bool) -> None:
         if poison and self._blocks is None:
             raise Refusal("it cannot poison a pool in which some blocks follow other rules")
-        # Disarming a wild id would turn a crash into a wrong answer to somebody's request.
+        # A read-only scan replaces no bad id: that would turn a crash into a user's wrong answer.
         self._reset(active=True, disarms=not is_guest)
         self._is_guest = is_guest
 
     def take(self, idle_batch: bool) -> list[Forward]:
-        # Ranks that step together run their own, and one more on one rank would hang them all.
+        # Data-parallel ranks run idle batches together, and an extra one would hang them all.
         is_alone = self._runner.parallel_config.data_parallel_size == 1
         if idle_batch and is_alone and self._runner.execute_model_state is None:
             self._worker.execute_dummy_batch()
@@ -80,7 +80,7 @@ class WorkerTracer:
         ]
 
     def _install_hooks(self) -> None:
-        """All of them lie outside CUDA graphs."""
+        """All of these hooks lie outside CUDA graphs."""
         runner = self._runner
         guard.wrap(runner, "execute_model", before=self._before_step, after=self._after_forward)
         guard.wrap(runner.kv_connector, "pre_forward", after=self._before_forward)
