@@ -34,7 +34,7 @@ class Placement(msgspec.Struct, frozen=True, kw_only=True):
     kernel_block_size: _Size
     offset: _Index
     strides: tuple[_Index, _Index, _Index, _Index]
-    """Of kernel block, head, position and lane."""
+    """The strides of kernel block, head, position and lane."""
 
 
 class Part(msgspec.Struct, frozen=True, kw_only=True):
@@ -52,7 +52,7 @@ class Part(msgspec.Struct, frozen=True, kw_only=True):
     placement: Placement | None = None
     """None for values that are not kept in the cache, such as a step's output."""
     lookahead: _Index = 0
-    """In a draft layer, a token's slot also depends on so many tokens after it."""
+    """In a draft layer, a token's slot also depends on this many tokens after it."""
     scales: tuple[float, ...] = ()
     """By head, the constant that quantized values are multiplied by."""
     packing: str | None = None

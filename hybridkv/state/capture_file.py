@@ -23,12 +23,12 @@ MAX_CAPTURE_BYTES = 1 << 40
 MAX_SHARD_BYTES = 16 << 30
 MAX_SHARDS = 1 << 16
 MAX_HEADS = 1 << 22
-"""Over all shards."""
+"""The limit on heads is for all shards together."""
 MAX_RANKS = 1024
 MAX_POSITION = 1 << 32
 
 _HEADER_KEY = "hybridkv.capture"
-# Of the header, in which one changed digit could hide a null block. Early captures lack it.
+# The header's checksum, as one changed digit could hide a null block. Early captures lack it.
 _CHECKSUM_KEY = "hybridkv.checksum"
 
 
@@ -41,7 +41,7 @@ class _Header(_Versioned):
     labels: dict[str, str]
     shards: list[Shard]
     checksums: list[str]
-    """So that a damaged file is not taken for damaged state."""
+    """Each shard has a checksum, so that a damaged file is not taken for damaged state."""
 
 
 class Capture(msgspec.Struct, frozen=True):
@@ -51,7 +51,7 @@ class Capture(msgspec.Struct, frozen=True):
 
 
 def save_capture(path: Path, snapshot: Snapshot, labels: dict[str, str] | None = None) -> None:
-    """Readable by the owner alone, since state gives away the prompt."""
+    """Writes a file that only its owner can read, since state gives away the prompt."""
     tensors = [values.contiguous() for values in snapshot.values(range(len(snapshot.shards)))]
     checksums = [_checksum(tensor) for tensor in tensors]
     header = _Header(FORMAT_VERSION, snapshot.tokens, labels or {}, [*snapshot.shards], checksums)

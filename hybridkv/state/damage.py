@@ -49,7 +49,7 @@ class Damage:
         return self.wrong.view(torch.uint8).amax(dim=(0, 1)).numpy()
 
     def wrong_values(self) -> Iterator[torch.Tensor]:
-        """The actual ones, a stretch at a time."""
+        """Yields the actual side's wrong values, a stretch at a time."""
         # torch would turn the mask into indices, which take many times the memory of the values.
         bits, wrong = as_bits(self.actual).numpy(), self.wrong.numpy()
         for rows in self._damaged_stretches():
@@ -68,7 +68,7 @@ class Damage:
         return sum(int(np.count_nonzero(change.ravel().view(np.uint8))) for change in changes)
 
     def largest_error(self) -> float:
-        """Infinite where a wrong value is not finite on either side."""
+        """The largest absolute error: infinite if either side of a wrong value is not finite."""
         largest = 0.0
         for rows in self._damaged_stretches():
             # No wrong value lies further out than any value, which is far cheaper to find.
@@ -97,7 +97,7 @@ class Damage:
         return error.nan_to_num_(math.inf, math.inf).masked_fill_(~self.wrong[:, rows], 0)
 
     def _largest(self) -> torch.Tensor:
-        """What errors are relative to: by head, so that a loud head cannot hide a quiet one."""
+        """Each head's largest value. Errors are relative to it, so no loud head hides another."""
         sizes = (self.whole[:, s].float().abs().nan_to_num_(0, 0) for s in _stretches(self.whole))
         largest = torch.stack([size.amax(dim=(1, 2), keepdim=True) for size in sizes]).amax(dim=0)
         # Below the smallest normal number, a rounding step is no longer a share of the value.
@@ -106,14 +106,14 @@ class Damage:
 
 
 def _stretches(values: torch.Tensor) -> list[slice]:
-    """Of positions, each small enough for its temporaries to stay in the processor's cache."""
+    """Slices of positions, each small enough for its temporaries to stay in the CPU's cache."""
     heads, rows, lanes = values.shape
     step = max(_STRETCH_VALUES // (heads * lanes), 1)
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
 def _wide(bits: np.ndarray) -> np.ndarray:
-    """In words of 8 bytes where the lanes allow it, which compare several times as fast."""
+    """Views the bits as 8-byte words where the lanes allow it, which compare much faster."""
     fits = bits.strides[2] == bits.itemsize and bits.shape[2] * bits.itemsize % 8 == 0
     return bits.view(np.uint64) if fits else bits
 

@@ -30,7 +30,7 @@ class Difference(msgspec.Struct, frozen=True, kw_only=True):
     values_compared: int
     bytes: int
     largest_error: float
-    """Infinite where only one side is finite."""
+    """The largest absolute error. It is infinite if either side of a wrong value is not finite."""
     pattern: Pattern | None
     by_head: tuple[int, ...] = ()
     by_position: tuple[int, ...] = ()
@@ -63,7 +63,7 @@ class Differ:
         return not any(pairing.unequal for pairing in self._pairings)
 
     def diff(self, limit: Callable[[Part], float] | None = None) -> Diff:
-        """Byte for byte, or with a `limit` on each part's relative error.
+        """Compares byte for byte, or with a `limit` on each part's relative error.
 
         Raw bytes have no error to measure, so a limit leaves out those that differ.
         """
@@ -154,7 +154,7 @@ class Differ:
             first = part.first_head - self._source(source).part.first_head
             if 0 <= first <= len(values) - part.heads:
                 return values[first : first + part.heads]
-        expected = actual.clone()  # Right for every head whose digest agreed.
+        expected = actual.clone()  # A head whose digest agreed equals the actual one.
         for head, source in pairing.unequal.items():
             first_head = self._source(source).part.first_head
             expected[head - part.first_head] = held[source][head - first_head]

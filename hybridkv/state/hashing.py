@@ -14,13 +14,13 @@ else:
 
 
 def seeds(address: bytes, heads: range) -> list[int]:
-    """One for each head, so that equal bytes at another address have another hash."""
+    """One seed for each head, so that equal bytes at another address have another hash."""
     base = int.from_bytes(hashlib.sha256(address).digest()[:8])
     return [base ^ head for head in heads]
 
 
 def hasher(seed: int) -> Any:
-    """It has hashlib's `update` and `hexdigest`, and takes contiguous arrays of uint8."""
+    """A hasher with hashlib's `update` and `hexdigest`, which takes contiguous arrays of uint8."""
     if ALGORITHM == "xxh3":
         return xxhash.xxh3_128(seed=seed)
     from blake3 import blake3

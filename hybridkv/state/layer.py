@@ -27,7 +27,7 @@ class Layer:
     tensors: tuple[torch.Tensor, ...]
     """Recurrent states, each by block; or one (kernel block, head, token, content)."""
     kv_heads: int = 1
-    """Of the whole layer, over all ranks."""
+    """The layer's KV heads over all ranks."""
     taps_last: bool = False
 
     def states(self, *names: str) -> tuple[torch.Tensor, ...]:

@@ -16,7 +16,7 @@ class Scope(msgspec.Struct, frozen=True, kw_only=True):
     tokens: Span = (0, 1 << 62)
     recurrent: bool = True
     known_tokens: int | None = None
-    """Leaves out the slots of a draft layer that depend on any token after so many."""
+    """If set, a draft layer's slots that depend on any token past this count are left out."""
 
     def of(self, shard: Shard) -> Span:
         part, span = shard.part, (shard.start, shard.stop)

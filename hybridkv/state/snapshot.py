@@ -23,7 +23,7 @@ class Digest(msgspec.Struct, frozen=True):
     heads: tuple[str, ...]
     """One hash for each head of the shard, so that any two TP sizes can be compared."""
     finite: bool | None
-    """None unless it was asked for."""
+    """Whether every value is finite. None unless that was asked for."""
     algorithm: str
     """Hashes of two algorithms say nothing about each other."""
 
@@ -66,7 +66,7 @@ def positions(shard: Shard, values: torch.Tensor, span: Span) -> torch.Tensor:
 
 
 def redigested(snapshot: Snapshot, slices: Sequence[Slice], digests: list[Digest]) -> list[Digest]:
-    """The same digests by this process's algorithm. Those of another cost a fetch of the values."""
+    """Returns `digests` in this process's algorithm, fetching the values of any in another."""
     foreign = [at for at, digest in enumerate(digests) if digest.algorithm != hashing.ALGORITHM]
     digests = list(digests)
     for at, values in zip(foreign, snapshot.values([slices[at][0] for at in foreign]), strict=True):

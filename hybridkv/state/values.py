@@ -51,7 +51,7 @@ def from_bytes(data: bytes, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def all_finite(bits: np.ndarray, dtype: str) -> bool:
-    """Read as signed, the largest pattern is the largest positive value; as unsigned, negative."""
+    """The largest bits as signed are the top positive value's; as unsigned, the top negative's."""
     if DTYPES[dtype] not in NOT_FINITE_BITS or not bits.size:
         return True
     edge, sign = NOT_FINITE_BITS[DTYPES[dtype]], 1 << 8 * bits.itemsize - 1

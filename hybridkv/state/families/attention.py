@@ -8,7 +8,7 @@ from hybridkv.state.paged import PagedPart
 NAME = "attention"
 LAYER_CLASS = "Attention"
 
-# Others have a view of the same shape, and fill it in another order.
+# Other backends have a view of the same shape, and fill it in another order.
 _BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN")
 _OWN_SCALES = ("int8_per_token_head", "fp8_per_token_head")
 

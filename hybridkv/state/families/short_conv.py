@@ -8,7 +8,7 @@ from hybridkv.state.paged import PagedPart
 NAME = "short conv"
 LAYER_CLASS = "ShortConv"
 
-# It has no heads. Equal runs of channels stand in, as many as the usual TP sizes all divide.
+# Short conv has no heads, so equal runs of channels stand in. The usual TP sizes all divide 24.
 _RUNS = 24
 
 
