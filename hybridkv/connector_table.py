@@ -28,7 +28,7 @@ class Connector:
     cpu_defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
-# By the name that --connector has for each.
+# The connectors, by the name that --connector has for each.
 CONNECTORS = {
     "bundled": Connector(class_name="HybridKVConnector", module="hybridkv.connector"),
     "bundled-push": Connector(
@@ -87,7 +87,7 @@ def members(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 
 def kind_of(config: Mapping[str, Any]) -> Connector:
-    """By the class's name alone, since a copy or subclass of that name speaks the same protocol."""
+    """Matches by class name alone, since a copy or subclass of that name has the same protocol."""
     name, extra = str(config.get("kv_connector")), extra_of(config)
     # vLLM has two spellings for each of NIXL's modes.
     if name == "NixlConnector" and extra.get("transfer_mode") == "push":
@@ -117,7 +117,7 @@ def lease_seconds(config: Mapping[str, Any]) -> float:
 
 
 def connector_name(config: Mapping[str, Any]) -> str:
-    """The name that --connector has for it, or else vLLM's. A MultiConnector's is "a+b"."""
+    """The connector's --connector name, or else vLLM's. A MultiConnector's is "a+b"."""
     return "+".join(map(_member_name, members(config)))
 
 

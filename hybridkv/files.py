@@ -65,7 +65,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def _flush(path: Path) -> None:
-    """Some file systems tell of a full disk only now, and a crash could keep the name alone."""
+    """Some file systems report a full disk only at fsync, and a crash could leave an empty file."""
     with path.open("rb") as file:
         os.fsync(file.fileno())
 

@@ -32,7 +32,7 @@ SIDE_CHANNEL_PREFIXES = ("VLLM_NIXL_SIDE_CHANNEL", "HYBRIDKV_SIDE_CHANNEL")
 BOOTSTRAP_PORT_VARIABLE = "VLLM_MOONCAKE_BOOTSTRAP_PORT"
 
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
-# vLLM hands none of these down to the connectors inside a MultiConnector.
+# vLLM does not hand these settings down to the connectors inside a MultiConnector.
 _INHERITED = ("kv_buffer_device", "kv_load_failure_policy")
 
 

@@ -7,7 +7,7 @@ from hybridkv.toys.toy import Toy
 
 __all__ = ["TOY_NAMES", "Toy", "get_toy"]
 
-# Each has a module here, with underscores for its punctuation, that defines `recipe()`.
+# Each toy has a module here, with underscores for its punctuation, that defines `recipe()`.
 TOY_NAMES = (
     "nemotron-h",
     "granite",

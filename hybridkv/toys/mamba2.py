@@ -3,7 +3,7 @@
 from hybridkv.toys import recipe as parts
 
 _LAYERS, _GROUPS, _BLOCK_SIZE = 2, 1, 64
-# The other toys' SSM state is square, where a head's size could stand in for the state's unseen.
+# The other toys' SSM state is square, which would hide a mix-up of head size and state size.
 _STATE = 2 * parts.MAMBA_HEAD_DIM
 
 

@@ -67,7 +67,7 @@ def recipe() -> parts.Recipe:
 
 
 def _norm(width: int = HIDDEN, center: float = 0.0) -> Weight:
-    """Qwen3.5 adds 1 to the weight."""
+    """A norm's weight is centred on 0, since Qwen3.5 adds 1 to it."""
     return parts.norm(width, center)
 
 
