@@ -38,7 +38,7 @@ def test_the_workflow_gives_each_check_options_that_it_takes(tmp_path, check):
 
 
 def test_the_docs_show_the_pytest_example_as_it_is():
-    assert PYTEST.read_text() in (ROOT / "docs/ci.md").read_text()
+    assert PYTEST.read_text() in (ROOT / "docs/how-to/gate-ci.md").read_text()
 
 
 @pytest.mark.slow
