@@ -12,11 +12,15 @@ import typer
 from hybridkv_cli.main import app
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+REPORTS = sorted((ROOT / "reports").glob("*.md"))
 HOMES = {"hybridkv": ROOT, "hybridkv_checks": ROOT / "checks", "hybridkv_cli": ROOT / "cli"}
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]+")
 WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
+SOURCE_PATH = re.compile(
+    r"(?<![\w/.])(?:benchmarks|tests|examples|hybridkv|checks|cli)/[\w/.-]+(?:\.\w+|/)"
+)
 # Where the flags of vLLM, of its router and of our own scripts are declared.
 DECLARING = {
     "vllm": ("engine/arg_utils.py", "entrypoints/common/cli_args.py", "entrypoints/cli/serve.py"),
@@ -49,6 +53,10 @@ def declared_elsewhere():
 def variables():
     sources = (file for name, home in HOMES.items() for file in (home / name).rglob("*.py"))
     return {name for file in sources for name in re.findall(r"HYBRIDKV_\w+", file.read_text())}
+
+
+def path_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def spans_of(text):
@@ -116,7 +124,7 @@ def bad_names(text):
     for name in re.findall(r"HYBRIDKV_[A-Z_]*[A-Z]\b", text):
         if name not in variables():
             yield name
-    for path in re.findall(r"(?<![\w/.])(?:benchmarks|tests|examples)/[\w/.-]+\.\w+", text):
+    for path in SOURCE_PATH.findall(text):
         if not (ROOT / path).exists():
             yield path
 
@@ -125,9 +133,14 @@ def flaws(text, page):
     return [*bad_links(text, page), *bad_commands(text), *bad_flags(text), *bad_names(text)]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=path_of)
 def test_what_a_page_names_exists(page):
     assert flaws(page.read_text(), page) == []
+
+
+@pytest.mark.parametrize("report", REPORTS, ids=path_of)
+def test_a_reports_links_lead_somewhere(report):
+    assert list(bad_links(report.read_text(), report)) == []
 
 
 @pytest.mark.parametrize(
@@ -142,6 +155,7 @@ def test_what_a_page_names_exists(page):
         "```python\nfrom hybridkv_checks import Nothing\n```",
         "`HYBRIDKV_NOTHING`",
         "`python benchmarks/nothing.py`",
+        "`hybridkv/connector/nothing/`",
     ],
 )
 def test_each_kind_of_flaw_is_seen(text):
@@ -150,4 +164,10 @@ def test_each_kind_of_flaw_is_seen(text):
 
 def test_the_readme_links_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in readme] == []
+    assert [page for page in PAGES[1:] if f"({path_of(page)}" not in readme] == []
+
+
+def test_the_index_of_reports_links_every_report():
+    index = ROOT / "reports/README.md"
+    text = index.read_text()
+    assert [page for page in REPORTS if page != index and f"({page.name})" not in text] == []
