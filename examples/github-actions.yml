@@ -1,4 +1,4 @@
-# Copy this to .github/workflows/hybridkv.yml. docs/ci.md explains it.
+# Copy this to .github/workflows/hybridkv.yml. docs/how-to/gate-ci.md explains it.
 name: hybridkv
 
 on:

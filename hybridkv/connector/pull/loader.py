@@ -24,7 +24,7 @@ from hybridkv.connector.pull.peers import LOADS_PER_PEER, Local, Peer, Peers
 from hybridkv.connector.settings import Settings
 from hybridkv.connector.transport import Transfers, Transport
 
-_PARCEL_ALIGNMENT = 256
+_STAGING_ALIGNMENT = 256
 _SETTLE_POLL_SECONDS = 0.05
 _PEER_IS_GONE = (Cause.UNREACHABLE, Cause.PEER_RESTARTED)
 
@@ -221,5 +221,5 @@ def _batches(
             yield batch
             batch, used = [], 0
         batch.append((used, staged_read))
-        used += staged_read.size + -staged_read.size % _PARCEL_ALIGNMENT
+        used += staged_read.size + -staged_read.size % _STAGING_ALIGNMENT
     yield batch

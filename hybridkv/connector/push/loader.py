@@ -13,7 +13,11 @@ from hybridkv.connector.layout.addresses import check_table
 from hybridkv.connector.layout.memory import Memory
 from hybridkv.connector.pull.loader import Load, Loader
 from hybridkv.connector.pull.peers import Local, Peer
-from hybridkv.connector.push.receive_agent import Landings, ReceiveAgent, can_bypass_landing
+from hybridkv.connector.push.receive_agent import (
+    ReceiveAgent,
+    ReceiveAgents,
+    can_bypass_receive_agent,
+)
 from hybridkv.connector.settings import Settings
 from hybridkv.connector.transport import Transport
 
@@ -36,7 +40,7 @@ class PushLoader(Loader):
     def __init__(self, settings: Settings, local: Local, memory: Memory, transport: Transport):
         super().__init__(settings, local, memory, transport)
         self._rank = local.rank
-        self._receive_agents = Landings(memory, local.tp, settings.backend)
+        self._receive_agents = ReceiveAgents(memory, local.tp, settings.backend)
         self._exposures: dict[Load, _Exposure] = {}
 
     def _load(self, load: Load, fence: Any) -> None:
@@ -113,7 +117,8 @@ class PushLoader(Loader):
                     return False
                 on_gpu = not self._memory.on_host
                 if any(
-                    can_bypass_landing(it, on_gpu=on_gpu, is_gone=is_gone) for it in peer.processes
+                    can_bypass_receive_agent(it, on_gpu=on_gpu, is_gone=is_gone)
+                    for it in peer.processes
                 ):
                     return False
             exposure.needs_closing = True

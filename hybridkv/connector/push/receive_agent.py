@@ -29,7 +29,7 @@ class ReceiveAgent:
     closed: bool = False
 
 
-class Landings:
+class ReceiveAgents:
     """Opens, shares and retires one rank's receive agents. Thread-safe; every call can block."""
 
     def __init__(self, memory: Memory, tp: int, backend: str) -> None:
@@ -83,7 +83,7 @@ def this_process() -> str:
     return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getpid()}"
 
 
-def can_bypass_landing(process: str, *, on_gpu: bool, is_gone: bool) -> bool:
+def can_bypass_receive_agent(process: str, *, on_gpu: bool, is_gone: bool) -> bool:
     """Whether that worker of P could write with no connection, as a neighbour on a machine can.
 
     `is_gone`: its side channel refuses connections, or is another engine's by now.

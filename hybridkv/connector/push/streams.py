@@ -15,7 +15,7 @@ from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.push.names import Name, name_of
 
 _REMEMBERED_ENDINGS = 4096
-_ERRANDS_AT_ONCE = 4
+_COMMANDS_AT_ONCE = 4
 
 
 @dataclass(eq=False)
@@ -63,7 +63,7 @@ class _Mailbox:
         while self._taken < taken and self.commands:
             self.commands.popleft()
             self._taken += 1
-        return list(islice(self.commands, _ERRANDS_AT_ONCE))
+        return list(islice(self.commands, _COMMANDS_AT_ONCE))
 
 
 class StreamTable:

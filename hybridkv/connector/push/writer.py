@@ -121,11 +121,11 @@ class Writer:
             wire.Poll(self._secret, self._rank, taken), wire.WorkerCommands
         ):
             taken += len(reply.commands)
-            for errand in reply.commands:
-                if isinstance(errand, wire.Stop):
-                    self._stop(errand.stream)
-                elif receivers := self._receivers or self._meet_the_other_ranks(errand.engine):
-                    job = _Job(errand, Transfers(self._transport, write=True))
+            for command in reply.commands:
+                if isinstance(command, wire.Stop):
+                    self._stop(command.stream)
+                elif receivers := self._receivers or self._meet_the_other_ranks(command.engine):
+                    job = _Job(command, Transfers(self._transport, write=True))
                     with self._changed:
                         self._jobs.add(job)
                     self._executor.submit(None, functools.partial(self._run, job, receivers))

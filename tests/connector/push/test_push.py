@@ -11,7 +11,7 @@ from hybridkv.connector.control.metadata import LoadOrder
 from hybridkv.connector.control.ticket import invitation_in
 from hybridkv.connector.failures import Cause
 from hybridkv.connector.pull.peers import LOADS_PER_PEER
-from hybridkv.connector.push.receive_agent import can_bypass_landing, this_process
+from hybridkv.connector.push.receive_agent import can_bypass_receive_agent, this_process
 from tests.connector import pushers
 from tests.connector.caches import MAMBA, Shape
 from tests.connector.pushers import KEY, Pusher, Receiver
@@ -242,7 +242,7 @@ def test_another_prompt_or_id_never_gets_the_stream(stack):
 
 def test_a_gpu_container_on_this_machine_may_write_until_it_is_known_to_be_gone():
     neighbour = f"{this_process().split()[0]} pid:[1] 7"
-    assert can_bypass_landing(neighbour, on_gpu=True, is_gone=False)
-    assert not can_bypass_landing(neighbour, on_gpu=True, is_gone=True)
-    assert not can_bypass_landing(neighbour, on_gpu=False, is_gone=False)
-    assert can_bypass_landing(this_process(), on_gpu=False, is_gone=True)
+    assert can_bypass_receive_agent(neighbour, on_gpu=True, is_gone=False)
+    assert not can_bypass_receive_agent(neighbour, on_gpu=True, is_gone=True)
+    assert not can_bypass_receive_agent(neighbour, on_gpu=False, is_gone=False)
+    assert can_bypass_receive_agent(this_process(), on_gpu=False, is_gone=True)

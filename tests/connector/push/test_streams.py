@@ -45,12 +45,12 @@ class Protocol(RuleBasedStateMachine):
     @rule(rank=ranks, lost=st.booleans())
     def poll(self, rank, lost):
         commands = self.table.commands(rank, self.taken[rank])
-        for errand in () if lost else commands:
+        for command in () if lost else commands:
             self.taken[rank] += 1
-            if isinstance(errand, wire.Offer):
-                self.running[errand.rank, rank] = None
-                self.started.append((errand.rank, rank))
-            for to in RANKS if isinstance(errand, wire.Stop) else ():
+            if isinstance(command, wire.Offer):
+                self.running[command.rank, rank] = None
+                self.started.append((command.rank, rank))
+            for to in RANKS if isinstance(command, wire.Stop) else ():
                 if self.running.pop((to, rank), "none") != "none":
                     self.network.append(wire.Stopped("secret", "s", rank, to, True))
 
