@@ -38,10 +38,10 @@ class Pusher:
         self.push_server = PushServer(settings, wire.Engine(FACTS, settings.digest, workers))
         self.side = PushPrefillSide(self.push_server, self.caches[0].groups, Tally(), lag=0)
         self.writers = [Writer(settings, *it, rank) for rank, it in enumerate(ranks)]
-        self.sealers = [
+        self.publishers = [
             StatePublisher(settings, memory, rank) for rank, (memory, _) in enumerate(ranks)
         ]
-        for part in (self.push_server, *self.writers, *self.sealers):
+        for part in (self.push_server, *self.writers, *self.publishers):
             stack.callback(part.close)
         self.invitation = Invitation(*self.push_server.address, KEY)
         self.freed = []
@@ -72,7 +72,7 @@ class Pusher:
                         writer.advance(orders.pushes, None, layer)
                 if after_layer:
                     after_layer(layer)
-        for cache, writer, publisher in zip(self.caches, self.writers, self.sealers, strict=True):
+        for cache, writer, publisher in zip(self.caches, self.writers, self.publishers, strict=True):
             if stop == self.end:
                 cache.put(self.state, self.table, self.end, self.end)
             writer.advance(orders.pushes, None)

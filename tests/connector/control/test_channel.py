@@ -22,15 +22,15 @@ from tests.connector.waiting import until
 
 @pytest.fixture
 def start():
-    lessors = []
+    servers = []
 
     def start(ranks=1, **options):
         engine = wire.Engine({"model": "m"}, True, [WORKER] * ranks)
-        lessors.append(LeaseServer(Settings(**options), engine))
-        return lessors[-1]
+        servers.append(LeaseServer(Settings(**options), engine))
+        return servers[-1]
 
     yield start
-    for lease_server in lessors:
+    for lease_server in servers:
         lease_server.close()
 
 
