@@ -1,24 +1,23 @@
 """Terminal output. Results go to stdout; progress and errors go to stderr."""
 
-import json
-import shlex
-import sys
+import re
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.segment import Segment
 from rich.text import Text
 
 from hybridkv.launch import Attached, PairPlan
-from hybridkv.launch.planning.models import TOY_PREFIX
-from hybridkv.probe.settings import TOKEN_VARIABLE
 from hybridkv.roles import ENGINE_ROLES, role_of
-from hybridkv.toys import get_toy
 from hybridkv_checks.report.writers.text import visible
 from hybridkv_checks.wording import listed
+
+# A command in backquotes counts as one word, so that it stays on one line and can be pasted.
+# So does "vLLM 0.36".
+_WORD = re.compile(r"(?:`[^`]*`|vLLM (?=\d)|\S)+")
 
 
 class _PlainConsole(Console):
@@ -26,6 +25,22 @@ class _PlainConsole(Console):
 
     def __init__(self, stderr: bool) -> None:
         super().__init__(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+    def paragraph(self, *pieces: str | Text, hang: int = 0) -> None:
+        """Prints prose. A pipe gets it as it is, in whole lines, for grep.
+
+        A terminal gets it wrapped between words, with later lines indented by `hang` columns.
+        """
+        text = Text.assemble(*(visible(p) if isinstance(p, str) else p for p in pieces))
+        if not self.is_terminal:
+            self.print(text)
+            return
+        first, *others = text.split("\n", allow_blank=True)
+        indent = Text(" " * hang)
+        for line in (first, *(indent + other for other in others)):
+            for number, part in enumerate(line.divide(_line_breaks(line.plain, self.width, hang))):
+                part.rstrip()
+                self.print(indent + part if number else part)
 
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(visible(text), **options)
@@ -40,26 +55,36 @@ class _PlainConsole(Console):
         self.quiet = True
 
 
+def _line_breaks(line: str, width: int, hang: int) -> list[int]:
+    """Returns the offsets at which new lines begin. A word that is too long is never cut."""
+    breaks: list[int] = []
+    start, room = 0, width
+    for word in list(_WORD.finditer(line))[1:]:
+        if cell_len(line[start : word.end()]) > room:
+            start, room = word.start(), width - hang
+            breaks.append(start)
+    return breaks
+
+
 stdout = _PlainConsole(stderr=False)
 stderr = _PlainConsole(stderr=True)
 
 
 def progress_printer() -> Callable[[str], None]:
-    """A function that prints a line of progress, with the seconds since this call."""
+    """Returns a function that prints a line of progress, with the seconds since this call."""
     start = time.monotonic()
 
     def progress(message: str) -> None:
-        stderr.print(
-            Text.assemble((f"{time.monotonic() - start:6.1f} s  ", "dim"), visible(message))
-        )
+        elapsed = Text(f"{time.monotonic() - start:6.1f} s  ", "dim")
+        stderr.paragraph(elapsed, message, hang=len(elapsed))
 
     return progress
 
 
 def print_error(message: str, hint: str = "") -> None:
-    stderr.print(Text.assemble(("error: ", "bold red"), visible(message)))
+    stderr.paragraph(Text("error: ", "bold red"), message, hang=2)
     if hint:
-        stderr.print(hint)
+        stderr.paragraph(Text("hint: ", "bold"), hint, hang=2)
 
 
 def describe_plan(plan: PairPlan) -> str:
@@ -70,7 +95,11 @@ def describe_plan(plan: PairPlan) -> str:
         "+".join(str(tp) for name, tp in plan.tp.items() if role_of(name) == role)
         for role in ENGINE_ROLES
     )
-    alone = "one engine at " if config.one_engine else f"{config.role} at " if config.role else ""
+    alone = ""
+    if config.one_engine:
+        alone = "one engine at "
+    elif config.role:
+        alone = f"{config.role} at "
     return (
         f"{config.model}, {alone}TP {' to '.join(filter(None, sides))}, "
         f"connector {plan.connector}, device {device}, vLLM {plan.vllm_version}{tested}"
@@ -83,42 +112,3 @@ def describe_attached(engines: Attached) -> str:
         facts = engines.info[name].facts
         found.append(f"{name} at TP {facts.tp}" if facts else f"{name} with no probe")
     return f"attached to {engines.served_model_name}: {listed(found)}"
-
-
-def commands_of(plan: PairPlan) -> list[dict[str, Any]]:
-    return [{"role": c.role, "env": dict(c.env), "argv": c.argv} for c in plan.commands]
-
-
-def print_dry_run(plan: PairPlan, as_json: bool = False) -> None:
-    """Print the plan as a shell script that starts the same processes, or as JSON."""
-    added = {c.role: {"env": dict(c.env), "flags": c.argv} for c in plan.additions}
-    if as_json:
-        planned = {"schema": 1, "commands": commands_of(plan), "additions": added}
-        stdout.print(json.dumps(planned | {"cautions": plan.cautions}))
-        return
-    notes = [describe_plan(plan), *plan.cautions]
-    if plan.config.probe:
-        notes.append(f"The probe needs a secret of your choice: export {TOKEN_VARIABLE} first.")
-    if secrets := sorted({name for engine in plan._engines.values() for name in engine.secrets}):
-        notes.append(f"Export {listed(secrets)} first: no command shows a secret.")
-    if plan.shares_gpus:
-        notes.append("Start decode only once prefill is ready.")
-    for addition in plan.additions:
-        notes += ["", f"To make a `vllm serve` of your own the {addition.role} engine, add:"]
-        notes += (
-            replace(addition, argv=("vllm", "serve", "...", *addition.argv)).shell().split("\n")
-        )
-    if plan.additions:
-        notes += ["", "Or start it afresh:"]
-    lines = [f"# {line}".rstrip() for note in notes for line in note.splitlines() or [""]]
-    # A subshell, so that the traps do not stay behind in a terminal that this is pasted into.
-    lines += ["(", "pids=", "trap 'kill $pids 2>/dev/null; wait' EXIT", "trap exit INT TERM"]
-    if plan.config.model.startswith(TOY_PREFIX):
-        name = plan.config.model.removeprefix(TOY_PREFIX)
-        if not get_toy(name).is_built:
-            build = f"from hybridkv.toys import get_toy; get_toy({json.dumps(name)}).build()"
-            lines += ["", shlex.join([sys.executable, "-c", build])]
-    for command in plan.commands:
-        lines += ["", f"# {command.role}", f"{command.shell()} &", 'pids="$pids $!"']
-    # Not through Rich, which would expand tabs and drop control characters.
-    print("\n".join([*lines, "", "wait", ")"]), flush=True)

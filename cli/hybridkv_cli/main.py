@@ -22,21 +22,38 @@ from hybridkv_cli.commands.scan_tables import scan_tables
 from hybridkv_cli.commands.selftest import selftest
 from hybridkv_cli.commands.serve import serve
 from hybridkv_cli.commands.soak import soak
-from hybridkv_cli.commands.sweep import SweepCommand, sweep
+from hybridkv_cli.commands.sweep import sweep
 from hybridkv_cli.commands.verify_transfer import verify_transfer
 from hybridkv_cli.completion import completion
 from hybridkv_cli.console import print_error, stderr, stdout
 from hybridkv_cli.exit_codes import ExitCode
-from hybridkv_cli.options import EngineCommand
+from hybridkv_cli.registration import add_command, as_switch
 
 __all__ = ["ExitCode", "app", "main", "run"]
+
+# --help lists the commands in this order.
+COMMANDS = (
+    verify_transfer,
+    scan_tables,
+    sweep,
+    soak,
+    serve,
+    layout,
+    diff,
+    selftest,
+    doctor,
+    completion,
+)
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class _Group(TyperGroup):
+    def get_help_option(self, ctx: Any) -> Any:
+        return as_switch(super().get_help_option(ctx))
+
     def invoke(self, ctx: Any) -> Any:
-        # Caught here because Typer would turn some of these into exit code 1, which means "fail".
+        # Typer would turn some of these errors into exit code 1, which means "fail".
         try:
             return super().invoke(ctx)
         except (typer.Exit, typer.TyperException):
@@ -66,16 +83,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("verify-transfer", cls=EngineCommand)(verify_transfer)
-app.command("scan-tables", cls=EngineCommand)(scan_tables)
-app.command("sweep", cls=SweepCommand)(sweep)
-app.command("soak", cls=EngineCommand)(soak)
-app.command("serve", cls=EngineCommand)(serve)
-app.command("layout", cls=EngineCommand)(layout)
-app.command("diff")(diff)
-app.command("selftest")(selftest)
-app.command("doctor")(doctor)
-app.command("completion")(completion)
+for _command in COMMANDS:
+    add_command(app, _command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -88,17 +97,26 @@ def _print_version(wanted: bool) -> None:
 def _root(
     version: Annotated[
         bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+        typer.Option(
+            "--version",
+            metavar="",
+            callback=_print_version,
+            is_eager=True,
+            help="Show the version.",
+        ),
     ] = False,
 ) -> None:
-    """Run hybrid models on separate vLLM prefill and decode engines, and check what moves.
+    """Check the cache state that vLLM moves from prefill (P) to decode (D) engines.
+
+    Start with `hybridkv verify-transfer`, which needs no GPU and no model.
+    If engines do not start, run `hybridkv doctor`.
 
     Exit codes: 0 pass, 1 fail, 2 bad usage, 3 could not check, 130 interrupted.
     """
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command line, given without the program's name, and return its exit code."""
+    """Runs a command line, given without the program's name, and returns its exit code."""
     try:
         typer.main.get_command(app).main(args=argv, prog_name="hybridkv")
     except SystemExit as stop:
@@ -107,7 +125,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run() -> None:
-    """The console script. SIGTERM and SIGHUP unwind it as Ctrl-C does."""
+    """Runs as the console script. SIGTERM and SIGHUP unwind it as Ctrl-C does."""
     hide_secrets_in_title()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         # Scripts start background jobs with SIGINT ignored; only nohup's wish is respected.

@@ -1,4 +1,4 @@
-"""A page as a row of letters, in which each column stands for the same number of bytes."""
+"""Draws a page as a row of letters, in which each column stands for the same number of bytes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ from hybridkv_checks.report.writers.page_shapes import Stretch
 PADDING = "."
 _OPAQUE = "?"
 _CONV = "c"
-# Below this, the conv state is one letter in its page, and gets a row of its own.
+# Below this width, the conv state is one letter in its page, and gets a row of its own.
 _LEGIBLE_COLUMNS = 18
 
 
 @dataclass(frozen=True)
 class _Letters:
-    """Bytes `[start, stop)`. Several letters mean that their parts alternate in it."""
+    """Covers bytes `[start, stop)`. Several letters mean that their parts alternate there."""
 
     letters: str
     start: int
@@ -29,7 +29,7 @@ def letter(page: Page, part: PagePart) -> str:
 
 
 def page_rows(page: Page, scale: float, width: int) -> tuple[str, str | None]:
-    """The page at `scale` bytes to a column, and its conv state at `width` if that is too small."""
+    """Draws the page at `scale` bytes to a column, and a small conv state again at `width`."""
     stretches = _lettered(page, page_shapes.stretches(page.parts))
     conv = _lettered(page, page_shapes.conv_stretches(page))
     enlarged = None
@@ -56,7 +56,8 @@ def _row(stretches: Sequence[_Letters], scale: float) -> str:
     for index, width in enumerate(widths):
         if not width:
             widest = widths.index(max(widths))
-            widths[widest] -= widths[widest] > 1
+            if widths[widest] > 1:
+                widths[widest] -= 1
             widths[index] = 1
     return "".join(
         "".join(islice(cycle(each.letters), width))

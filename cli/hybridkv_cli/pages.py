@@ -54,14 +54,15 @@ def _setting(plan: CachePlan) -> str:
     if plan.compute_capability:
         platform += f" at compute capability {plan.compute_capability}"
     backends = listed(plan.attention_backends) or "none"
-    has_state = any(group.kind == "recurrent" for group in plan.groups)
+    order = f"Memory order {plan.memory_order}"
+    if any(group.kind == "recurrent" for group in plan.groups):
+        order += f", conv order {plan.conv_order}"
     pool = "Free memory decides how many there are."
     if plan.num_blocks is not None:
         pool = f"The pool has {plan.num_blocks:,}."
     return (
         f"Attention backend {backends}, on {platform}, vLLM {plan.vllm}. "
-        f"Memory order {plan.memory_order}{f', conv order {plan.conv_order}' * has_state}, "
-        f"prefix caching {'on' if plan.prefix_caching else 'off'}. "
+        f"{order}, prefix caching {'on' if plan.prefix_caching else 'off'}. "
         f"A block takes {plan.block_bytes:,} bytes on each rank. {pool}"
     )
 
@@ -97,9 +98,8 @@ def _pages(plan: CachePlan, largest: int, width: int) -> Iterator[Line]:
         row, enlarged = page_rows(page, scale, columns)
         if number:
             yield ""
-        yield from _wrapped(
-            f"{page.family}, in group{'s' * (len(groups) > 1)} {listed(groups)}", width
-        )
+        noun = "groups" if len(groups) > 1 else "group"
+        yield from _wrapped(f"{page.family}, in {noun} {listed(groups)}", width)
         yield _bar(row)
         if enlarged:
             yield "  c, the conv state, enlarged:"
@@ -188,7 +188,7 @@ def _wrapped(text: str, width: int, hanging: str = "  ") -> list[str]:
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str | int]]) -> Iterator[Line]:
-    """Numbers go to the right."""
+    """Lays out a table, with numbers aligned to the right."""
     cells = [header, *([f"{c:,}" if isinstance(c, int) else c for c in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     sides = [">" if isinstance(cell, int) else "<" for cell in (rows[0] if rows else header)]

@@ -1,5 +1,6 @@
 """Shows a report, and ends the command with its exit code."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -8,11 +9,18 @@ from rich.text import Text
 
 from hybridkv_checks import Report, write_report, write_share
 from hybridkv_checks.report.against import Baseline, judge_against
+from hybridkv_checks.report.records import Finding
 from hybridkv_checks.report.writers import text
 from hybridkv_checks.report.writers.text import visible
+from hybridkv_checks.wording import listed
 from hybridkv_cli.console import stderr, stdout
 from hybridkv_cli.exit_codes import ExitCode
 
+# A drawing prints what a command shows of its evidence, such as layout's pages.
+Drawing = Callable[[Report], None]
+
+# With less room than this beside it, a check's summary goes on a line of its own.
+_NARROWEST_SUMMARY = 36
 _CODES = {"pass": ExitCode.PASS, "fail": ExitCode.FAIL, "inconclusive": ExitCode.INCONCLUSIVE}
 _STYLES = {
     **dict.fromkeys(("pass", "fixed"), "green"),
@@ -28,8 +36,9 @@ def finish(
     interrupted: bool = False,
     baseline: Baseline | None = None,
     share: bool = False,
+    drawing: Drawing | None = None,
 ) -> NoReturn:
-    """Prints before it writes, so that a full disk does not cost the result."""
+    """Prints the report before it writes it, so that a full disk does not cost the result."""
     if baseline is not None:
         try:
             report = judge_against(report, baseline)
@@ -41,46 +50,76 @@ def finish(
         if as_json:
             stdout.print(report.to_json())
         else:
-            _print(report)
+            if stderr.is_terminal:
+                stderr.print()  # This parts the verdict from the progress lines.
+            print_report(report)
+            if drawing:
+                drawing(report)
     finally:
         write_report(report, folder)
+    if stderr.is_terminal:
+        stderr.print()
     stderr.print(f"The report is in {folder}")
     if share:
         stderr.print(f"A bug report to share is in {write_share(report, folder)}")
     raise typer.Exit(ExitCode.INTERRUPTED if interrupted else _CODES[report.verdict])
 
 
-def _print(report: Report) -> None:
-    _line("\n", _styled(report.verdict.upper()), f"  {report.summary}")
+def print_report(report: Report) -> None:
+    """Prints the verdict, then each finding with what to do about it, and the checks last."""
+    verdict = _styled(report.verdict.upper())
+    stdout.paragraph(verdict, f"  {report.summary}", hang=len(verdict) + 2)
     for caveat in text.caveats(report):
-        _line(_styled(caveat))
+        stdout.paragraph(_styled(caveat))
     if comparison := text.comparison(report):
-        _line(comparison)
+        stdout.paragraph(comparison)
     for finding in report.findings:
-        message = f": {finding.message}" * (finding.message != report.summary)
-        _line("\n", _styled(text.label(finding)), f" {finding.code}{message}")
-        for line in filter(None, [*finding.details, finding.hint]):
-            _line(f"  {line}")
+        _print_finding(finding, report)
     for fate, finding in text.gone(report):
-        _line("\n", _styled(fate), f" {finding.code}: {finding.message}")
+        stdout.print()
+        stdout.paragraph(_styled(fate), f" {finding.code}: {finding.message}", hang=2)
+    if report.checks:
+        stdout.print()
+        _print_checks(report)
+    if closing := list(filter(None, [text.tolerance(report), text.setting(report)])):
+        stdout.print()
+        stdout.paragraph("\n".join(closing))
+
+
+def _print_finding(finding: Finding, report: Report) -> None:
+    message = "" if finding.message == report.summary else f": {finding.message}"
     stdout.print()
-    outcomes = [text.outcome(report, check) for check in report.checks]
-    width = max((len(check.name) for check in report.checks), default=0)
-    for check, outcome in zip(report.checks, outcomes, strict=True):
-        padding = " " * (max(map(len, outcomes)) - len(outcome))
-        _line(f"  {check.name:{width}}  ", _styled(outcome), f"{padding}  {check.summary}")
-    if tolerance := report.evidence.get("tolerance"):
-        _line("\nTolerance, as a share of each head's largest value:")
-        width = max(map(len, tolerance))
-        for layer, row in tolerance.items():
-            _line(f"  {layer:{width}}  {row['limit']:.1e}  (healthy runs: {row['noise']:.1e})")
-    if setting := text.setting(report):
-        _line(f"\n{setting}")
+    stdout.paragraph(_styled(text.label(finding)), f" {finding.code}{message}", hang=2)
+    for detail in filter(None, finding.details):
+        stdout.paragraph(f"  {detail}", hang=4)
+    if finding.hint:
+        stdout.paragraph(Text("  hint: ", "bold"), finding.hint, hang=4)
 
 
-def _line(*pieces: str | Text) -> None:
-    stdout.print(Text.assemble(*(visible(p) if isinstance(p, str) else p for p in pieces)))
+def _print_checks(report: Report) -> None:
+    """A pass shows all that it rests on. Other verdicts only name the checks that are in order."""
+    in_order: dict[str, list[str]] = {"pass": [], "not-applicable": []}
+    rows = []
+    for check in report.checks:
+        outcome = text.outcome(report, check)
+        if report.verdict != "pass" and outcome in in_order:
+            in_order[outcome].append(check.name)
+        else:
+            rows.append((visible(check.name), outcome, check.summary))
+
+    name_width = max((len(name) for name, _, _ in rows), default=0)
+    outcome_width = max((len(outcome) for _, outcome, _ in rows), default=0)
+    stdout.print(Text("Checks", "bold"))
+    for name, outcome, summary in rows:
+        lead = Text.assemble(f"  {name:{name_width}}  ", _styled(f"{outcome:{outcome_width}}"))
+        if stdout.is_terminal and stdout.width - len(lead) < _NARROWEST_SUMMARY:
+            stdout.paragraph(f"  {name}  ", _styled(outcome), f"\n{summary}", hang=6)
+        else:
+            stdout.paragraph(lead, f"  {summary}", hang=len(lead) + 2)
+    for outcome, heading in (("pass", "Passed"), ("not-applicable", "Not applicable")):
+        if in_order[outcome]:
+            stdout.paragraph(f"  {heading}: {listed(in_order[outcome], most=12)}", hang=4)
 
 
 def _styled(word: str) -> Text:
-    return Text(visible(word), style=f"bold {_STYLES.get(word.lower(), 'yellow')}")
+    return Text(visible(word), style=f"bold {_STYLES.get(word.strip().lower(), 'yellow')}")

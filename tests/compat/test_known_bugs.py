@@ -24,9 +24,9 @@ from hybridkv.launch.planning.engine import user_flags
 from hybridkv.launch.planning.models import find_model
 from hybridkv.toys import get_toy
 from hybridkv_checks.layout.setup import set_up
-from hybridkv_cli import options
 from hybridkv_cli.exit_codes import ExitCode
 from hybridkv_cli.main import main
+from hybridkv_cli.options import EngineOptions
 from tests.layout.support import plan_all
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_release]
@@ -114,13 +114,13 @@ class Parsed(BaseException):
 
 def config_of(bug):
     env, words = split(bug.server or bug.command)
-    read = options.pair_config
+    read = EngineOptions.config
 
     def stop(*args, **kwargs):
         raise Parsed(read(*args, **kwargs))
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Parsed) as parsed:
-        patch.setattr(options, "pair_config", stop)
+        patch.setattr(EngineOptions, "config", stop)
         main(words)
     return replace(parsed.value.args[0], device="cpu", prefill_env=env, decode_env=env)
 

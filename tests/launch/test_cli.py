@@ -10,7 +10,7 @@ import pytest
 from hybridkv.errors import EngineError
 from hybridkv_cli.commands import serve
 from hybridkv_cli.main import main
-from hybridkv_cli.options import run_folder
+from hybridkv_cli.options.output import run_folder
 from tests.launch.support import REPOSITORY, family, living, wait_for
 
 SERVE = ["serve", "--device", "cpu"]

@@ -7,25 +7,21 @@ import typer
 
 from hybridkv.errors import UsageError
 from hybridkv_checks import diff_captures
-from hybridkv_checks.report.files import remove_report
-from hybridkv_cli import options
-from hybridkv_cli.verdict import finish
+from hybridkv_cli.check import run_check
+from hybridkv_cli.options import OutputOptions
 
 
 def diff(
-    a: Annotated[Path, typer.Argument(metavar="A", help="The capture to expect.")],
-    b: Annotated[Path, typer.Argument(metavar="B", help="The capture to judge.")],
-    against: options.Against = None,
-    out: options.Out = None,
-    share: options.Share = False,
-    as_json: options.Json = False,
+    a: Annotated[Path, typer.Argument(metavar="A", help="The capture that is taken as right.")],
+    b: Annotated[Path, typer.Argument(metavar="B", help="The capture to check.")],
+    output: OutputOptions,
 ) -> None:
-    """Compare two captures from `verify-transfer --save` byte for byte, with no engine."""
+    """Compare two saved captures byte for byte, with no engine.
+
+    A capture is one request's cache state, as one engine held it.
+    To save some, run `hybridkv verify-transfer --save`.
+    """
     for path in (a, b):
         if not path.exists():
             raise UsageError(f"There is no file {path}.")
-    baseline = options.load_baseline(against, "diff", {})
-    if out is not None and out.is_dir():
-        remove_report(out, keep=against)
-    report = diff_captures(a, b)
-    finish(report, options.run_folder(out, "diff"), as_json, baseline=baseline, share=share)
+    run_check("diff", output, lambda run: diff_captures(a, b))

@@ -2,55 +2,54 @@
 
 from typing import Annotated
 
-import typer
-
 from hybridkv.launch.planning.config import LOOPBACK
+from hybridkv_checks import Report
 from hybridkv_checks.doctor import PARTS
-from hybridkv_checks.report.files import remove_report
-from hybridkv_cli import attaching, options
-from hybridkv_cli.console import progress_printer
-from hybridkv_cli.verdict import finish
+from hybridkv_cli.check import Run, run_check
+from hybridkv_cli.options import (
+    AttachOptions,
+    Device,
+    OutputOptions,
+    Without,
+    engine_option,
+    option,
+)
 
 
 def doctor(
-    prefill: attaching.Prefill = None,
-    decode: attaching.Decode = None,
-    router: attaching.Router = None,
-    api_key: attaching.ApiKey = None,
-    ca_file: attaching.CaFile = None,
-    token_file: attaching.TokenFile = None,
-    device: options.Device = "auto",
+    *,
+    only: Annotated[
+        list[str] | None,
+        option("--only", "PART", f"Check only this: {', '.join(PARTS)}. Repeat it for more."),
+    ] = None,
+    device: Device = "auto",
     host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Where engines on this machine will listen.")
+        str, engine_option("--host", "ADDRESS", "Where they will listen on this machine.")
     ] = LOOPBACK,
     port: Annotated[
         list[int] | None,
-        typer.Option(metavar="N", help="A port that must be free there. Repeat it for more."),
+        engine_option("--port", "N", "A port that must be free there. Repeat it for more."),
     ] = None,
-    only: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PART", help=f"One of {', '.join(PARTS)}. Repeat it for more."),
-    ] = None,
-    out: options.Out = None,
-    share: options.Share = False,
-    as_json: options.Json = False,
+    running: Annotated[AttachOptions, Without("http_only")],
+    output: Annotated[OutputOptions, Without("against")],
 ) -> None:
-    """Check this machine, and any running engines, and say how to fix what is wrong."""
-    from hybridkv_checks.doctor.run import run_doctor
+    """Check this machine and any running engines, and say how to fix what is wrong."""
 
-    if out is not None and out.is_dir():
-        remove_report(out)
-    report = run_doctor(
-        prefill or (),
-        decode or (),
-        router=router,
-        api_key=attaching.key_of(api_key),
-        ca_file=ca_file,
-        probe_token=attaching.token_in(token_file),
-        device=device,
-        host=host,
-        ports=port or (),
-        only=only or (),
-        progress=progress_printer(),
-    )
-    finish(report, options.run_folder(out, "doctor"), as_json, share=share)
+    def check(run: Run) -> Report:
+        from hybridkv_checks.doctor.run import run_doctor
+
+        return run_doctor(
+            running.prefill or (),
+            running.decode or (),
+            router=running.router,
+            api_key=running.key(),
+            ca_file=running.ca_file,
+            probe_token=running.probe_token(),
+            device=device,
+            host=host,
+            ports=port or (),
+            only=only or (),
+            progress=run.progress,
+        )
+
+    run_check("doctor", output, check)

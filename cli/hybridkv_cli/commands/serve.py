@@ -7,74 +7,46 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from rich.text import Text
 
 from hybridkv.launch import Pair, launch_pair, plan_pair
 from hybridkv.probe.settings import TOKEN_VARIABLE
 from hybridkv.roles import ENGINE_ROLES
 from hybridkv.transfer_config import BOOTSTRAP_PORT_VARIABLE, router_protocol
-from hybridkv_cli import options
-from hybridkv_cli.console import describe_plan, print_dry_run, progress_printer, stdout
+from hybridkv_cli.console import progress_printer, stdout
+from hybridkv_cli.dry_run import print_dry_run
+from hybridkv_cli.options import OutputOptions, ReplicatedEngineOptions, Without, option, switch
+from hybridkv_cli.options.output import run_folder
+from hybridkv_cli.target import Target
 
 
 def serve(
-    ctx: typer.Context,
-    model: options.Model = options.DEFAULT_MODEL,
+    *,
     role: Annotated[
-        str | None, typer.Option(metavar="SIDE", help="Start only prefill, or only decode.")
+        str | None, option("--role", "SIDE", "Start only prefill or only decode, with no router.")
     ] = None,
     host: Annotated[
-        str,
-        typer.Option(metavar="ADDRESS", help="The router's address, or with --role the side's."),
+        str, option("--host", "ADDRESS", "Where the router listens, or with --role the engines.")
     ] = "127.0.0.1",
     port: Annotated[
-        int | None, typer.Option(metavar="N", help="The port there. Default: a free one.")
+        int | None, option("--port", "N", "The port there. Default: a free one.")
     ] = None,
     probe: Annotated[
-        bool, typer.Option("--probe", help="Install the probe, which can read cache state.")
+        bool, switch("--probe", "Add the probe, which lets the checks read the engines' cache.")
     ] = False,
-    connector: options.Connector = options.DEFAULT_CONNECTOR,
-    prefills: options.Prefills = None,
-    decodes: options.Decodes = None,
-    prefill_tp: options.PrefillTps = "1",
-    decode_tp: options.DecodeTps = "1",
-    prefill_args: options.PrefillArgs = None,
-    decode_args: options.DecodeArgs = None,
-    device: options.Device = "auto",
-    kernels: options.Kernels = "torch",
-    startup_timeout: options.StartupTimeout = options.DEFAULT_STARTUP_TIMEOUT,
-    plant: options.Plant = None,
-    dry_run: options.DryRun = False,
-    out: options.Out = None,
-    as_json: options.Json = False,
+    engine: ReplicatedEngineOptions,
+    output: Annotated[OutputOptions, Without("against", "share")],
 ) -> None:
     """Serve a model on prefill and decode engines behind vllm-router, until Ctrl-C."""
-    config = options.pair_config(
-        ctx,
-        model=model,
-        connector=connector,
-        **options.instances(prefill=(prefills, prefill_tp), decode=(decodes, decode_tp)),
-        role=role,
-        router=role is None,
-        prefill_args=prefill_args,
-        decode_args=decode_args,
-        device=device,
-        kernels=kernels,
-        startup_timeout=startup_timeout,
-        probe=probe,
-        host=host,
-        port=port,
-    )
-    plan = plan_pair(options.with_plant(config, plant))
-    if dry_run:
-        print_dry_run(plan, as_json)
+    config = engine.config(role=role, router=role is None, probe=probe, host=host, port=port)
+    plan = plan_pair(engine.planted(config))
+    if engine.dry_run:
+        print_dry_run(plan, output.as_json)
         return
 
-    folder = options.run_folder(out, "serve")
+    folder = run_folder(output.out, "serve")
     progress = progress_printer()
-    progress(describe_plan(plan))
-    progress(f"logs are in {folder}")
+    Target(plan).announce(folder, progress)
     with ExitStack() as stack:
         pair = stack.enter_context(launch_pair(plan, folder, progress))
         stack.callback(progress, "stopping")
@@ -82,7 +54,10 @@ def serve(
         if pair.probe_token:
             token_file = _write_secret(folder / "probe-token", pair.probe_token)
             stack.callback(token_file.unlink, missing_ok=True)
-        (_print_json if as_json else _print_ready)(pair, token_file)
+        if output.as_json:
+            _print_json(pair, token_file)
+        else:
+            _print_ready(pair, token_file)
         pair.wait()
 
 
@@ -122,14 +97,14 @@ def _next_steps(pair: Pair, token_file: Path | None) -> str:
         for url in [pair.endpoints[name].url for name in pair.names(role)] or ["URL"]
         for word in (f"--{role}", url)
     )
-    lines = ["Once the other side is up, check the pair, or put a router before it:"]
+    lines = ["Once the other side is up, check the pair, or put a router in front of it:"]
     lines += [f"  hybridkv verify-transfer {urls}"]
     lines += [f"  vllm-router --vllm-pd-disaggregation {urls}"]
     if router_protocol(pair.endpoints[pair.names()[0]].transfer) == "mooncake":
         lines[-1] += " --kv-connector mooncake"
-        lines += [f"Give the router each P's {BOOTSTRAP_PORT_VARIABLE} after its URL."]
+        lines += [f"Add each prefill engine's {BOOTSTRAP_PORT_VARIABLE} after its URL."]
     if token_file:
-        lines += [f"Both sides and the check need one token: export this one as {TOKEN_VARIABLE}."]
+        lines += [f"Export this token as {TOKEN_VARIABLE} for the other side and the check."]
     return "\n".join(lines)
 
 

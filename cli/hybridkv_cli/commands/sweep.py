@@ -3,125 +3,163 @@
 import json
 import os
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated
 
 from hybridkv.connector_table import CHOICES
 from hybridkv.errors import UsageError
-from hybridkv.launch import PairConfig
-from hybridkv_checks import Matrix, SweepOptions, load_matrix, load_suite
-from hybridkv_checks.report.files import remove_report
+from hybridkv.launch import DEFAULT_CONNECTOR, DEFAULT_MODEL, PairConfig
+from hybridkv_checks import Matrix, Report, SweepOptions, load_matrix, load_suite
 from hybridkv_checks.sweep.matrix import named_rows
 from hybridkv_checks.sweep.options import DEFAULT_MARGIN, DEFAULT_STATE_SAMPLES
 from hybridkv_checks.sweep.plan import SweepPlan, plan_sweep
-from hybridkv_cli import attaching, options, quantities
-from hybridkv_cli.console import commands_of, print_dry_run, progress_printer, stdout
-from hybridkv_cli.verdict import finish
+from hybridkv_cli.check import Run, run_check
+from hybridkv_cli.console import stdout
+from hybridkv_cli.dry_run import commands_of, print_dry_run
+from hybridkv_cli.options import (
+    AttachOptions,
+    EngineOptions,
+    OutputOptions,
+    Without,
+    engine_option,
+    option,
+    quantities,
+    switch,
+)
+from hybridkv_cli.target import running_engines
 
+_COMMAND = "sweep"
 _SUITE_VARIABLE = "HYBRID_SSM"
-_CHOOSE_ROWS = ("hybrid_ssm", "sliding_window", "tp", "matrix", "only")
+
+_row_option, _row_switch = partial(option, panel="Rows"), partial(switch, panel="Rows")
+_QUESTIONS, _GATE, _LONG_RUNS = "Questions", "What passes", "Long runs"
 
 
-def _option(panel: str, metavar: str | None, help: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel=panel)
+@dataclass(frozen=True, kw_only=True)
+class RowOptions(EngineOptions):
+    """Chooses the rows. Each has its own model and connector, unless these name one for all."""
 
+    model: Annotated[
+        str | None,
+        _row_option("--model", "NAME", "Run one row of this model, or a suite's rows on it."),
+    ] = None  # type: ignore[assignment]
+    connector: Annotated[
+        str | None, engine_option("--connector", "NAME", f"For every row: {CHOICES}.")
+    ] = None  # type: ignore[assignment]
+    hybrid_ssm: Annotated[
+        bool,
+        _row_switch(
+            "--hybrid-ssm",
+            "The suite of Granite, Qwen3.5 and Nemotron. HYBRID_SSM=1 does the same.",
+        ),
+    ] = False
+    sliding_window: Annotated[bool, _row_switch("--sliding-window", "The suite of Gemma 3.")] = (
+        False
+    )
+    tp: Annotated[
+        bool, _row_switch("--tp", "The default suite: Qwen3 at unequal TP and block sizes.")
+    ] = False
+    matrix: Annotated[Path | None, _row_option("--matrix", "FILE", "Your own rows, in TOML.")] = (
+        None
+    )
+    only: Annotated[
+        list[str] | None,
+        _row_option("--only", "TEXT,...", "Keep the rows with this in their name or model."),
+    ] = None
 
-def _switch(panel: str, name: str, help: str) -> Any:
-    return _option(panel, None, help, name)
-
-
-class SweepCommand(options.EngineCommand):
-    def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return super().collect_usage_pieces(ctx)[1:]
+    def suites(self) -> list[str]:
+        switches = {
+            "hybrid-ssm": self.hybrid_ssm,
+            "sliding-window": self.sliding_window,
+            "tp": self.tp,
+        }
+        return [name for name, is_on in switches.items() if is_on]
 
 
 def sweep(
-    ctx: typer.Context,
-    hybrid_ssm: Annotated[
-        bool, _switch("Rows", "--hybrid-ssm", "Granite, Qwen3.5 and Nemotron. Also HYBRID_SSM=1.")
-    ] = False,
-    sliding_window: Annotated[bool, _switch("Rows", "--sliding-window", "Gemma 3.")] = False,
-    tp: Annotated[
-        bool, _switch("Rows", "--tp", "Qwen3 at unequal TP and block size. The default.")
-    ] = False,
-    matrix: Annotated[Path | None, _option("Rows", "FILE", "Your own rows, in TOML.")] = None,
-    model: Annotated[
-        str | None,
-        _option("Rows", "NAME", "One row of this model, or a suite's rows on it.", "--model"),
-    ] = None,
-    only: Annotated[
-        list[str] | None, _option("Rows", "TEXT,...", "The rows with this in their name or model.")
-    ] = None,
+    *,
+    rows: Annotated[RowOptions, Without("kernels")],
     task: Annotated[
-        str | None, _option("Questions", "NAME", "A generative lm-eval task. Default: gsm8k.")
+        str | None,
+        option("--task", "NAME", "A generative lm-eval task. Default: gsm8k.", _QUESTIONS),
     ] = None,
     data: Annotated[
-        Path | None, _option("Questions", "DIR", "test.jsonl and train.jsonl. Default: the hub.")
+        Path | None,
+        option(
+            "--data",
+            "DIR",
+            "A folder with test.jsonl and train.jsonl. Default: download them.",
+            _QUESTIONS,
+        ),
     ] = None,
     limit: Annotated[
-        int | None, _option("Questions", "N", "The first so many. Default: all, or 16 for toys.")
+        int | None,
+        option("--limit", "N", "Ask the first N. Default: all, or 16 for toys.", _QUESTIONS),
     ] = None,
-    shots: Annotated[int | None, _option("Questions", "N", "Default: the task's own.")] = None,
+    shots: Annotated[
+        int | None,
+        option("--shots", "N", "Examples before each question. Default: the task's.", _QUESTIONS),
+    ] = None,
     fixed_shots: Annotated[
-        bool, _switch("Questions", "--fixed-shots", "The same shots for all, which can be cached.")
+        bool,
+        switch(
+            "--fixed-shots", "Use the same examples for all, so they can be cached.", _QUESTIONS
+        ),
     ] = False,
     max_tokens: Annotated[
-        int | None, _option("Questions", "N", "For each answer. Default: the task's; 64 for toys.")
+        int | None,
+        option(
+            "--max-tokens",
+            "N",
+            "The longest answer. Default: the task's, or 64 for toys.",
+            _QUESTIONS,
+        ),
     ] = None,
     concurrency: Annotated[
-        int | None, _option("Questions", "N", "Requests in flight. Default: 100, or 8 on the CPU.")
+        int | None,
+        option(
+            "--concurrency", "N", "Requests in flight. Default: 100, or 8 on the CPU.", _QUESTIONS
+        ),
     ] = None,
     state_samples: Annotated[
-        int, _option("Gate", "N", "How many requests of a row are compared byte for byte.")
+        int, option("--state-samples", "N", "Requests of each row to compare byte for byte.", _GATE)
     ] = DEFAULT_STATE_SAMPLES,
     margin: Annotated[
-        float, _option("Gate", "SHARE", "The drop that confirmed accuracy rules out.")
+        float,
+        option(
+            "--margin", "SHARE", "Accuracy is confirmed once a drop this large is ruled out.", _GATE
+        ),
     ] = DEFAULT_MARGIN,
     require_accuracy: Annotated[
-        bool, _switch("Gate", "--require-accuracy", "Exit 3 if accuracy is unconfirmed.")
+        bool, switch("--require-accuracy", "Exit 3 unless accuracy is confirmed.", _GATE)
     ] = False,
     allow_skips: Annotated[
-        bool, _switch("Gate", "--allow-skips", "Pass without rows that the machine cannot hold.")
+        bool, switch("--allow-skips", "Pass even if some rows do not fit this machine.", _GATE)
     ] = False,
     keep_going: Annotated[
-        bool, _switch("Gate", "--keep-going", "Ask every question of a row that has failed.")
+        bool, switch("--keep-going", "Finish a row even after it has failed.", _LONG_RUNS)
     ] = False,
     budget: Annotated[
-        str | None, _option("Long runs", "TIME", "End with a report within this time: 20m, 2h.")
+        str | None,
+        option("--budget", "TIME", "End with a report within this time: 20m, 2h.", _LONG_RUNS),
     ] = None,
-    resume: Annotated[
-        bool, _switch("Long runs", "--resume", "Go on with the sweep in --out.")
-    ] = False,
+    resume: Annotated[bool, switch("--resume", "Continue the sweep in --out.", _LONG_RUNS)] = False,
     fresh_baselines: Annotated[
-        bool, _switch("Long runs", "--fresh-baselines", "Use no baseline of an earlier sweep.")
+        bool,
+        switch(
+            "--fresh-baselines", "Reuse no plain engine's answers from earlier sweeps.", _LONG_RUNS
+        ),
     ] = False,
-    prefill: attaching.Prefill = None,
-    decode: attaching.Decode = None,
-    router: attaching.Router = None,
-    api_key: attaching.ApiKey = None,
-    ca_file: attaching.CaFile = None,
-    token_file: attaching.TokenFile = None,
-    http_only: attaching.HttpOnly = False,
-    connector: Annotated[
-        str | None, _option("Engines", "NAME", f"For every row: {CHOICES}.")
-    ] = None,
-    prefill_tp: options.PrefillTp = 1,
-    decode_tp: options.DecodeTp = 1,
-    prefill_args: options.PrefillArgs = None,
-    decode_args: options.DecodeArgs = None,
-    device: options.Device = "auto",
-    startup_timeout: options.StartupTimeout = options.DEFAULT_STARTUP_TIMEOUT,
-    plant: options.Plant = None,
-    dry_run: options.DryRun = False,
-    out: options.Out = None,
-    against: options.Against = None,
-    share: options.Share = False,
-    as_json: options.Json = False,
+    running: AttachOptions,
+    output: OutputOptions,
 ) -> None:
-    """Run gsm8k through pairs and plain engines, and gate on transfer, state and accuracy."""
+    """Check transfer, state and gsm8k accuracy over many set-ups, to gate CI.
+
+    A row is one set-up of a prefill and a decode engine. Its answers are compared
+    with those of a plain engine. A suite is a list of rows that comes with hybridkv.
+    """
     started = time.monotonic()
     settings = SweepOptions(
         task=task,
@@ -139,40 +177,35 @@ def sweep(
         budget=None if budget is None else quantities.seconds("--budget", budget),
         resume=resume,
         fresh_baselines=fresh_baselines,
-        device=device,
-        plant=plant,
+        device=rows.device,
+        plant=rows.plant,
     )
-    if resume and out is None:
+    if resume and output.out is None:
         raise UsageError("--resume needs --out, the folder of the sweep to go on with.")
-    given = options.pair_config(
-        ctx,
-        model=options.DEFAULT_MODEL if model is None else model,
-        prefill_tp=prefill_tp,
-        decode_tp=decode_tp,
-        prefill_args=prefill_args,
-        decode_args=decode_args,
-        startup_timeout=startup_timeout,
-    )
-    suites = {"hybrid-ssm": hybrid_ssm, "sliding-window": sliding_window, "tp": tp}
-    if running := attaching.running_engines(ctx, *_CHOOSE_ROWS):
-        plan = plan_sweep(running, settings)
-    else:
-        rows = _choose_rows([name for name in suites if suites[name]], matrix, model, given)
-        if only:
-            rows = rows.only([pattern for text in only for pattern in text.split(",")])
-        plan = plan_sweep(_with_options(rows, given, connector), settings)
-    if dry_run:
-        _print_plan(plan, as_json)
+    model = DEFAULT_MODEL if rows.model is None else rows.model
+    given = rows.config(model=model, connector=DEFAULT_CONNECTOR)
+    plan = plan_sweep(running_engines(running, rows, output) or _matrix(rows, given), settings)
+    if rows.dry_run:
+        _print_plan(plan, output.as_json)
         return
 
-    options.load_baseline(against, "sweep", {})  # Refuses a bad file before the slow import.
-    from hybridkv_checks.sweep.run import Sweep, sweep_environment  # Imports scipy.
+    output.baseline(_COMMAND, {})  # A bad file is refused before the slow import.
+    from hybridkv_checks.sweep.run import Sweep, sweep_environment  # It imports scipy.
 
-    baseline = options.load_baseline(against, "sweep", sweep_environment(plan))
-    run = Sweep(plan, progress_printer(), started)
-    folder = options.run_folder(out, "sweep")
-    report = run.run(folder, lambda: remove_report(folder, keep=against))
-    finish(report, folder, as_json, interrupted=run.interrupted, baseline=baseline, share=share)
+    def check(run: Run) -> Report:
+        runner = Sweep(plan, run.progress, started)
+        report = runner.run(run.folder, before_start=output.remove_earlier_report)
+        run.interrupted = runner.interrupted
+        return report
+
+    run_check(_COMMAND, output, check, environment=sweep_environment(plan), may_resume=True)
+
+
+def _matrix(options: RowOptions, given: PairConfig) -> Matrix:
+    matrix = _choose_rows(options.suites(), options.matrix, options.model, given)
+    if options.only:
+        matrix = matrix.only([pattern for text in options.only for pattern in text.split(",")])
+    return _with_options(matrix, given, options.connector)
 
 
 def _choose_rows(
@@ -181,7 +214,7 @@ def _choose_rows(
     if suites and file:
         raise UsageError(f"--matrix and --{suites[0]} each choose the rows.", "Give only one.")
     if not suites and not file:
-        # As in vLLM's own script, any value selects it. A plain "no" is spared.
+        # As in vLLM's own script, any value selects the suite, except one that means "no".
         if os.environ.get(_SUITE_VARIABLE, "").lower() not in ("", "0", "false", "no", "off"):
             suites = ["hybrid-ssm"]
         elif model is not None:

@@ -1,4 +1,4 @@
-"""What every form of a report says in the same words."""
+"""Words the parts that every form of a report has in common."""
 
 import re
 from collections.abc import Sequence
@@ -16,12 +16,12 @@ _UNSEEN = re.compile(
 
 
 def visible(text: str) -> str:
-    """With Python's escapes in place of control characters. Newlines and tabs stay."""
+    """Replaces control characters with Python's escapes. Newlines and tabs stay."""
     return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def setting(report: Report) -> str:
-    """The model, connector, device and vLLM version, as far as the command has them."""
+    """Names the model, connector, device and vLLM version, as far as the command has them."""
     given: dict[str, Any] = report.environment
     words = []
     if isinstance(given.get("a"), dict) and isinstance(given.get("b"), dict):
@@ -31,21 +31,23 @@ def setting(report: Report) -> str:
     elif report.command == "selftest":
         words.append("toy models")
     elif "model" in given:
-        words.append(f"{given['model']}{' (random weights)' * bool(given.get('toy'))}")
+        weights = " (random weights)" if given.get("toy") else ""
+        words.append(f"{given['model']}{weights}")
     words += filter(None, [_engines(given)])
     if isinstance(connectors := given.get("connectors"), dict | list):
         names = connectors.values() if isinstance(connectors, dict) else connectors
         words.append(f"connectors {listed(name or 'none' for name in names) or 'none'}")
     words += [f"{key} {given[key]}" for key in ("connector", "device") if given.get(key)]
     if given.get("vllm"):
-        words.append(f"vLLM {given['vllm']}{' (untested)' * (given.get('vllm_tested') is False)}")
+        untested = " (untested)" if given.get("vllm_tested") is False else ""
+        words.append(f"vLLM {given['vllm']}{untested}")
     if given.get("planted"):
         words.append(f"planted: {given['planted']}")
     return ", ".join(words)
 
 
 def _engines(given: dict[str, Any]) -> str:
-    """For example "TP 1 to 2", or "3 prefill and 2 decode engines, TP 1/2 to 2"."""
+    """Returns words such as "TP 1 to 2" or "3 prefill and 2 decode engines, TP 1/2 to 2"."""
     named = given["engines"] if isinstance(given.get("engines"), dict) else given
     prefill, decode = (
         [e.get("tp") for n, e in named.items() if role_of(n) == role and isinstance(e, dict)]
@@ -53,7 +55,7 @@ def _engines(given: dict[str, Any]) -> str:
     )
     words = []
     if len(prefill) > 1 or len(decode) > 1:
-        attached = "attached " * bool(given.get("attached"))
+        attached = "attached " if given.get("attached") else ""
         words.append(f"{len(prefill)} prefill and {len(decode)} decode {attached}engines")
     elif given.get("attached"):
         words.append("attached engines")
@@ -65,8 +67,18 @@ def _engines(given: dict[str, Any]) -> str:
     return ", ".join(words)
 
 
+def tolerance(report: Report) -> str:
+    """States the widest limit that a comparison by tolerance had, if there is any."""
+    limits = [row["limit"] for row in (report.evidence.get("tolerance") or {}).values()]
+    if not limits:
+        return ""
+    return (
+        f"Tolerance: at most {max(limits):.1e} of a head's largest value (by layer in report.json)."
+    )
+
+
 def caveats(report: Report) -> list[str]:
-    """What a sweep's verdict must not be read without."""
+    """Returns the warnings that must stand beside a sweep's verdict."""
     if report.command != "sweep":
         return []
     lines = []
@@ -90,7 +102,7 @@ def _is_unconfirmed(row: dict[str, Any], part: str) -> bool:
 
 
 def outcome(report: Report, check: Check) -> str:
-    """Its status, or `known` for a failure that `--against` excuses, or `unconfirmed`."""
+    """Returns the check's status, `known` if `--against` excuses it, or `unconfirmed`."""
     if check.status == "fail":
         return "known" if _is_excused(report, check) else "fail"
     row_name, _, part = check.name.rpartition(": ")
@@ -108,12 +120,12 @@ def _is_excused(report: Report, check: Check) -> bool:
 
 
 def label(finding: Finding) -> str:
-    """For example "error" or "known error"."""
+    """Returns words such as "error" or "known error"."""
     return f"{finding.standing or ''} {finding.severity}".lstrip()
 
 
 def comparison(report: Report) -> str:
-    """How the run stands beside the earlier report, if there is one."""
+    """Says how the run stands beside the earlier report, if there is one."""
     if (against := report.against) is None:
         return ""
     standings = [f.standing for f in report.findings if f.severity != "note"]
@@ -126,7 +138,7 @@ def comparison(report: Report) -> str:
 
 
 def gone(report: Report) -> list[tuple[str, Finding]]:
-    """The earlier report's findings that this run did not make, each with what became of it."""
+    """Returns the earlier report's findings that this run lacks, each with what became of it."""
     if (against := report.against) is None:
         return []
     return [("fixed", f) for f in against.fixed] + [
@@ -135,7 +147,7 @@ def gone(report: Report) -> list[tuple[str, Finding]]:
 
 
 def short_names(layers: Sequence[str]) -> str:
-    """model.layers.0.attn and model.layers.2.attn as model.layers.{0, 2}.attn."""
+    """Folds model.layers.0.attn and model.layers.2.attn into model.layers.{0, 2}.attn."""
     numbers: dict[tuple[str, str], list[str]] = {}
     for layer in layers:
         match = re.fullmatch(r"(.*?\.)(\d+)(\..*|)", layer)

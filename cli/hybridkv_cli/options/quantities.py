@@ -1,4 +1,4 @@
-"""Option values with units."""
+"""Reads option values that have units."""
 
 import re
 
