@@ -2,11 +2,9 @@
 
 import json
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from hybridkv_checks import Report
-from hybridkv_checks.layout.run import check_lengths, planned_report, running_report
-from hybridkv_checks.layout.setup import Setup, set_up
 from hybridkv_cli.check import Run, run_check
 from hybridkv_cli.console import stdout
 from hybridkv_cli.options import (
@@ -20,6 +18,9 @@ from hybridkv_cli.options import (
 )
 from hybridkv_cli.pages import draw_layout
 from hybridkv_cli.target import running_engines
+
+if TYPE_CHECKING:
+    from hybridkv_checks.layout.setup import Setup
 
 _COMMAND = "layout"
 
@@ -50,6 +51,10 @@ def layout(
 
     It asks vLLM for its plan and loads no weights, or it reads running engines.
     """
+    # These imports would slow down --help and completion.
+    from hybridkv_checks.layout.run import check_lengths, planned_report, running_report
+    from hybridkv_checks.layout.setup import set_up
+
     tokens = [] if lengths is None else quantities.whole_numbers("--lengths", lengths)
     config = engine.config()
     attached = running_engines(running, engine, output)
@@ -71,7 +76,7 @@ def layout(
     run_check(_COMMAND, output, check, environment=environment, drawing=draw_layout)
 
 
-def _print_dry_run(setup: Setup, as_json: bool) -> None:
+def _print_dry_run(setup: "Setup", as_json: bool) -> None:
     # The commands' variables are left out, since they are the planner's and hide every GPU.
     commands = setup.commands
     if as_json:

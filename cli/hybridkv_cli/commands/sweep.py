@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from hybridkv.connector_table import CHOICES
 from hybridkv.errors import UsageError
@@ -14,7 +14,6 @@ from hybridkv.launch import DEFAULT_CONNECTOR, DEFAULT_MODEL, PairConfig
 from hybridkv_checks import Matrix, Report, SweepOptions, load_matrix, load_suite
 from hybridkv_checks.sweep.matrix import named_rows
 from hybridkv_checks.sweep.options import DEFAULT_MARGIN, DEFAULT_STATE_SAMPLES
-from hybridkv_checks.sweep.plan import SweepPlan, plan_sweep
 from hybridkv_cli.check import Run, run_check
 from hybridkv_cli.console import stdout
 from hybridkv_cli.dry_run import commands_of, print_dry_run
@@ -29,6 +28,9 @@ from hybridkv_cli.options import (
     switch,
 )
 from hybridkv_cli.target import running_engines
+
+if TYPE_CHECKING:
+    from hybridkv_checks.sweep.plan import SweepPlan
 
 _COMMAND = "sweep"
 _SUITE_VARIABLE = "HYBRID_SSM"
@@ -160,6 +162,8 @@ def sweep(
     A row is one set-up of a prefill and a decode engine. Its answers are compared
     with those of a plain engine. A suite is a list of rows that comes with hybridkv.
     """
+    from hybridkv_checks.sweep.plan import plan_sweep  # It would slow down --help.
+
     started = time.monotonic()
     settings = SweepOptions(
         task=task,
@@ -248,7 +252,7 @@ def _with_options(matrix: Matrix, given: PairConfig, connector: str | None) -> M
     return replace(matrix, rows=[replace(row, config=changed(row.config)) for row in matrix.rows])
 
 
-def _print_plan(plan: SweepPlan, as_json: bool) -> None:
+def _print_plan(plan: "SweepPlan", as_json: bool) -> None:
     rows = []
     for row in plan.rows:
         reason = row.error.message if row.error else row.skipped
