@@ -14,7 +14,7 @@ from typing import NamedTuple
 import pytest
 
 from hybridkv.compat.known_bugs import KNOWN_BUGS, Side, State, matches
-from hybridkv.compat.releases import installed_vllm
+from hybridkv.compat.releases import NEWEST, SUPPORTED, installed_vllm, resembled_releases
 from hybridkv.connector_table import connector_name
 from hybridkv.errors import EngineError
 from hybridkv.launch import plan_pair
@@ -93,7 +93,15 @@ def results():
     return {}
 
 
-@each_row
+def marks_of(bug):
+    """An older release never changes, so there CI runs only the rows that set it apart."""
+    is_newest = resembled_releases(installed_vllm()) == [NEWEST]
+    return () if is_newest or not all(map(bug.is_in, SUPPORTED)) else pytest.mark.matrix
+
+
+@pytest.mark.parametrize(
+    "bug", [pytest.param(bug, id=name, marks=marks_of(bug)) for name, bug in KNOWN_BUGS.items()]
+)
 def test_the_command_shows_the_bug_on_just_the_releases_of_its_row(bug, results, tmp_path):
     if bug.command not in results:
         results[bug.command] = run(bug, tmp_path)

@@ -9,23 +9,14 @@ from hybridkv_cli.main import main
 pytestmark = pytest.mark.slow
 
 
-# A few of each command's. All of them take six minutes.
-ALWAYS = [
-    *("success-wrong-bytes", "tp-reshard", "reused-block-race", "stale-peer"),
-    *("kernel-block-size", "resume-column"),
-]
-OTHERS = [name for name in FAULTS if name not in ALWAYS]
-
-
-@pytest.mark.parametrize("faults", [ALWAYS, pytest.param(OTHERS, marks=pytest.mark.matrix)])
-def test_every_planted_fault_is_caught_under_its_code(faults, tmp_path):
-    report = run_selftest(tmp_path, faults=faults, healthy=0, device="cpu")
+def test_every_planted_fault_is_caught_under_its_code(tmp_path):
+    report = run_selftest(tmp_path, healthy=0, device="cpu")
     assert report.verdict == "pass", "\n".join(finding.text() for finding in report.findings)
     rows = report.evidence["faults"]
     assert {row["fault"]: row["refused_as"] for row in rows if row["caught"]} == {
-        name: FAULTS[name].refusal for name in faults
+        name: FAULTS[name].refusal for name in FAULTS
     }
-    assert 0 < report.evidence["faults_caught_by_output"] < len(faults)
+    assert 0 < report.evidence["faults_caught_by_output"] < len(FAULTS)
 
 
 @pytest.mark.matrix

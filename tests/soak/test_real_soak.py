@@ -32,14 +32,12 @@ def test_a_short_soak_loses_nothing(tmp_path):
     assert kill["held"] == kill["failed"] == 8
 
 
-@pytest.mark.matrix
 def test_a_planted_fault_fails_both_witnesses(tmp_path):
     report = soak(tmp_path, "region-alias")
     assert report.verdict == "fail"
     assert {"wrong-answer", "transfer-mismatch"} <= {finding.code for finding in report.findings}
 
 
-@pytest.mark.matrix
 def test_a_connector_that_leaks_fails_each_of_the_holdings(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=":")
     report = soak(tmp_path, connector="leaky:HybridKVConnector", patience=4)
