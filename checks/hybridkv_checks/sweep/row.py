@@ -121,7 +121,7 @@ class RowRun:
                 self._journals[arm] = self._open(arm)
             self._progress(arm)(f"ready for {len(self._pending(arm)):,} questions")
             return {
-                "exam": shared.eval_task,
+                "eval_task": shared.eval_task,
                 "journal": self._journals[arm],
                 "concurrency": shared.options.concurrency,
                 "should_stop": should_stop,
