@@ -1,4 +1,4 @@
-"""Evidence in, findings out. Importing this package imports neither torch nor vLLM."""
+"""The checks turn evidence into findings. Importing them imports neither torch nor vLLM."""
 
 import os
 import time
@@ -154,7 +154,8 @@ def plan_layout(
     log_dir: str | os.PathLike[str] | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Report:
-    """The caches that vLLM plans for the pair, and the bytes that prompts of `lengths` move.
+    """Returns the caches that vLLM plans for the pair, and the bytes that prompts of `lengths`
+    move.
 
     It needs no weights and no GPU; a `compute_capability` such as "9.0" plans for one. Raises
     `UsageError` for bad input; a model that cannot be planned makes the report inconclusive.
@@ -168,7 +169,7 @@ def plan_layout(
 
 
 def read_layout(engines: Deployment, lengths: Sequence[int] = ()) -> Report:
-    """As `plan_layout`, for running engines that carry the probe."""
+    """Does what `plan_layout` does, for running engines that carry the probe."""
     from hybridkv_checks.layout.run import running_report
 
     return running_report(engines, lengths)

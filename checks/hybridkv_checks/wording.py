@@ -1,6 +1,6 @@
-"""Small pieces of English for findings."""
+"""Holds small pieces of English for findings."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def listed(items: Iterable[object], most: int = 8) -> str:
@@ -20,7 +20,7 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
-def spanned(noun: str, span: tuple[int, int]) -> str:
-    """A half-open range, as people say it."""
+def spanned(noun: str, span: Sequence[int]) -> str:
+    """Words a half-open range as people say it."""
     start, stop = span
     return f"{noun} {start}" if stop == start + 1 else f"{noun}s {start} to {stop - 1}"

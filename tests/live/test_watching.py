@@ -47,7 +47,7 @@ def test_one_bit_is_traced_to_its_route_layer_part_rank_and_head(world, p, d):
     )
     assert where["affected"] == [{"rank": 1, "part": "v", "layers": ["attention"]}]
     assert report.evidence["rules_out_one_in"] is None
-    assert where_of(report.findings[0]).rank == 1 and evidence_of(report).requests == 4
+    assert where_of(report.findings[0])["rank"] == 1 and evidence_of(report)["requests"] == 4
 
 
 @pytest.mark.parametrize(("hit", "verdict"), [(4, "fail"), (8, "pass")])

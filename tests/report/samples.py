@@ -9,7 +9,7 @@ from hybridkv_checks import Check, Finding
 from hybridkv_checks.compare.evidence import Comparison, RequestEvidence
 from hybridkv_checks.compare.ledger import Ledger
 from hybridkv_checks.report import sweep_results as results
-from hybridkv_checks.report.records import conclude
+from hybridkv_checks.report.builder import ReportBuilder
 from hybridkv_checks.selftest.outcomes import Outcomes
 from tests.layout.support import made_up_plan, report_of
 from tests.state.pools import Layout, damaged, healthy
@@ -57,6 +57,7 @@ def transfer(*requests, gaps=(), evidence=None, **environment):
     ledger = Ledger()
     for number, each in enumerate(requests, 1):
         ledger.add(msgspec.structs.replace(each, number=number))
+    gaps = [msgspec.structs.replace(gap, gap=True) for gap in gaps]
     return ledger.report(ENVIRONMENT | environment, evidence or {}, gaps)
 
 
@@ -148,7 +149,8 @@ def sweep(*rows, **evidence):
             findings.append(
                 Finding(code="accuracy-drop", severity="error", message="A drop.", where=where)
             )
-    return conclude(
+    evidence = {"rows": msgspec.to_builtins(rows), "task": "gsm8k"} | evidence
+    return ReportBuilder(findings, checks, evidence).conclude(
         "sweep",
         environment={
             "matrix": "hybrid-ssm",
@@ -157,10 +159,6 @@ def sweep(*rows, **evidence):
             "stand_ins": {"real/granite": "toy:granite"},
             "rows": {each.name: {"model": each.model} for each in rows},
         },
-        evidence={"rows": msgspec.to_builtins(rows), "task": "gsm8k"} | evidence,
-        checks=checks,
-        findings=findings,
-        gaps=[],
         passed="No row failed.",
     )
 
@@ -168,15 +166,12 @@ def sweep(*rows, **evidence):
 def hostile():
     """With that text wherever a user's or a model's can go."""
     finding = Finding(code="a", severity="error", message=HOSTILE, hint=HOSTILE, details=[HOSTILE])
-    return conclude(
-        "verify-transfer",
-        environment=ENVIRONMENT | {"model": HOSTILE},
-        evidence=transfer(request(label=HOSTILE)).evidence,
-        checks=[Check(name=HOSTILE, status="fail", summary=HOSTILE)],
+    builder = ReportBuilder(
         findings=[finding],
-        gaps=[],
-        passed="",
+        checks=[Check(name=HOSTILE, status="fail", summary=HOSTILE)],
+        evidence=transfer(request(label=HOSTILE)).evidence,
     )
+    return builder.conclude("verify-transfer", ENVIRONMENT | {"model": HOSTILE}, passed="")
 
 
 def one_of_each():

@@ -6,26 +6,20 @@ import pytest
 from hybridkv.errors import UsageError
 from hybridkv.launch import PairConfig, plan_pair
 from hybridkv_checks import Check, Finding, load_report, write_report
-from hybridkv_checks.report.records import conclude, pair_environment
+from hybridkv_checks.report.builder import ReportBuilder
+from hybridkv_checks.report.records import pair_environment
 
 TEXT = '</failure> & "[red]" \x1b[0m é'
 
 
 def report(findings=(), gaps=()):
     checks = [Check(name="bytes", status="not-checked", summary=TEXT)]
-    return conclude(
-        "diff",
-        environment={"model": TEXT},
-        evidence={},
-        checks=checks,
-        findings=list(findings),
-        gaps=list(gaps),
-        passed="Fine.",
-    )
+    builder = ReportBuilder([*findings, *gaps], checks)
+    return builder.conclude("diff", {"model": TEXT}, passed="Fine.")
 
 
 ERROR = Finding(code="a", severity="error", message=TEXT, details=[TEXT])
-GAP = Finding(code="b", severity="warning", message=TEXT)
+GAP = Finding(code="b", severity="warning", message=TEXT, gap=True)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from hybridkv.faults.plugin import breaks
 from hybridkv.faults.settings import PLANT_VARIABLE
 from hybridkv.launch import PairConfig
 from hybridkv_checks import Finding
-from hybridkv_checks.report.records import conclude
+from hybridkv_checks.report.builder import ReportBuilder
 from hybridkv_checks.selftest.outcomes import Outcomes
 from hybridkv_cli.main import main
 
@@ -19,15 +19,11 @@ FAULT = FAULTS["tp-reshard"]
 
 def report(*codes, cause=None, gap=None, pattern=FAULT.pattern):
     where = {"pattern": pattern} | ({"cause": cause} if cause else {})
-    return conclude(
-        "verify-transfer",
-        environment={},
-        evidence={"requests": 5},
-        checks=[],
-        findings=[Finding(code=c, severity="error", message=c, where=where) for c in codes],
-        gaps=[Finding(code=gap, severity="warning", message=gap, where=where)] if gap else [],
-        passed="Fine.",
-    )
+    findings = [Finding(code=c, severity="error", message=c, where=where) for c in codes]
+    if gap:
+        findings.append(Finding(code=gap, severity="warning", message=gap, where=where, gap=True))
+    builder = ReportBuilder(findings, evidence={"requests": 5})
+    return builder.conclude("verify-transfer", {}, passed="Fine.")
 
 
 CAUGHT, REFUSED = report("transfer-mismatch"), report(gap="connector-refused", cause="digest")

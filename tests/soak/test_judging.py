@@ -178,7 +178,7 @@ def test_blocks_are_counted_from_the_gauge(shares, held):
 def test_the_manual_has_every_code_that_these_tests_provoke():
     root = Path(__file__).parents[2]
     sources = "".join(s.read_text() for s in (root / "checks/hybridkv_checks/soak").glob("*.py"))
-    codes = set(re.findall(r'\bcode="([a-z-]+)"', sources))
+    codes = set(re.findall(r'\bcheck\.add\(\s*"([a-z-]+)"', sources))
     assert codes == {case[3] for case in FAILURES + GAPS} | {"growth-after-fault"}
-    manual = (root / "docs/soak.md").read_text()
+    manual = (root / "docs/findings.md").read_text()
     assert {code for code in codes if f"`{code}`" not in manual} == set()

@@ -8,7 +8,7 @@ import pytest
 from hybridkv.probe.guard import SWITCHED_OFF, Refusal
 from hybridkv.probe.protocol import ProbeOff, read_answers, refused
 from hybridkv.state.diff import Differ
-from hybridkv_checks.soak.states import Sample, States, compare_digests
+from hybridkv_checks.soak.states import StateSample, StateSampler, compare_digests
 from tests.state.pools import damaged, healthy
 
 
@@ -38,12 +38,12 @@ def states_that_refuse(reason):
     def refuse(*_):
         read_answers(msgspec.msgpack.encode([refused(Refusal(reason))]), None, "decode")
 
-    states = States.__new__(States)
+    states = StateSampler.__new__(StateSampler)
     states._probes = {"decode": SimpleNamespace(trace=refuse, release=refuse)}
     return states
 
 
 def test_a_lost_capture_is_a_missed_sample_and_a_probe_that_is_off_ends_the_run():
-    assert states_that_refuse("it holds no arrived state").compare("tag") == Sample()
+    assert states_that_refuse("it holds no arrived state").compare("tag") == StateSample()
     with pytest.raises(ProbeOff):
         states_that_refuse(f"{SWITCHED_OFF} after an error").compare("tag")

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 
 from hybridkv.faults.tables import TABLE_FAULTS
 from hybridkv.probe.tables.records import Drain, Edit, NotFinite
+from hybridkv_checks.report.catalogue.tables import SCAN_TABLES
 from hybridkv_checks.selftest.table_cases import TABLE_SETUPS
 from hybridkv_checks.tables.summary import TraceJudge
 from hybridkv_checks.tables.trace import Resumed
-from hybridkv_checks.tables.violations import HINTS
 from tests.tables.engine_model import FULL, STATE, WINDOW, PaperEngine, hybrid, table
 
 
@@ -154,7 +154,7 @@ def test_a_stale_entry_beyond_a_tiles_reach_stays_a_warning(tokens, harmful):
     engine.step(a=tokens)
     engine.admit("b")
     engine.step(a=1, b=100)
-    assert errors(engine.report()) == ["stale-window-entry"] * harmful
+    assert errors(engine.report()) == (["stale-window-entry"] if harmful else [])
 
 
 def test_nan_in_the_null_block(engine):
@@ -410,4 +410,4 @@ def test_a_trace_with_no_steps_checks_nothing():
 def test_every_table_fault_has_one_trial_and_a_code_of_its_own():
     tried = [trial.fault for bench in TABLE_SETUPS for trial in bench.cases]
     assert sorted(tried) == sorted(fault.name for fault in TABLE_FAULTS)
-    assert len({fault.code for fault in TABLE_FAULTS} & HINTS.keys()) == len(TABLE_FAULTS)
+    assert len({fault.code for fault in TABLE_FAULTS} & SCAN_TABLES.keys()) == len(TABLE_FAULTS)

@@ -1,1 +1,3 @@
-"""The comparisons of state that several commands share, and the findings that they lead to."""
+"""Holds the comparisons of state that several commands share, and the findings that they lead
+to.
+"""

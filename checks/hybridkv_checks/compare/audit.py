@@ -32,7 +32,10 @@ from hybridkv_checks.scenario.engines import (
 
 @dataclass(frozen=True)
 class Audited:
-    """One request with one prompt. Merge `fields` into its body, which both engines get."""
+    """Describes one request with one prompt.
+
+    Merge `fields` into its body, which both engines get.
+    """
 
     tag: str
     captured: bool
@@ -44,18 +47,21 @@ class AuditOutcome(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     moved: Status = "not-checked"
     state: Status = "not-checked"
-    """The transfer comparison. A request that moved and was only counted is "not-checked"."""
+    """This is the transfer comparison.
+
+    A request that moved and was only counted is "not-checked".
+    """
     bytes_compared: int = 0
     finding: Finding | None = None
     blind: list[str] = []
-    """Why state that was to be compared was not."""
+    """This says why state that was to be compared was not."""
     load_failure: str | None = None
     route: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)
 class Seen:
-    """A request that the probes followed through a prefill and a decode engine."""
+    """Describes a request that the probes followed through a prefill and a decode engine."""
 
     engines: tuple[str, str]
     evidence: RequestEvidence
@@ -100,7 +106,7 @@ class TransferAudit:
     def judge(
         self, audited: Audited, number: int, label: str, failure: RequestFailed | None = None
     ) -> AuditOutcome:
-        """As `examine`, for a caller that keeps no ledger."""
+        """Does what `examine` does, for a caller that keeps no ledger."""
         seen = self.examine(audited, number, label, failure)
         outcome = AuditOutcome() if seen is None else _outcome(seen)
         if seen and outcome.finding and len(self._probes) > 2:
@@ -122,7 +128,8 @@ class TransferAudit:
             for probe in side:
                 holders.append(probe)
                 trace = probe.trace(audited.tag, release=not audited.captured, partial=True)
-                found += [(probe, trace)] * bool(trace.request_id)
+                if trace.request_id:
+                    found.append((probe, trace))
                 if not (audited.captured and trace.request_id):
                     holders.pop()
             return found

@@ -1,20 +1,22 @@
-"""What the probe can read of a pair's state, and what it cannot, as findings."""
+"""Says what the probe can read of a pair's state, and what it cannot, as findings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hybridkv.probe.capture.messages import RankInfo
 from hybridkv.state.diff import Diff
+from hybridkv_checks.report.catalogue import Code, Level
 from hybridkv_checks.report.records import Finding
+from hybridkv_checks.report.where import Where
 from hybridkv_checks.wording import counted
 
 
 @dataclass(frozen=True)
 class Coverage:
     kinds: dict[str, str]
-    """By layer, how it is read."""
+    """This says, by layer, how its state is read."""
     unchecked: dict[str, str]
-    """By layer, the reason. Likewise `opaque`."""
+    """This gives, by layer, why its state cannot be read. `opaque` gives its reasons likewise."""
     opaque: dict[str, str]
     opaque_blocks: bool
     drafts: list[str]
@@ -31,19 +33,19 @@ class Coverage:
         )
 
     def gaps(self) -> list[Finding]:
-        """These withhold a pass."""
+        """Returns the findings that withhold a pass."""
         if not self.unchecked:
             return []
         message = f"The probe cannot read the state of {counted(len(self.unchecked), 'layer')}."
-        return [_about("state-not-checked", message, self.unchecked)]
+        return [_about("state-not-checked", "gap", message, self.unchecked)]
 
     def warnings(self) -> list[Finding]:
-        """These qualify a pass of any comparison."""
+        """Returns the findings that qualify a pass of any comparison."""
         if not self.opaque:
             return []
         count = counted(len(self.opaque), "layer")
         message = f"The state of {count} is compared as opaque bytes, which needs equal TP."
-        finding = _about("state-opaque", message, self.opaque)
+        finding = _about("state-opaque", "warning", message, self.opaque)
         if self.opaque_blocks:
             finding.details.append(
                 "Of opaque attention, only wholly live blocks are compared, and never by "
@@ -52,7 +54,7 @@ class Coverage:
         return [finding]
 
     def unreached(self, diff: Diff) -> set[str]:
-        """The opaque layers of which a comparison held nothing: they had no whole block."""
+        """Returns the opaque layers of which a comparison held nothing: they had no whole block."""
         return self.opaque.keys() - {part.layer for part in diff.compared}
 
     def recompute_notes(self) -> list[Finding]:
@@ -62,17 +64,15 @@ class Coverage:
             "A draft layer's last slot depends on the token that P sampled, so only the transfer "
             "comparison covers it. The continuation leaves draft layers out."
         )
-        where = {"layer": self.drafts[0], "layers": self.drafts}
-        return [
-            Finding(code="draft-slot-not-recomputed", severity="note", message=message, where=where)
-        ]
+        where: Where = {"layer": self.drafts[0], "layers": self.drafts}
+        return [Finding.of("draft-slot-not-recomputed", message, where=where)]
 
 
-def _about(code: str, message: str, reasons: dict[str, str]) -> Finding:
+def _about(code: Code, level: Level, message: str, reasons: dict[str, str]) -> Finding:
     (layer, reason), *_ = reasons.items()
-    return Finding(
-        code=code,
-        severity="warning",
-        message=f"{message} The first is {layer}: {reason}.",
+    return Finding.of(
+        code,
+        f"{message} The first is {layer}: {reason}.",
+        level=level,
         where={"layer": layer, "layers": list(reasons)},
     )

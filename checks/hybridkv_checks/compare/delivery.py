@@ -1,4 +1,7 @@
-"""The `moved` and `transfer` comparisons. They need no reference run, so the pair may be busy."""
+"""Makes the `moved` and `transfer` comparisons.
+
+They need no reference run, so the pair may be busy.
+"""
 
 from collections.abc import Callable
 

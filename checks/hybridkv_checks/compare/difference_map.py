@@ -1,7 +1,9 @@
-"""Where values differ, in the forms that the heat map and `--against` read."""
+"""Says where values differ, in the forms that the heat map and `--against` read."""
 
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from hybridkv_checks.report.where import DifferingHeads, ShardCounts
 
 if TYPE_CHECKING:
     from hybridkv.state.diff import Diff
@@ -9,14 +11,14 @@ if TYPE_CHECKING:
 _MOST_BINS = 64
 
 
-def difference_map(diff: "Diff") -> list[dict[str, Any]]:
-    """One entry for each shard that was compared. An exact one has no counts."""
+def difference_map(diff: "Diff") -> list[ShardCounts]:
+    """Returns one entry for each shard that was compared. An exact one has no counts."""
     differences = {difference.part: difference for difference in diff.differences}
     spans = {part: d.positions for part, d in differences.items() if part not in diff.compared}
     entries = []
     for part, (start, stop) in (diff.compared | spans).items():
         step = -(-(stop - start) // _MOST_BINS)
-        entry: dict[str, Any] = {
+        entry: ShardCounts = {
             "layer": part.layer,
             "part": part.name,
             "rank": part.rank,
@@ -37,7 +39,9 @@ def difference_map(diff: "Diff") -> list[dict[str, Any]]:
 
 
 class WrongHeads:
-    """Every head that has differed, by comparison, so that one fault cannot hide behind another."""
+    """Gathers every head that has differed, by comparison, so that no fault hides behind
+    another.
+    """
 
     def __init__(self) -> None:
         self._heads: dict[tuple[str, str, str, int], set[int]] = defaultdict(set)
@@ -47,9 +51,10 @@ class WrongHeads:
             part, counts = difference.part, enumerate(difference.by_head, difference.heads[0])
             self._heads[comparison, part.layer, part.name, part.rank] |= {h for h, n in counts if n}
 
-    def entries(self) -> list[dict[str, Any]]:
-        keys = ("comparison", "layer", "part", "rank")
+    def entries(self) -> list[DifferingHeads]:
         return [
-            dict(zip(keys, key, strict=True)) | {"heads": sorted(heads)}
-            for key, heads in self._heads.items()
+            DifferingHeads(
+                comparison=comparison, layer=layer, part=part, rank=rank, heads=sorted(heads)
+            )
+            for (comparison, layer, part, rank), heads in self._heads.items()
         ]

@@ -3,25 +3,26 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import cast
 
 import msgspec
 
 from hybridkv.state.address import Location, Part, Span
 from hybridkv.state.diff import Difference
 from hybridkv.state.snapshot import Snapshot
+from hybridkv_checks.report.where import AffectedLayers, Where
 from hybridkv_checks.wording import counted, listed, spanned
 
 
 class NullEntry(msgspec.Struct, frozen=True):
-    """Live state whose table entry is the null block."""
+    """Describes live state whose table entry is the null block."""
 
     side: str
     part: Part
     positions: Span
 
-    def where(self) -> dict[str, Any]:
-        place = {**part_where(self.part), "side": self.side, "block": 0}
+    def where(self) -> Where:
+        place = part_where(self.part) | {"side": self.side, "block": 0}
         if not self.part.is_recurrent and self.part.placement:
             column = self.positions[0] // self.part.placement.block_size
             place |= {"tokens": list(self.positions), "column": column}
@@ -39,12 +40,17 @@ def null_entries(side: str, snapshot: Snapshot) -> list[NullEntry]:
     return [NullEntry(side, s.part, span) for s in snapshot.shards for span in s.null_spans()]
 
 
-def part_where(part: Part) -> dict[str, Any]:
+def part_where(part: Part) -> Where:
     return {"layer": part.layer, "part": part.name, "rank": part.rank}
 
 
+def spans_where(spans: dict[str, Span]) -> Where:
+    """Puts each span under the plural of its noun: head, channel, token, tap, row or lane."""
+    return cast(Where, {f"{noun}s": list(span) for noun, span in spans.items()})
+
+
 def parts_by_rank(parts: Iterable[Part]) -> str:
-    """For example "conv.C on rank 0, and conv.B and conv.C on rank 1"."""
+    """Returns a text such as "conv.C on rank 0, and conv.B and conv.C on rank 1"."""
     names: dict[int, set[str]] = defaultdict(set)
     for part in parts:
         names[part.rank].add(part.name)
@@ -52,27 +58,28 @@ def parts_by_rank(parts: Iterable[Part]) -> str:
     for rank in sorted(names):
         ranks[listed(sorted(names[rank], key=str.lower))].append(rank)
     return ", and ".join(
-        f"{text} on rank{'s' * (len(group) > 1)} {listed(group)}" for text, group in ranks.items()
+        f"{text} on {'ranks' if len(group) > 1 else 'rank'} {listed(group)}"
+        for text, group in ranks.items()
     )
 
 
-def affected(parts: Iterable[Part]) -> list[dict[str, Any]]:
+def affected(parts: Iterable[Part]) -> list[AffectedLayers]:
     layers: dict[tuple[int, str], list[str]] = defaultdict(list)
     for part in dict.fromkeys(parts):
         layers[part.rank, part.name].append(part.layer)
     return [{"rank": r, "part": name, "layers": layers[r, name]} for r, name in sorted(layers)]
 
 
-def difference_where(difference: Difference) -> dict[str, Any]:
+def difference_where(difference: Difference) -> Where:
     error = difference.largest_error
     return {
         **part_where(difference.part),
-        **{f"{noun}s": list(span) for noun, span in _ranges(difference).items()},
+        **spans_where(_ranges(difference)),
         "expected": msgspec.to_builtins(difference.expected_at),
         "actual": msgspec.to_builtins(difference.actual_at),
         "values": difference.values,
         "largest_error": error if math.isfinite(error) else None,
-        "pattern": difference.pattern and difference.pattern.kind,
+        "pattern": difference.pattern.kind if difference.pattern else None,
     }
 
 
@@ -84,7 +91,7 @@ def difference_lines(difference: Difference, expected: str, actual: str) -> list
     lines = [
         f"First in {part.layer}, {part.name}, rank {part.rank}: {ranges}.",
         f"{difference.values:,} of its {counted(difference.values_compared, 'value')} "
-        f"differ{'s' * (difference.values == 1)}, and the largest error is {largest}.",
+        f"{'differs' if difference.values == 1 else 'differ'}, and the largest error is {largest}.",
     ]
     if difference.actual_at.block is not None:
         lines.append(

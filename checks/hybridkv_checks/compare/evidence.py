@@ -1,4 +1,4 @@
-"""What was seen of one request, as plain records."""
+"""Holds what was seen of one request, as plain records."""
 
 from typing import Literal
 
@@ -12,9 +12,9 @@ class Comparison(msgspec.Struct, kw_only=True):
     rule: Literal["exact", "tolerance"]
     diff: Diff
     too_noisy: list[str] = []
-    """Layers whose healthy runs differ so much that no tolerance could tell right from wrong."""
+    """Healthy runs of these layers differ so much that no tolerance could tell right from wrong."""
     coarse: list[str] = []
-    """Layers that routing makes as noisy, and that stayed within the widest limit."""
+    """These are layers that routing makes as noisy, and that stayed within the widest limit."""
 
 
 class RequestEvidence(msgspec.Struct, kw_only=True):
@@ -22,35 +22,39 @@ class RequestEvidence(msgspec.Struct, kw_only=True):
     label: str
     prompt_tokens: int
     prefilled: int
-    """How many tokens P computed."""
+    """This says how many tokens P computed."""
     largest_block: int = 16
     replicas: tuple[int, int] | None = None
-    """Those of P and of D that served it, under data parallelism."""
+    """These are the replicas of P and of D that served it, under data parallelism."""
     first_query: int | None = None
-    """Where D's first step began, if it ran one."""
+    """This says where D's first step began, if it ran one."""
     local_hit: int = 0
-    """How many tokens D took from its own prefix cache."""
+    """This says how many tokens D took from its own prefix cache."""
     reported_hit: int = 0
-    """How many the connector was told that D had."""
+    """This says how many the connector was told that D had."""
     load_failure: str | None = None
     refusal_cause: str | None = None
-    """The connector's own name for the failure, where it gives one."""
+    """This is the connector's own name for the failure, where it gives one."""
     null_entries: list[NullEntry] = []
     arrival: Comparison | None = None
-    """The transfer comparison, made at the moment when the connector reported the load done."""
+    """This is the transfer comparison, made at the moment when the connector reported the load
+    done.
+    """
     disagreement: dict[str, float] = {}
-    """By layer, how far P and D lie apart with no transfer, where rounding does not explain it."""
+    """This says, by layer, how far P and D lie apart with no transfer, if it is more than
+    rounding.
+    """
     holds_final_state: bool | None = None
-    """Whether D has P's final recurrent state. Known only where D resumed at another token."""
+    """This is true if D has P's final recurrent state. It is known only if D resumed elsewhere."""
     transfer: Comparison | None = None
     recompute: Comparison | None = None
     continuation: Comparison | None = None
     logprob_error: float | None = None
     same_token: bool | None = None
     prefill_padded: bool = False
-    """Whether vLLM may have padded P's only token with drafts, which stay in recurrent state."""
+    """This is true if vLLM may have padded P's only token with drafts, which stay in its state."""
     prefix: int = 0
-    """Equal for requests that can hit each other's cached state."""
+    """This is equal for requests that can hit each other's cached state."""
 
     @property
     def moved(self) -> bool:
@@ -58,12 +62,12 @@ class RequestEvidence(msgspec.Struct, kw_only=True):
 
     @property
     def needed_state(self) -> bool:
-        """Whether P had anything that D lacked. D always computes the last token itself."""
+        """Says whether P had anything that D lacked. D always computes the last token itself."""
         return min(self.prefilled, self.prompt_tokens - 1) > max(self.local_hit, self.reported_hit)
 
     @property
     def bypassed(self) -> bool:
-        """Whether D computed what it could have loaded, or more than the end of it.
+        """Says whether D computed what it could have loaded, or more than the end of it.
 
         A connector may move whole blocks only, and vLLM drops one more for a draft model.
         """

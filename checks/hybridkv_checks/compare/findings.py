@@ -1,7 +1,6 @@
 """Turns all the requests that share one fault into one finding."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from hybridkv.compat.known_bugs import PairFacts, Side, State, matches
 from hybridkv.state.address import Part
@@ -13,36 +12,13 @@ from hybridkv_checks.compare.differences import (
     part_where,
     parts_by_rank,
 )
-from hybridkv_checks.compare.judge import Fault, comparisons
+from hybridkv_checks.compare.judge import RequestFault, comparisons
+from hybridkv_checks.report.catalogue import CATALOGUE, Code
 from hybridkv_checks.report.records import Finding
+from hybridkv_checks.report.where import Where
 from hybridkv_checks.wording import counted, listed
 
-_HINTS = {
-    "live-entry-null": "A block was freed, or never allocated, too early. With a sliding window, "
-    "look at where the connector cuts the prompt: rerunning the last token moves the window back.",
-    "transfer-mismatch": "Look at how the connector maps heads, blocks and conv segments. "
-    "Try equal TP and block sizes to narrow it down, and --save to keep the bytes.",
-    "kv-scales-differ": "A cache's constant scales come from the checkpoint, and no connector "
-    "moves them. Give both engines the same weights and quantization flags.",
-    "overwritten-after-arrival": "Look for zeroing, a block copy or a former owner's step that "
-    "lands after the load. Try `-- --no-async-scheduling`.",
-    "state-step-count": "P must stop at the token where D resumes, so that the recurrent state "
-    "absorbs each token once.",
-    "recompute-mismatch": "The bytes moved faithfully, so P's state was already wrong. "
-    "Look at P's prefix cache and block reuse.",
-    "continuation-mismatch": "Look at which blocks and state column D's first step reads, and at "
-    "what D's prefix cache holds.",
-    "engines-disagree": "Compare the two engines' weights, flags and overrides. If only their TP "
-    "differs, the model is wrong at one of the two sizes.",
-    "reported-before-arrival": "The bytes won the race this time. Look at how the connector waits "
-    "for every read, on every rank, before it reports.",
-    "load-failed": "The engines' logs have the connector's own account.",
-    "transfer-bypassed": "Check that P returns kv_transfer_params, and that D's connector acts on "
-    "them.",
-    "state-not-finite": "The fault is not in the transfer. Try a wider --dtype or "
-    "--mamba-ssm-cache-dtype, and a plain engine.",
-}
-_SIDES = {
+_SIDES: dict[Code, tuple[str, str]] = {
     "transfer-mismatch": ("P", "D"),
     "overwritten-after-arrival": ("P", "D"),
     "reported-before-arrival": ("P", "D"),
@@ -53,15 +29,15 @@ _SIDES = {
 
 @dataclass
 class FindingGroup:
-    """The first request with a fault in full, and a summary of all that had it."""
+    """Holds the first request with a fault in full, and a summary of all that had it."""
 
-    first: Fault
+    first: RequestFault
     requests: int = 0
     lengths: set[int] = field(default_factory=set)
     parts: dict[Part, None] = field(default_factory=dict)
     wrong_heads: WrongHeads = field(default_factory=WrongHeads)
 
-    def add(self, fault: Fault) -> None:
+    def add(self, fault: RequestFault) -> None:
         for name, comparison in comparisons(fault.evidence).items():
             self.wrong_heads.add(name, comparison.diff)
         self.requests += 1
@@ -79,10 +55,7 @@ class FindingGroup:
     ) -> Finding:
         """Without `all_requests`, it does not say how many the fault struck."""
         fault, evidence = self.first, self.first.evidence
-        where: dict[str, Any] = {
-            "request": evidence.number,
-            "prompt_tokens": evidence.prompt_tokens,
-        }
+        where: Where = {"request": evidence.number, "prompt_tokens": evidence.prompt_tokens}
         details = [f"Request {evidence.number} ({evidence.label}) had {self._account()}."]
         if fault.comparison:
             difference = fault.comparison.diff.differences[0]
@@ -98,9 +71,7 @@ class FindingGroup:
             where |= part_where(fault.parts[0])
             details.append(f"First in {fault.parts[0].layer}.")
         if evidence.replicas:
-            where |= dict(
-                zip(("prefill_replica", "decode_replica"), evidence.replicas, strict=True)
-            )
+            where["prefill_replica"], where["decode_replica"] = evidence.replicas
             details.append("It went from replica {} of P to {} of D.".format(*evidence.replicas))
         if evidence.refusal_cause:
             where["cause"] = evidence.refusal_cause
@@ -116,11 +87,11 @@ class FindingGroup:
             )
         where |= {"lengths": sorted(self.lengths), "affected": affected(self.parts)}
         where["wrong_heads"] = self.wrong_heads.entries()
-        return Finding(
-            code=fault.code,
-            severity="error",
-            message=self._message(failed_loads, compared_all),
-            hint=self._hint(decode or Side()),
+        return Finding.of(
+            fault.code,
+            self._message(failed_loads, compared_all),
+            self._hint(decode or Side()),
+            level="error",
             where=where,
             details=details,
         )
@@ -133,7 +104,7 @@ class FindingGroup:
         for match in found[0]:
             if match.bug.finding == self.first.code and all(match in each for each in found):
                 return f"This is no fault of the transfer. {match.text} {match.bug.advice}"
-        return _HINTS[self.first.code]
+        return CATALOGUE[self.first.code].hint
 
     def _account(self) -> str:
         evidence = self.first.evidence

@@ -1,4 +1,4 @@
-"""Adds up a run, in memory that does not grow with it. Pure: it needs no engine."""
+"""Adds up a run, in memory that does not grow with it. It needs no engine."""
 
 import math
 from collections import Counter
@@ -11,14 +11,17 @@ from hybridkv_checks.compare.evidence import RequestEvidence
 from hybridkv_checks.compare.findings import FindingGroup
 from hybridkv_checks.compare.judge import (
     COMPARISONS,
-    Fault,
+    RequestFault,
     blind_spots,
     comparisons,
     first_fault,
     statuses,
 )
 from hybridkv_checks.compare.tolerance import CEILING
-from hybridkv_checks.report.records import Check, Finding, Report, Status, conclude, warning
+from hybridkv_checks.report.builder import ReportBuilder
+from hybridkv_checks.report.catalogue import Code
+from hybridkv_checks.report.evidence import Evidence, RequestRow
+from hybridkv_checks.report.records import Check, Finding, Report, Status
 from hybridkv_checks.wording import counted, listed
 
 MAX_ROWS = 1000
@@ -32,15 +35,14 @@ class Ledger:
         """Comparisons other than those `made` stay out of the counts."""
         self.requests = 0
         self._made = made
-        self._gaps: list[Finding] = []
-        self._notes: list[Finding] = []
+        self._coverage_findings: list[Finding] = []
         self._causes: dict[str, FindingGroup] = {}
         self._tallies: dict[str, Counter[str]] = {name: Counter() for name in COMPARISONS}
-        self._rows: list[dict[str, Any]] = []
+        self._rows: list[RequestRow] = []
         self._moved = self._failed_loads = self._unpinned = self._out_of_step = self._fell_back = 0
         self._blind: dict[str, None] = {}
         self._coarse: dict[str, None] = {}
-        self._tainted: dict[int, str] = {}
+        self._tainted: dict[int, Code] = {}
         self._coverage = Coverage.of([])
         self._unreached: set[str] = set()
         self._untried: dict[str, set[int]] = {}
@@ -67,9 +69,9 @@ class Ledger:
         return self.refused and self._failed_loads >= _TRIES_BEFORE_GIVING_UP
 
     def note_coverage(self, coverage: Coverage) -> None:
-        self._gaps += coverage.gaps()
-        self._notes += coverage.warnings()
-        self._notes += coverage.recompute_notes() if "recompute" in self._made else []
+        self._coverage_findings += [*coverage.gaps(), *coverage.warnings()]
+        if "recompute" in self._made:
+            self._coverage_findings += coverage.recompute_notes()
         self._coverage, self._unreached = coverage, set(coverage.opaque)
 
     def note_blind(self, reason: str) -> None:
@@ -78,7 +80,7 @@ class Ledger:
     def expect_replicas(self, prefill: list[int], decode: list[int]) -> None:
         self._untried = {"P": set(prefill), "D": set(decode)}
 
-    def add(self, evidence: RequestEvidence) -> Fault | None:
+    def add(self, evidence: RequestEvidence) -> RequestFault | None:
         self.requests += 1
         self._moved += evidence.moved
         self._failed_loads += bool(evidence.load_failure)
@@ -112,47 +114,51 @@ class Ledger:
             if fault.parts and len(self._tainted) < MAX_ROWS:
                 self._tainted.setdefault(evidence.prefix, code)
         if len(self._rows) < MAX_ROWS * (2 if fault else 1):
-            self._rows.append(
-                {
-                    "request": evidence.number,
-                    "label": evidence.label,
-                    "prompt_tokens": evidence.prompt_tokens,
-                    "prefilled": evidence.prefilled,
-                    "local_hit": evidence.local_hit,
-                    "first_query": evidence.first_query,
-                    **({"replicas": list(evidence.replicas)} if evidence.replicas else {}),
-                    **outcome,
-                    "rules": {name: comparison.rule for name, comparison in made.items()},
-                    "logprob_error": evidence.logprob_error,
-                    "same_token": evidence.same_token,
-                    "finding": fault and fault.code,
-                }
-            )
+            row: RequestRow = {
+                "request": evidence.number,
+                "label": evidence.label,
+                "prompt_tokens": evidence.prompt_tokens,
+                "prefilled": evidence.prefilled,
+                "local_hit": evidence.local_hit,
+                "first_query": evidence.first_query,
+                "moved": outcome["moved"],
+                "transfer": outcome["transfer"],
+                "recompute": outcome["recompute"],
+                "continuation": outcome["continuation"],
+                "rules": {name: comparison.rule for name, comparison in made.items()},
+                "logprob_error": evidence.logprob_error,
+                "same_token": evidence.same_token,
+                "finding": fault.code if fault else None,
+            }
+            if evidence.replicas:
+                row["replicas"] = list(evidence.replicas)
+            self._rows.append(row)
         return fault
 
     def report(
         self,
         environment: dict[str, Any],
-        extra_evidence: dict[str, Any],
-        gaps: Sequence[Finding] = (),
-        notes: Sequence[Finding] = (),
+        extra_evidence: Evidence,
+        remarks: Sequence[Finding] = (),
     ) -> Report:
-        causes, gaps = dict(self._causes), [*self._gaps, *gaps]
+        """`remarks` are the gaps, warnings and notes that the sender of the requests has made."""
+        causes, remarks = dict(self._causes), [*self._coverage_findings, *remarks]
         if self.refused and (refusal := causes.pop("load-failed", None)):
             message = f"No load worked in this set-up. {refusal.first.evidence.load_failure}"
-            gaps.insert(0, warning("connector-refused", message))
+            remarks.insert(0, Finding.of("connector-refused", message))
             if cause := refusal.first.evidence.refusal_cause:
-                gaps[0].where = {"cause": cause}
+                remarks[0].where = {"cause": cause}
         if self._blind:
             first, *others = self._blind
-            gaps.append(warning("state-not-checked", f"Not checked in {first}."))
-            gaps[-1].details = others[:20]
+            message = f"Not checked in {first}."
+            remarks.append(Finding.of("state-not-checked", message, details=others[:20]))
         elif self._unreached and self._moved:
             message = f"No transfer held a whole block of {listed(sorted(self._unreached), 4)}."
-            gaps.append(warning("state-not-checked", message))
-            gaps[-1].hint = "Opaque attention is compared in whole blocks: send longer prompts."
-        compared_all = not self._out_of_step and all(g.code != "state-not-checked" for g in gaps)
-        compared_all &= all(note.code != "state-opaque" for note in self._notes)
+            hint = "Opaque attention is compared in whole blocks: send longer prompts."
+            remarks.append(Finding.of("state-not-checked", message, hint))
+        compared_all = not self._out_of_step and all(
+            remark.code not in ("state-not-checked", "state-opaque") for remark in remarks
+        )
         draft_tokens = (environment.get("decode") or {}).get("draft_tokens")
         decode = Side(vllm=environment.get("vllm"), draft_tokens=draft_tokens)
         findings = [
@@ -169,7 +175,7 @@ class Ledger:
                 f"In {counted(self._unpinned, 'request')} D resumed before P's last token, so only "
                 "the recompute vouches for the recurrent state."
             )
-            findings.append(warning("recurrent-state-recomputed-only", message))
+            findings.append(Finding.of("recurrent-state-recomputed-only", message))
 
         limits = extra_evidence.get("tolerance", {}).items()
         widest = [layer for layer, row in limits if row["limit"] >= CEILING]
@@ -179,31 +185,30 @@ class Ledger:
                 f"the tolerance catches only errors above {CEILING:.0%} of a head's largest value. "
                 "The transfer comparison is still byte for byte."
             )
-            findings.append(warning("tolerance-at-ceiling", message))
+            findings.append(Finding.of("tolerance-at-ceiling", message))
         if self._fell_back:
             message = (
                 f"In {counted(self._fell_back, 'request')} D had the prompt's attention cached but "
                 "not its recurrent state, loaded nothing, and computed the prompt itself."
             )
-            findings.append(warning("partial-hit-recomputed", message))
+            findings.append(Finding.of("partial-hit-recomputed", message))
 
         proven = self._tallies["transfer"]["pass"]
         if proven and self.has_untried_replicas:
             untried = [f"{r} of {side}" for side, rs in self._untried.items() for r in sorted(rs)]
             message = f"No transfer went through these replicas: {listed(untried)}."
-            gaps.append(warning("replica-not-tried", message))
-            gaps[-1].hint = "Send more prompts: --requests N."
-        if not proven and not gaps and not causes:
-            gaps.append(
-                warning("nothing-compared", "No state was transferred, so nothing was proved.")
-            )
-            gaps[0].hint = "D loads nothing for a prompt of one token, or for a full prefix hit."
+            hint = "Send more prompts: --requests N."
+            remarks.append(Finding.of("replica-not-tried", message, hint))
+        if not proven and not causes and not any(remark.gap for remark in remarks):
+            message = "No state was transferred, so nothing was proved."
+            hint = "D loads nothing for a prompt of one token, or for a full prefix hit."
+            remarks.append(Finding.of("nothing-compared", message, hint))
         compared, differing = (
             sum(tally[key] for tally in self._tallies.values())
             for key in ("bytes_compared", "differing_bytes")
         )
         one_in = None if causes or not proven else rarest_fault_ruled_out(proven)
-        evidence = {
+        evidence: Evidence = {
             "requests": self.requests,
             "requests_moved": self._moved,
             "failed_loads": self._failed_loads,
@@ -217,15 +222,10 @@ class Ledger:
         }
         moved_bytes = counted(self._tallies["transfer"]["bytes_compared"], "byte")
         passed = f"State moved intact in {counted(proven, 'request')}: 0 of {moved_bytes} differ."
-        return conclude(
-            "verify-transfer",
-            environment=environment,
-            evidence=evidence,
-            checks=[self._check(name) for name in COMPARISONS],
-            findings=[*findings, *self._notes, *notes],
-            gaps=gaps,
-            passed=f"{passed} {ruling_out(one_in)}",
-        )
+        checks = [self._check(name) for name in COMPARISONS]
+        builder = ReportBuilder([*findings, *remarks], checks, evidence)
+        passed += f" {ruling_out(one_in)}"
+        return builder.conclude("verify-transfer", environment, passed=passed)
 
     def _counts(self, name: str) -> dict[str, int]:
         keys = ["pass", "fail", "not-applicable", "not-checked"]
@@ -253,7 +253,7 @@ def tallied_check(name: str, tally: Counter[str]) -> Check:
     return Check(name=name, status=status, summary=summary)
 
 
-def outcome_of(evidence: RequestEvidence, fault: Fault | None) -> str:
+def outcome_of(evidence: RequestEvidence, fault: RequestFault | None) -> str:
     return fault.code if fault else "ok" if evidence.moved else "ok, nothing to move"
 
 
@@ -264,5 +264,5 @@ def ruling_out(one_in: int | None, where: str = "") -> str:
 
 
 def rarest_fault_ruled_out(clean_requests: int) -> int:
-    """The largest N for which a fault in 1 request of N would very likely have shown."""
+    """Returns the largest N for which a fault in 1 request of N would very likely have shown."""
     return math.floor(1 / (1 - (1 - _CONFIDENCE) ** (1 / clean_requests)))

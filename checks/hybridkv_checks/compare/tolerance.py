@@ -1,4 +1,4 @@
-"""How far healthy runs of the same tokens lie apart, layer by layer."""
+"""Measures how far healthy runs of the same tokens lie apart, layer by layer."""
 
 import math
 from collections.abc import Iterable
@@ -41,7 +41,7 @@ class Tolerance:
         self._applied: dict[str, float] = {}
         self._own_noise: dict[str, float] = {}
         self.disagreement: dict[str, float] = {}
-        """Layers in which P and D lie further apart than rounding explains, and how far."""
+        """P and D lie this far apart in these layers, which is more than rounding explains."""
 
     def observe(self, errors: dict[str, float]) -> None:
         """Takes in the distance between two runs on one engine."""
@@ -68,7 +68,7 @@ class Tolerance:
         return 0 if layer in self._before_quantized else self._quantum
 
     def _jump(self, layer: str) -> float:
-        """How far a tipped value can move a layer. Another expert can move it anywhere."""
+        """Says how far a tipped value can move a layer. Another expert can move it anywhere."""
         if self._reroutes and layer != self._first_layer:
             return math.inf
         return _ROUNDING_STEPS * self._step(layer)
@@ -82,7 +82,7 @@ class Tolerance:
         return limit
 
     def rerouted(self, wrong: list[str], first_layer: str) -> list[str]:
-        """The `wrong` layers, if another choice of experts could explain them all.
+        """Returns the `wrong` layers, if another choice of experts could explain them all.
 
         No expert comes before the first layer's state, so nothing excuses that.
         """
@@ -92,7 +92,7 @@ class Tolerance:
         return [layer for layer, noise in self._noise.items() if not noise <= CEILING / 2]
 
     def table(self) -> dict[str, dict[str, float]]:
-        """For each layer that it judged, the noise measured and the widest limit used."""
+        """Returns for each layer that it judged, the noise measured and the widest limit used."""
         return {
             layer: {"noise": self._noise.get(layer, 0), "limit": limit}
             for layer, limit in self._applied.items()

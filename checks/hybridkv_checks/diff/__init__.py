@@ -1,1 +1,1 @@
-"""`diff`: compares two saved captures."""
+"""`diff` compares two saved captures."""

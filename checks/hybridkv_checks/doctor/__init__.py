@@ -1,3 +1,3 @@
-"""Whether this machine can run engines, and whether running ones can be reached."""
+"""Checks whether this machine can run engines, and whether running ones can be reached."""
 
 PARTS = ("versions", "devices", "environment", "ports", "nixl", "internals", "engines")

@@ -1,4 +1,4 @@
-"""Whether engines that each answer also fit together."""
+"""Checks whether engines that each answer also fit together."""
 
 import itertools
 from collections.abc import Mapping
@@ -10,20 +10,21 @@ from hybridkv.connector_table import CARRIERS, carrier, connector_name, extra_of
 from hybridkv.launch.planning.engine import DRAFTS_FLAG, TP_FLAG
 from hybridkv.launch.planning.flags import Flags
 from hybridkv.probe.facts import EngineFacts
-from hybridkv_checks.doctor.outcome import CheckOutcome
+from hybridkv_checks.report.builder import CheckBuilder
+from hybridkv_checks.report.catalogue import Code, Level
 from hybridkv_checks.wording import listed
 
 _TYPE_FLAGS = ("--dtype", "--kv-cache-dtype", "--mamba-ssm-cache-dtype", "--quantization")
 
 
-def check_agreement(engines: Attached) -> CheckOutcome:
-    outcome = CheckOutcome("agreement")
+def check_agreement(engines: Attached) -> CheckBuilder:
+    outcome = CheckBuilder("agreement")
     names = engines.names()
     facts = {name: found for name in names if (found := engines.info[name].facts)}
     versions = {name: version for name in names if (version := engines.info[name].vllm)}
     carriers = {name: carrier(found.transfer) for name, found in facts.items()}
     connectors = {name: connector_name(carriers[name]) for name in facts}
-    outcome.facts = {
+    outcome.evidence = {
         "engines": {
             name: {"url": e.url, "vllm": versions.get(name), "connector": connectors.get(name)}
             for name, e in engines.endpoints.items()
@@ -50,11 +51,11 @@ def check_agreement(engines: Attached) -> CheckOutcome:
         )
     if split := _split(connectors):
         # A class of the user's own may well speak the other side's protocol.
+        are_known = len(set(CARRIERS) & set(connectors.values())) > 1
         outcome.add(
-            "error" if len(set(CARRIERS) & set(connectors.values())) > 1 else "warning",
+            "connectors-differ",
             f"The engines run different connectors: {split}.",
-            "Name the same one in each --kv-transfer-config.",
-            code="connectors-differ",
+            level="error" if are_known else "warning",
         )
     # The connectors compare names as they are spelled. The ./ is the probe's own.
     models = {
@@ -116,7 +117,7 @@ def _having(setting: str, values: Mapping[str, str]) -> dict[str, Side]:
 
 
 def _refusal(engines: Attached, sides: Mapping[str, Side]) -> Match | None:
-    """The known limit by which some D's connector refuses a P over what `sides` tell of them."""
+    """Returns the known limit by which some D's connector refuses a P, going by `sides`."""
     routes = itertools.product(engines.names("prefill"), engines.names("decode"))
     for prefill, decode in routes:
         facts = engines.info[decode].facts
@@ -138,25 +139,28 @@ def _refusal(engines: Attached, sides: Mapping[str, Side]) -> Match | None:
 
 
 def _add_difference(
-    outcome: CheckOutcome,
+    outcome: CheckBuilder,
     message: str,
     hint: str,
     refusal: Match | None,
     *,
     is_error: bool = False,
-    code: str,
-    **where: str,
+    code: Code,
+    flag: str | None = None,
 ) -> None:
     """A refusal that this vLLM may have lifted is no error, and still withholds the pass."""
-    is_error = is_error or (refusal is not None and refusal.is_certain)
+    level: Level = "warning"
+    if is_error or (refusal and refusal.is_certain):
+        level = "error"
+    elif refusal:
+        level = "gap"
     outcome.add(
-        "error" if is_error else "warning",
+        code,
         message,
         hint,
-        code=code,
-        gap=refusal is not None and not is_error,
+        level=level,
+        where={"flag": flag} if flag else {},
         details=[refusal.text] if refusal else [],
-        **where,
     )
 
 
@@ -173,7 +177,7 @@ def _setting(flags: Flags, flag: str) -> str:
 
 
 def _split(values: Mapping[str, str]) -> str:
-    """Who has which value, or nothing if all have the same."""
+    """Says which engines have which value. The text is empty if all have the same."""
     holders: dict[str, list[str]] = {}
     for name, value in values.items():
         holders.setdefault(value, []).append(name)

@@ -1,4 +1,4 @@
-"""A process that holds vLLM to the contract, and loads every module that stands on vLLM."""
+"""Runs a process that holds vLLM to the contract, and loads every module that stands on vLLM."""
 
 import gc
 import importlib

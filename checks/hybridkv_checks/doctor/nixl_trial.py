@@ -1,4 +1,4 @@
-"""A process in which one NIXL agent reads another's memory, as the bundled connector does."""
+"""Runs a process in which one NIXL agent reads another's memory, as the bundled connector does."""
 
 import json
 import os

@@ -1,4 +1,6 @@
-"""Whether each URL answers, takes the key and the token, and has the role that it is given as."""
+"""Checks whether each URL answers, takes the key and the token, and has the role that it is
+given as.
+"""
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +12,13 @@ from hybridkv.client.attach import EngineInfo, attach
 from hybridkv.client.deployment import Endpoint
 from hybridkv.client.engine import http_client
 from hybridkv.errors import HybridKVError
-from hybridkv_checks.doctor.outcome import CheckOutcome
+from hybridkv_checks.report.builder import CheckBuilder
+from hybridkv_checks.report.catalogue import Code
 from hybridkv_checks.wording import listed
 
 SECONDS = 10.0
 AT_ONCE = 32
-_WHY_UNREACHABLE = {
+_WHY_UNREACHABLE: dict[str, tuple[Code, str]] = {
     "CERTIFICATE_VERIFY_FAILED": (
         "tls-failed",
         "Give the certificate of the authority that signed it with --ca-file, and use a name that "
@@ -40,25 +43,25 @@ _WHY_UNREACHABLE = {
 @dataclass(frozen=True)
 class _Problem:
     check: str
-    code: str
+    code: Code
     message: str
     hint: str
 
 
 def check_reach(
     endpoints: Mapping[str, Endpoint], token: str | None
-) -> tuple[list[CheckOutcome], list[Endpoint]]:
-    """The outcomes, and the endpoints that have no problem."""
+) -> tuple[list[CheckBuilder], list[Endpoint]]:
+    """Returns the outcomes, and the endpoints that have no problem."""
     with ThreadPoolExecutor(AT_ONCE) as pool:
         seen = list(pool.map(lambda endpoint: _visit(endpoint, token), endpoints.values()))
-    outcomes = {name: CheckOutcome(name) for name in ("http", "probe", "roles")}
+    outcomes = {name: CheckBuilder(name) for name in ("http", "probe", "roles")}
     passed: dict[str, list[str]] = {name: [] for name in outcomes}
     sound = []
     for endpoint, found in zip(endpoints.values(), seen, strict=True):
         name = endpoint.name
         if isinstance(found, _Problem):
             outcomes[found.check].add(
-                "error", found.message, found.hint, code=found.code, engine=name
+                found.code, found.message, found.hint, level="error", where={"engine": name}
             )
             for check in list(passed)[: list(passed).index(found.check)]:
                 passed[check].append(name)
@@ -70,12 +73,12 @@ def check_reach(
             passed["roles"].append(name)
         elif found:
             outcomes["probe"].add(
-                "warning",
+                "probe-absent",
                 f"{name} at {endpoint.url} has no probe, so its role and its connector are "
                 "unknown, and checks cannot see its state.",
                 "`hybridkv serve --probe --dry-run` prints the flags to add.",
-                code="probe-absent",
-                engine=name,
+                level="warning",
+                where={"engine": name},
             )
     engines = [name for name in endpoints if name != "router"]
     words = {"http": "reached", "probe": "the token is taken by", "roles": "as given for"}
@@ -88,7 +91,7 @@ def check_reach(
 
 
 def _visit(endpoint: Endpoint, token: str | None) -> EngineInfo | _Problem | None:
-    """None for a router that answers."""
+    """Returns what an engine says of itself, or a problem. A router that answers gives None."""
     if problem := _knock(endpoint):
         return problem
     if endpoint.name == "router":

@@ -11,12 +11,12 @@ from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.launch.planning.config import LOOPBACK
 from hybridkv_checks.doctor import PARTS, machine
 from hybridkv_checks.doctor.agreement import check_agreement
-from hybridkv_checks.doctor.outcome import CheckOutcome
 from hybridkv_checks.doctor.reach import check_reach
 from hybridkv_checks.doctor.side_channel import check_side_channels
 from hybridkv_checks.doctor.trials import Trial, judge_internals, judge_nixl
 from hybridkv_checks.doctor.versions import check_versions, installed
-from hybridkv_checks.report.records import Report, base_environment, conclude
+from hybridkv_checks.report.builder import CheckBuilder, ReportBuilder
+from hybridkv_checks.report.records import Report, base_environment
 from hybridkv_checks.wording import counted, listed
 
 _TRIALS = {"nixl": judge_nixl, "internals": judge_internals}
@@ -45,7 +45,7 @@ def run_doctor(
     parts = only or PARTS
 
     devices = machine.check_devices(device)
-    found = devices.facts.get("device")
+    found = devices.evidence.get("device")
     outcomes = [check_versions()] if "versions" in parts else []
     # Without a device nothing that depends on it can be tried, so its error is always shown.
     if "devices" in parts or (not found and {"environment", *_TRIALS} & set(parts)):
@@ -66,7 +66,7 @@ def run_doctor(
                 say("Trying a NIXL transfer" if name == "nixl" else "Importing vLLM")
                 outcomes.append(_TRIALS[name](trials[name]))
             else:
-                outcomes.append(CheckOutcome(name, "there is no usable device", "not-checked"))
+                outcomes.append(CheckBuilder(name, "there is no usable device", "not-checked"))
     return _report([*outcomes, *remote], found if set(parts) != {"engines"} else None)
 
 
@@ -86,13 +86,13 @@ def _check_usage(
             raise UsageError(f"--only leaves out the {part} that are named.", f"Add --only {part}.")
 
 
-def _check_engines(endpoints: Mapping[str, Endpoint], token: str | None) -> list[CheckOutcome]:
+def _check_engines(endpoints: Mapping[str, Endpoint], token: str | None) -> list[CheckBuilder]:
     outcomes, sound = check_reach(endpoints, token)
     urls = {
         role: [endpoint.url for endpoint in sound if endpoint.role == role]
         for role in ("prefill", "decode", "router")
     }
-    later = [CheckOutcome(name, "it needs every engine", "not-checked") for name in _TOGETHER]
+    later = [CheckBuilder(name, "it needs every engine", "not-checked") for name in _TOGETHER]
     if len(sound) < len(endpoints) or not (urls["prefill"] or urls["decode"]):
         return outcomes + later
     try:
@@ -106,14 +106,20 @@ def _check_engines(endpoints: Mapping[str, Endpoint], token: str | None) -> list
         )
     except HybridKVError as error:
         hint = error.hint or "Start them on one model, with one --served-model-name."
-        later[0].add("error", error.message, hint, code="engines-unmatched")
+        later[0].add("engines-unmatched", error.message, hint)
         return outcomes + later
     return outcomes + [check(engines) for check in _TOGETHER.values()]
 
 
-def _report(outcomes: list[CheckOutcome], device: str | None) -> Report:
-    findings = [finding for outcome in outcomes for finding in outcome.findings]
-    checks = [outcome.check() for outcome in outcomes]
+def _report(outcomes: list[CheckBuilder], device: str | None) -> Report:
+    builder = ReportBuilder()
+    for outcome in outcomes:
+        if errors := [finding for finding in outcome.findings if finding.severity == "error"]:
+            outcome.summary = counted(len(errors), "error")
+        elif gaps := [finding for finding in outcome.findings if finding.gap]:
+            outcome.summary = gaps[0].message
+        builder.add_check(outcome)
+    findings, checks = builder.findings, builder.checks
     environment = base_environment()
     if device and (vllm := installed("vllm")):
         environment |= {"device": device, "vllm": vllm, "vllm_tested": is_tested(vllm)}
@@ -122,12 +128,4 @@ def _report(outcomes: list[CheckOutcome], device: str | None) -> Report:
         passed += f", with {counted(len(findings), 'warning')}"
     if skipped := [check.name for check in checks if check.status == "not-checked"]:
         passed += f". Not checked: {listed(skipped)}"
-    return conclude(
-        "doctor",
-        environment=environment,
-        evidence={key: value for outcome in outcomes for key, value in outcome.facts.items()},
-        checks=checks,
-        findings=[finding for finding in findings if not finding.gap],
-        gaps=[finding for finding in findings if finding.gap],
-        passed=f"{passed}.",
-    )
+    return builder.conclude("doctor", environment, passed=f"{passed}.")

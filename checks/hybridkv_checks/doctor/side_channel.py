@@ -1,4 +1,4 @@
-"""Whether the address that each prefill engine gives to its decode engines can work."""
+"""Checks whether the address that each prefill engine gives to its decode engines can work."""
 
 import ipaddress
 import socket
@@ -13,8 +13,8 @@ from hybridkv.client.handoff import bootstrap_address
 from hybridkv.errors import HybridKVError
 from hybridkv.launch.planning.network import own_address
 from hybridkv.transfer_config import SIDE_CHANNEL_PREFIXES, router_protocol
-from hybridkv_checks.doctor.outcome import CheckOutcome
 from hybridkv_checks.doctor.reach import AT_ONCE, SECONDS
+from hybridkv_checks.report.builder import CheckBuilder
 from hybridkv_checks.wording import listed
 
 _HERE = frozenset({"here"})
@@ -25,11 +25,11 @@ _REQUEST_SECONDS = 60.0
 _VARIABLES = " or ".join(f"{prefix}_HOST" for prefix in SIDE_CHANNEL_PREFIXES)
 
 
-def check_side_channels(engines: Attached) -> CheckOutcome:
-    outcome = CheckOutcome("side-channel")
+def check_side_channels(engines: Attached) -> CheckBuilder:
+    outcome = CheckBuilder("side-channel")
     names = engines.names("prefill")
     if not names:
-        return CheckOutcome(outcome.name, "there is no prefill engine to ask", "not-checked")
+        return CheckBuilder(outcome.name, "there is no prefill engine to ask", "not-checked")
     decodes = {name: _machine(engines.endpoints[name].url) for name in engines.names("decode")}
     with ThreadPoolExecutor(AT_ONCE) as pool:
         parts = list(pool.map(lambda name: _check(engines, name, decodes), names))
@@ -38,11 +38,11 @@ def check_side_channels(engines: Attached) -> CheckOutcome:
     return outcome
 
 
-def _check(engines: Attached, name: str, decodes: dict[str, frozenset[str]]) -> CheckOutcome:
-    outcome = CheckOutcome("side-channel")
+def _check(engines: Attached, name: str, decodes: dict[str, frozenset[str]]) -> CheckBuilder:
+    outcome = CheckBuilder("side-channel")
 
-    def leave_open(message: str, hint: str) -> CheckOutcome:
-        outcome.add("warning", message, hint, code="side-channel-unknown", gap=True, engine=name)
+    def leave_open(message: str, hint: str) -> CheckBuilder:
+        outcome.add("side-channel-unknown", message, hint, where={"engine": name})
         return outcome
 
     try:
@@ -57,12 +57,11 @@ def _check(engines: Attached, name: str, decodes: dict[str, frozenset[str]]) -> 
     if _is_loopback(host):
         if far := [decode for decode, place in decodes.items() if place.isdisjoint(machine)]:
             outcome.add(
-                "error",
+                "side-channel-on-loopback",
                 f"{name} tells its peers to connect to {outcome.summary}, which on another "
                 f"machine, as for {listed(far)}, is that machine itself.",
                 f"Restart {name} with {_VARIABLES} set to an address that its peers can reach.",
-                code="side-channel-on-loopback",
-                engine=name,
+                where={"engine": name},
             )
             return outcome
         if machine != _HERE:
@@ -74,15 +73,13 @@ def _check(engines: Attached, name: str, decodes: dict[str, frozenset[str]]) -> 
     try:
         socket.create_connection((host, port), SECONDS).close()
     except (OSError, UnicodeError) as error:
-        # Not an error: a cluster may rightly admit its decode engines, and not this machine.
+        # This is no error: a cluster may rightly admit its decode engines, and not this machine.
         outcome.add(
-            "warning",
+            "side-channel-unreachable",
             f"The side channel of {name}, {outcome.summary}, does not answer from here: {error}.",
             "Run doctor on a decode engine's machine. If it fails there too, open the port, or "
             f"correct {_VARIABLES} on {name}.",
-            code="side-channel-unreachable",
-            gap=True,
-            engine=name,
+            where={"engine": name},
         )
     return outcome
 

@@ -1,4 +1,4 @@
-"""The checks that load native code, each in a process of its own, which may crash or hang."""
+"""Runs the checks that load native code, each in a process of its own, which may crash or hang."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from hybridkv.compat.contract import FEATURES
 from hybridkv.compat.releases import INSTALL_HINT, SUPPORTED_TEXT
 from hybridkv.host import host_environment
 from hybridkv.launch.planning.network import network_environment
-from hybridkv_checks.doctor.outcome import CheckOutcome
+from hybridkv_checks.report.builder import CheckBuilder
 
 # A first import of vLLM compiles its bytecode, perhaps on a network disk.
 _SECONDS = 300.0
@@ -44,7 +44,7 @@ class Trial:
         stack.callback(self._process.kill)
 
     def finish(self) -> tuple[Any, str]:
-        """Its result, or None and how it ended."""
+        """Returns its result, or None and how it ended."""
         try:
             status = self._process.wait(max(self._deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
@@ -62,13 +62,13 @@ class Trial:
         return [line[:300] for line in kept[-_LOG_LINES:]]
 
 
-def judge_nixl(trial: Trial) -> CheckOutcome:
-    outcome = CheckOutcome("nixl")
+def judge_nixl(trial: Trial) -> CheckBuilder:
+    outcome = CheckBuilder("nixl")
     memory = "GPU memory" if trial.device == "cuda" else "host memory"
     result, failure = trial.finish()
     if result and not result["differing"]:
         outcome.summary = f"read {result['bytes'] >> 20} MiB of {memory} over loopback, intact"
-        outcome.facts = {"bytes_compared": result["bytes"]}
+        outcome.evidence = {"bytes_compared": result["bytes"]}
         return outcome
     if result:
         failure = f"{result['differing']:,} of {result['bytes']:,} bytes arrived wrong"
@@ -76,32 +76,31 @@ def judge_nixl(trial: Trial) -> CheckOutcome:
     if variables := sorted(name for name in os.environ if name.startswith(("UCX_", "NIXL_"))):
         hint = f"Try without {', '.join(variables)}. If it still fails: {hint}"
     outcome.add(
-        "error",
+        "nixl-broken",
         f"NIXL cannot move {memory} on this machine: {failure}.",
         f"{hint} UCX_LOG_LEVEL=info says more.",
-        code="nixl-broken",
         details=trial.last_lines(),
     )
     return outcome
 
 
-def judge_internals(trial: Trial) -> CheckOutcome:
-    outcome = CheckOutcome("internals")
+def judge_internals(trial: Trial) -> CheckBuilder:
+    outcome = CheckBuilder("internals")
     hint = f"hybridkv works with vLLM {SUPPORTED_TEXT}. {INSTALL_HINT}"
     result, failure = trial.finish()
     if not result:
         message = f"vLLM does not load: {failure}."
-        outcome.add("error", message, hint, code="vllm-broken", details=trial.last_lines())
+        outcome.add("vllm-broken", message, hint, details=trial.last_lines())
         return outcome
     fitting = result["features"] - len(result["problems"])
     outcome.summary = f"this vLLM has all that {fitting} of {result['features']} features need"
     for area, problems in result["problems"].items():
         outcome.add(
-            "error" if FEATURES[area].essential else "warning",
+            "vllm-internals-missing",
             f"{FEATURES[area].title} needs internals that this vLLM lacks.",
             hint,
-            code="vllm-internals-missing",
+            level="error" if FEATURES[area].essential else "warning",
+            where={"area": area},
             details=problems,
-            area=area,
         )
     return outcome

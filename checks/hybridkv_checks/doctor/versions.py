@@ -1,4 +1,4 @@
-"""The installed packages, and whether they fit together."""
+"""Checks that the packages are installed, and that they fit together."""
 
 import importlib.metadata
 import importlib.util
@@ -13,36 +13,35 @@ from hybridkv.compat.releases import SUPPORTED_TEXT, is_tested, refuse_if_too_ol
 from hybridkv.errors import HybridKVError
 from hybridkv.launch.planning.connector_limits import check_mooncake_installed
 from hybridkv.launch.planning.engine import program
-from hybridkv_checks.doctor.outcome import CheckOutcome
+from hybridkv_checks.report.builder import CheckBuilder
 
 TESTED = {"nixl": "1.5.1", "vllm-router": "0.1.17", "lm-eval": "0.4.13"}
 _ESSENTIAL = ("vllm", "torch", "transformers", "nixl")
 _NEEDED_BY = {"vllm-router": "serve and sweep", "lm-eval": "sweep"}
 
 
-def check_versions() -> CheckOutcome:
-    outcome = CheckOutcome("versions")
+def check_versions() -> CheckBuilder:
+    outcome = CheckBuilder("versions")
     found = {name: installed(name) for name in (*_ESSENTIAL, *_NEEDED_BY)}
-    outcome.facts = {"versions": found}
+    outcome.evidence = {"versions": found}
     present = {name: version for name, version in found.items() if version}
     outcome.summary = ", ".join(f"{name} {version}" for name, version in present.items())
     for name in found:
         if name not in present:
             users = f", so {_NEEDED_BY[name]} cannot run" if name in _NEEDED_BY else ""
             outcome.add(
-                "warning" if users else "error",
+                "package-missing",
                 f"{name} is not installed for {sys.executable}{users}.",
                 f"Run `pip install {name}`, or install hybridkv in vLLM's environment.",
-                code="package-missing",
-                package=name,
+                level="warning" if users else "error",
+                where={"package": name},
             )
         elif name in TESTED and _release(present[name]) < _release(TESTED[name]):
             outcome.add(
-                "warning",
+                "version-untested",
                 f"{name} is {present[name]}, older than the tested {TESTED[name]}.",
                 f"If it gives trouble, run `pip install '{name}>={TESTED[name]}'`.",
-                code="version-untested",
-                package=name,
+                where={"package": name},
             )
     if "vllm" in present:
         _judge_vllm(outcome, present)
@@ -51,18 +50,19 @@ def check_versions() -> CheckOutcome:
             program(name)
         except HybridKVError as error:
             hint = f"Run `pip install --force-reinstall --no-deps {name}=={present[name]}`."
-            outcome.add("error", error.message, hint, code="package-missing", package=name)
+            outcome.add(
+                "package-missing", error.message, hint, level="error", where={"package": name}
+            )
     if importlib.util.find_spec("mooncake"):
         try:
             check_mooncake_installed(os.environ)
         except HybridKVError as error:
-            outcome.add("warning", error.message, error.hint, code="mooncake-broken")
+            outcome.add("mooncake-broken", error.message, error.hint)
     if platform.machine() != "x86_64":
         outcome.add(
-            "warning",
+            "version-untested",
             f"This machine is {platform.machine()}, and hybridkv is tested on x86_64.",
             "`hybridkv selftest` shows whether the checks work here.",
-            code="version-untested",
         )
     return outcome
 
@@ -81,30 +81,28 @@ def _release(version: str) -> tuple[int, ...]:
         return ()
 
 
-def _judge_vllm(outcome: CheckOutcome, present: dict[str, str]) -> None:
+def _judge_vllm(outcome: CheckBuilder, present: dict[str, str]) -> None:
     version = present["vllm"]
     try:
         refuse_if_too_old(version)
     except HybridKVError as refusal:
-        outcome.add("error", refusal.message, refusal.hint, code="vllm-too-old")
+        outcome.add("vllm-too-old", refusal.message, refusal.hint)
     else:
         if not is_tested(version):
             outcome.add(
-                "warning",
+                "version-untested",
                 f"vLLM is {version}, and hybridkv is tested with {SUPPORTED_TEXT}.",
                 "`hybridkv selftest` shows whether the checks work with it.",
-                code="version-untested",
-                package="vllm",
+                where={"package": "vllm"},
             )
     for need in map(Requirement, importlib.metadata.requires("vllm") or ()):
         have = present.get(need.name)
         applies = have and _release(have) and (not need.marker or need.marker.evaluate())
         if applies and not need.specifier.contains(str(have), prereleases=True):
-            # Only a warning: vendors' images pair vLLM with a torch of their own on purpose.
+            # This is only a warning: vendors' images pair vLLM with their own torch on purpose.
             outcome.add(
-                "warning",
+                "version-conflict",
                 f"vLLM asks for {need.name}{need.specifier}, and {have} is installed.",
                 f"If engines do not start, run `pip install '{need.name}{need.specifier}'`.",
-                code="version-conflict",
-                package=need.name,
+                where={"package": need.name},
             )

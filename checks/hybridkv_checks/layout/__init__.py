@@ -1,1 +1,1 @@
-"""`hybridkv layout`: the pages that vLLM plans, what a prompt moves, and the hazards."""
+"""`layout` shows the pages that vLLM plans, what a prompt moves, and the hazards."""

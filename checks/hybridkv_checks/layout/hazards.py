@@ -1,4 +1,4 @@
-"""What in a layout is sound, and yet has led to silently wrong answers."""
+"""Finds what in a layout is sound, and yet has led to silently wrong answers."""
 
 from collections.abc import Iterator, Mapping
 
@@ -8,7 +8,7 @@ from hybridkv_checks.wording import counted, listed
 
 
 def engine_hazards(plans: Mapping[str, CachePlan]) -> list[Finding]:
-    """One finding for what the engines have in common, with the roles that it concerns."""
+    """Returns one finding for what the engines have in common, with the roles that it concerns."""
     merged: dict[tuple[str, str], Finding] = {}
     for role, plan in plans.items():
         for check in (_wide_state, _two_block_sizes, _opaque):
@@ -34,16 +34,13 @@ def _wide_state(plan: CachePlan) -> Iterator[Finding]:
         narrow = [(layer, p) for layer, recurrent, p in here if not recurrent and p.item_bytes < 4]
         if wide and narrow:
             (layer, state), (under, kv) = wide[-1], narrow[0]
-            yield Finding(
-                code="fp32-state-over-narrow-kv",
-                severity="warning",
-                message=f"float32 {state.name} state shares its bytes with {kv.dtype} K/V.",
+            yield Finding.of(
+                "fp32-state-over-narrow-kv",
+                f"float32 {state.name} state shares its bytes with {kv.dtype} K/V.",
                 details=[
                     "When a block passes from state to attention, what is left in it can read as "
                     "NaN, and a kernel that masks by multiplying keeps the NaN."
                 ],
-                hint="vLLM zeroes such blocks, but not those that a connector loads. "
-                "Check with `hybridkv scan-tables`.",
                 where={"layer": layer, "part": state.name, "overlaid_layer": under},
             )
             return
@@ -59,13 +56,11 @@ def _two_block_sizes(plan: CachePlan) -> Iterator[Finding]:
             else "Prefix caching is off, so one state block covers the whole context. Code that "
             "indexes the state's table by the attention block size reads past that entry."
         )
-        yield Finding(
-            code="block-sizes-differ",
-            severity="warning",
-            message=f"State blocks cover {listed(f'{size:,}' for size in state)} tokens, "
+        yield Finding.of(
+            "block-sizes-differ",
+            f"State blocks cover {listed(f'{size:,}' for size in state)} tokens, "
             f"and attention blocks {listed(f'{size:,}' for size in attention)}.",
             details=[reason],
-            hint="Check resumed requests with `hybridkv scan-tables`.",
             where={"state_block_sizes": state, "attention_block_sizes": attention},
         )
 
@@ -76,10 +71,10 @@ def _opaque(plan: CachePlan) -> Iterator[Finding]:
         if page.opaque:
             reasons.setdefault(page.opaque, []).extend(page.layers)
     for reason, layers in reasons.items():
-        yield Finding(
-            code="state-opaque",
-            severity="note",
-            message=f"The state of {counted(len(layers), 'layer')} is shown as opaque: {reason}.",
+        yield Finding.of(
+            "state-opaque",
+            f"The state of {counted(len(layers), 'layer')} is shown as opaque: {reason}.",
+            level="note",
             where={"layer": layers[0], "layers": layers},
         )
 
@@ -91,16 +86,14 @@ def replicated_groups(prefill: CachePlan, decode: CachePlan) -> Iterator[Finding
     for _, page in wider.pages:
         for part in page.parts:
             if part.name == "conv.B" and part.total_heads and part.total_heads < wider.tp:
-                yield Finding(
-                    code="replicated-groups",
-                    severity="warning",
-                    message=f"With {counted(part.total_heads, 'B/C group')}, ranks at TP "
+                yield Finding.of(
+                    "replicated-groups",
+                    f"With {counted(part.total_heads, 'B/C group')}, ranks at TP "
                     f"{wider.tp} hold copies of conv.B and conv.C, and P and D differ in TP.",
                     details=[
                         "A connector that splits conv state evenly gives ranks the wrong channels. "
                         "The bundled connector copies them."
                     ],
-                    hint="Use equal TP, or prove the pair with `hybridkv verify-transfer`.",
                     where={"layer": page.layers[0], "part": "conv.B"},
                 )
                 return

@@ -1,4 +1,4 @@
-"""Whether a connector can move state between two layouts, and how."""
+"""Decides whether a connector can move state between two layouts, and how."""
 
 from collections.abc import Iterator, Mapping
 from typing import Literal
@@ -13,14 +13,14 @@ from hybridkv_checks.layout.hazards import replicated_groups
 from hybridkv_checks.report.records import Finding
 from hybridkv_checks.wording import listed
 
-# From the probe's names to those of --connector.
+# This maps the probe's names to those of --connector.
 _VLLMS_OWN = {"nixl": "nixl", "NixlPushConnector": "nixl-push", "MooncakeConnector": "mooncake"}
 
 
-class Pairing(msgspec.Struct, kw_only=True):
+class TransferOutlook(msgspec.Struct, kw_only=True):
     connector: str
     outcome: Literal["possible", "unsafe", "impossible", "unknown"]
-    """Unsafe: the connector accepts the pair, and is known to deliver wrong state."""
+    """It is unsafe if the connector accepts the pair, and is known to deliver wrong state."""
     reasons: list[str] = []
     how: list[str] = []
 
@@ -41,7 +41,7 @@ def known_bugs(prefill: CachePlan, decode: CachePlan) -> list[Match]:
     return matches(facts)
 
 
-def pair_up(prefill: CachePlan, decode: CachePlan, bugs: list[Match]) -> Pairing:
+def pair_up(prefill: CachePlan, decode: CachePlan, bugs: list[Match]) -> TransferOutlook:
     """`bugs` are the pair's `known_bugs`."""
     connectors = (prefill.connector, decode.connector)
     name = " to ".join(dict.fromkeys(c.name if c else "none" for c in connectors))
@@ -54,9 +54,11 @@ def pair_up(prefill: CachePlan, decode: CachePlan, bugs: list[Match]) -> Pairing
         reasons = [difference, *wrong]
     # A refusal that may have been lifted must not hide the wrong state that would then follow.
     if reasons or (unsure and not wrong):
-        return Pairing(connector=name, outcome="impossible", reasons=[*reasons, *unsure])
+        return TransferOutlook(connector=name, outcome="impossible", reasons=[*reasons, *unsure])
 
-    pairing = Pairing(connector=name, outcome="possible", how=list(_how(prefill, decode, name)))
+    pairing = TransferOutlook(
+        connector=name, outcome="possible", how=list(_how(prefill, decode, name))
+    )
     if wrong:
         pairing.outcome, pairing.reasons = "unsafe", [*wrong, *unsure]
     elif name not in ("bundled", "nixl"):
@@ -70,18 +72,17 @@ def pair_hazards(prefill: CachePlan, decode: CachePlan, bugs: list[Match]) -> It
     for match in bugs:
         if match.bug.condition is crosses_window_edge:
             group, tokens = first_window_edge(decode)
-            yield Finding(
-                code="window-edge-not-sent",
-                severity="warning",
-                message=f"A prompt of {tokens:,} tokens is the shortest at which D lacks the block "
+            yield Finding.of(
+                "window-edge-not-sent",
+                f"A prompt of {tokens:,} tokens is the shortest at which D lacks the block "
                 f"in which the window of {group.layers[0]} starts ({match.label}).",
-                hint=f"See it with `hybridkv verify-transfer --lengths {tokens}` on this pair.",
+                f"See it with `hybridkv verify-transfer --lengths {tokens}` on this pair.",
                 where={"layer": group.layers[0], "tokens": tokens},
             )
 
 
 def _refusals(prefill: CachePlan, decode: CachePlan) -> Iterator[str]:
-    """Those that hold on any release of vLLM."""
+    """Yields the refusals that hold on any release of vLLM."""
     theirs, ours = prefill.connector, decode.connector
     if theirs is None or ours is None:
         yield "An engine has no connector."
@@ -100,7 +101,7 @@ def _differing(prefill: Mapping[str, str], decode: Mapping[str, str]) -> str:
 
 
 def _state_facts(plan: CachePlan) -> dict[str, str]:
-    """What the state is, whatever stores it. No connector converts between two of these."""
+    """Says what the state is, whatever stores it. No connector converts between two of these."""
     facts = {"The draft model's cache": listed(plan.draft_layers) or "absent"}
     for group, page in plan.pages:
         for layer in page.layers:

@@ -55,7 +55,7 @@ def plan_engines(
 
 
 def _with_secrets(command: Command, config: PairConfig) -> Command:
-    """No planned command holds them, and a private model's config needs the hub's token."""
+    """Adds the secrets, which no planned command holds: a private model's config needs a token."""
     given = config.env_of(command.role)
     env = {name: value for name, value in given.items() if is_secret_variable(name, value)}
     env |= command.env
@@ -67,7 +67,10 @@ def _with_secrets(command: Command, config: PairConfig) -> Command:
 def plan_commands(
     commands: Sequence[Command], capability: Capability | None, log_dir: Path, timeout: float
 ) -> dict[str, CachePlan]:
-    """Each command's plan under its role. Commands with the same variables share one import."""
+    """Returns each command's plan under its role.
+
+    Commands with the same variables share one import.
+    """
     plans, import_log = {}, log_dir / _IMPORT_LOG
     with tempfile.TemporaryDirectory() as results:
         for alike in sharing_imports(commands):

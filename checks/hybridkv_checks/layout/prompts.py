@@ -1,4 +1,4 @@
-"""The bytes of live state that a prompt moves."""
+"""Computes the bytes of live state that a prompt moves."""
 
 import msgspec
 
@@ -6,18 +6,20 @@ from hybridkv.probe.cache_plan.records import CachePlan
 
 
 class Moved(msgspec.Struct, frozen=True, kw_only=True):
-    """Over all of D's ranks, each copy counted, with nothing in D's prefix cache."""
+    """Counts bytes over all of D's ranks and copies, with nothing in D's prefix cache."""
 
     tokens: int
     bytes: int | None
-    """None if a group keeps its blocks by rules that are not known here."""
+    """This is None if a group keeps its blocks by rules that are not known here."""
     attention_bytes: int
     window_bytes: int
     state_bytes: int
 
 
 def moved_by(tokens: int, prefill: CachePlan, decode: CachePlan) -> Moved:
-    """What D's first query reads: the tokens before it that are in reach, and the last state."""
+    """Returns what D's first query reads: the tokens before it that are in reach, and the last
+    state.
+    """
     query = max(tokens - max(prefill.recomputed_tokens, decode.recomputed_tokens), 0)
     totals = {"full-attention": 0, "sliding-window": 0, "recurrent": 0}
     known = True
@@ -42,7 +44,7 @@ def moved_by(tokens: int, prefill: CachePlan, decode: CachePlan) -> Moved:
 
 
 def default_lengths(plan: CachePlan, longest: int) -> list[int]:
-    """A block, and from there in steps of eight to the longest prompt."""
+    """Returns lengths from one block, in steps of eight times, up to the longest prompt."""
     length = min((group.block_size for group in plan.groups), default=longest)
     lengths = [size for size in (length, 8 * length, 64 * length) if size < longest]
     return [*lengths, longest] if longest > 0 else []

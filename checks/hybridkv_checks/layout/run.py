@@ -1,4 +1,4 @@
-"""From plans or running engines to the report."""
+"""Makes the report from plans, or from running engines."""
 
 import itertools
 import tempfile
@@ -17,18 +17,20 @@ from hybridkv.launch.planning.models import TOY_PREFIX
 from hybridkv.probe.cache_plan.records import CachePlan
 from hybridkv.roles import ENGINE_ROLES, role_of
 from hybridkv_checks.layout.hazards import engine_hazards
-from hybridkv_checks.layout.pairing import Pairing, known_bugs, pair_hazards, pair_up
+from hybridkv_checks.layout.pairing import TransferOutlook, known_bugs, pair_hazards, pair_up
 from hybridkv_checks.layout.planner import NotPlanned, plan_engines
 from hybridkv_checks.layout.prompts import default_lengths, moved_by
 from hybridkv_checks.layout.running import read_plans
 from hybridkv_checks.layout.setup import Setup
+from hybridkv_checks.report.builder import ReportBuilder
+from hybridkv_checks.report.catalogue import Code, Level
+from hybridkv_checks.report.evidence import Evidence
 from hybridkv_checks.report.records import (
     Check,
     Finding,
     Report,
     Status,
     base_environment,
-    conclude,
     environment_of,
     pair_environment,
 )
@@ -36,7 +38,7 @@ from hybridkv_checks.scenario.workload import check_length
 from hybridkv_checks.wording import counted, listed
 
 COMMAND = "layout"
-# What a reproducer needs. It has a key of its own, where --against does not compare it.
+# A reproducer needs these. They go under a key of their own, where --against does not compare them.
 _SET_UP = ("model", "toy", "connector", "prefill", "decode", "engines", "draft_models")
 
 
@@ -115,15 +117,9 @@ def fleet_report(
             if finding.gap or (finding.code, finding.message) not in told
         ]
         told.update((finding.code, finding.message) for finding in other.findings)
-    return conclude(
-        COMMAND,
-        environment=environment,
-        evidence=report.evidence,
-        checks=checks,
-        findings=[finding for finding in findings if not finding.gap],
-        gaps=[finding for finding in findings if finding.gap],
-        passed=f"{report.summary} That is {first[0]}, of {len(others) + 1:,} routes.",
-    )
+    passed = f"{report.summary} That is {first[0]}, of {len(others) + 1:,} routes."
+    builder = ReportBuilder(findings, checks, report.evidence)
+    return builder.conclude(COMMAND, environment, passed=passed)
 
 
 def check_lengths(lengths: Sequence[int], context: int | None) -> None:
@@ -139,15 +135,16 @@ def layout_report(
     environment: dict[str, Any],
     notes: list[Finding],
 ) -> Report:
-    """`plans` has prefill and then decode, or one engine alone. Pure: it needs no vLLM."""
+    """`plans` has prefill and then decode, or one engine alone. It needs no vLLM."""
     engines = list(plans.values())
     prefill, decode = engines[0], engines[-1]
     context = min(plan.max_model_len for plan in engines)
     check_lengths(lengths, context)
     findings = engine_hazards(plans)
-    gaps: list[Finding] = []
     checks = [Check(name="layout", status="pass", summary=_describe(prefill))]
-    summary, pairing = f"{'P has ' * (prefill != decode)}{_describe(prefill)}.", None
+    summary, pairing = f"{_describe(prefill)}.", None
+    if prefill != decode:
+        summary = f"P has {summary}"
     if len(engines) == 2:
         bugs = known_bugs(prefill, decode)
         pairing = pair_up(prefill, decode, bugs)
@@ -155,34 +152,35 @@ def layout_report(
         findings = [*pair_hazards(prefill, decode, bugs), *findings]
         checks.append(_transfer_check(pairing, wrong))
         if pairing.outcome == "unsafe":
-            finding = _transfer_finding(pairing, checks[-1], wrong[0].hint)
-            (findings if finding.severity == "error" else gaps).insert(0, finding)
+            level: Level = "error" if checks[-1].status == "fail" else "gap"
+            finding = _transfer_finding(
+                "transfer-unsafe", level, pairing, checks[-1], wrong[0].hint
+            )
+            findings.insert(0, finding)
         elif pairing.outcome == "impossible":
             # Between equal engines no transfer was asked about, and the layout stands by itself.
-            finding = _transfer_finding(pairing, checks[-1])
-            (findings if prefill == decode else gaps).insert(0, finding)
+            level = "warning" if prefill == decode else "gap"
+            findings.insert(0, _transfer_finding("transfer-impossible", level, pairing, checks[-1]))
         if pairing.outcome != "possible" or prefill != decode:
             summary += f" {checks[-1].summary}"
-    if warnings := sum(finding.severity == "warning" for finding in findings):
+    if warnings := sum(finding.severity == "warning" and not finding.gap for finding in findings):
         summary += f" {counted(warnings, 'warning')}."
 
     lengths = lengths or default_lengths(decode, context - 1)
-    evidence = {
-        "groups": prefill.groups,
+    evidence: Evidence = {
+        "groups": _as_json(prefill.groups),
         "attention_backend": ", ".join(prefill.attention_backends) or None,
-        "engines": dict(plans),
-        "prompts": [moved_by(length, prefill, decode) for length in lengths],
-        "transfer": pairing,
+        "engines": _as_json(dict(plans)),
+        "prompts": _as_json([moved_by(length, prefill, decode) for length in lengths]),
+        "transfer": _as_json(pairing),
     }
-    return conclude(
-        COMMAND,
-        environment=environment,
-        evidence=msgspec.json.decode(msgspec.json.encode(evidence)),
-        checks=checks,
-        findings=[*findings, *notes],
-        gaps=gaps,
-        passed=summary,
-    )
+    builder = ReportBuilder([*findings, *notes], checks, evidence)
+    return builder.conclude(COMMAND, environment, passed=summary)
+
+
+def _as_json(records: object) -> Any:
+    """Returns the records as a stored report has them, with lists in place of tuples."""
+    return msgspec.json.decode(msgspec.json.encode(records))
 
 
 def _describe(plan: CachePlan) -> str:
@@ -196,7 +194,7 @@ def _describe(plan: CachePlan) -> str:
     )
 
 
-def _transfer_check(pairing: Pairing, wrong: list[Match]) -> Check:
+def _transfer_check(pairing: TransferOutlook, wrong: list[Match]) -> Check:
     """`wrong` has the known bugs that give this pair wrong state."""
     status: Status = "pass" if pairing.outcome == "possible" else "not-checked"
     summary = {
@@ -211,15 +209,11 @@ def _transfer_check(pairing: Pairing, wrong: list[Match]) -> Check:
     return Check(name="transfer", status=status, summary=summary.format(pairing.connector))
 
 
-def _transfer_finding(pairing: Pairing, check: Check, hint: str = "") -> Finding:
+def _transfer_finding(
+    code: Code, level: Level, pairing: TransferOutlook, check: Check, hint: str = ""
+) -> Finding:
     first, *others = pairing.reasons
-    return Finding(
-        code=f"transfer-{pairing.outcome}",
-        severity="error" if check.status == "fail" else "warning",
-        message=f"{check.summary} {first}",
-        details=others,
-        hint=hint,
-    )
+    return Finding.of(code, f"{check.summary} {first}", hint, level=level, details=others)
 
 
 def _planned_environment(setup: Setup) -> dict[str, Any]:
@@ -231,24 +225,18 @@ def _planned_environment(setup: Setup) -> dict[str, Any]:
 
 def _planned_as_cuda(setup: Setup) -> Finding:
     reason = setup.why_not_host and setup.why_not_host.removesuffix(".")
-    return Finding(
-        code="planned-as-cuda",
-        severity="note",
-        message=f"The figures are vLLM's plan for {setup.platform}, made without using a GPU. "
+    return Finding.of(
+        "planned-as-cuda",
+        f"The figures are vLLM's plan for {setup.platform}, made without using a GPU. "
         "Such plans have never been compared with an engine on a GPU.",
         details=[f"The host platform was passed over: {reason}."] if reason else [],
-        hint="Choose with --compute-capability and `-- --attention-backend NAME`, "
-        "or read a running engine with --decode URL.",
     )
 
 
-def _no_layout(code: str, error: HybridKVError, environment: dict[str, Any]) -> Report:
-    return conclude(
-        COMMAND,
-        environment=environment,
-        evidence={"groups": []},
+def _no_layout(code: Code, error: HybridKVError, environment: dict[str, Any]) -> Report:
+    builder = ReportBuilder(
+        findings=[Finding.of(code, error.message, error.hint, level="gap")],
         checks=[Check(name="layout", status="not-checked", summary="There is no layout to show.")],
-        findings=[],
-        gaps=[Finding(code=code, severity="warning", message=error.message, hint=error.hint)],
-        passed="",
+        evidence={"groups": []},
     )
+    return builder.conclude(COMMAND, environment, passed="")

@@ -13,7 +13,7 @@ _TIMEOUT_SECONDS = 60.0
 
 
 def read_plans(engines: Deployment) -> dict[str, CachePlan]:
-    """By engine."""
+    """Returns each engine's plan under its name."""
     token = engines.required_token()
     from hybridkv.probe.capture.messages import DescribeCache  # Imports torch.
 

@@ -1,4 +1,4 @@
-"""What to plan: each engine's command, and the platform whose choices the figures assume."""
+"""Says what to plan: each engine's command, and the platform whose choices the figures assume."""
 
 import json
 import re
@@ -28,7 +28,7 @@ class Setup:
     config: PairConfig
     pair: PairPlan
     capability: Capability | None
-    """Of the GPU to plan for. None is the host platform."""
+    """This is the capability of the GPU to plan for. None means the host platform."""
     why_not_host: str | None = None
 
     def as_cuda(self, why_not_host: str) -> "Setup":
@@ -42,7 +42,7 @@ class Setup:
 
     @property
     def commands(self) -> list[Command]:
-        """The `vllm serve` commands whose engines are planned. They are never run."""
+        """Returns the `vllm serve` commands whose engines are planned. They are never run."""
         given = {
             role: user_flags(self.pair.config, role).json_object(KV_TRANSFER_FLAG)
             for role in ENGINE_ROLES
@@ -60,7 +60,7 @@ class Setup:
 
 def set_up(config: PairConfig, compute_capability: str | None = None) -> Setup:
     """Checks what can be checked without vLLM. Raises `UsageError` for bad input."""
-    # As a pair on the CPU, which needs no GPUs whatever its TP, and hides those that are there.
+    # It is planned as a pair on the CPU, which needs no GPUs whatever its TP, and hides any.
     weightless = replace(
         config,
         prefill_args=(*config.prefill_args, *_NO_WEIGHTS),
@@ -107,7 +107,7 @@ def _capability_of(gpu: str) -> Capability:
 
 
 def _beyond_the_host(config: PairConfig) -> str | None:
-    """Only saves a wasted import: whatever else the host cannot build is planned again."""
+    """This check only saves an import: whatever else the host cannot build is planned again."""
     model = find_model(config.model, user_flags(config, "prefill"))
     for role in ENGINE_ROLES:
         flags = user_flags(config, role)

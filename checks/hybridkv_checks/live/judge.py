@@ -1,4 +1,4 @@
-"""Judges one sampled request, from its traces and then from its digests. Pure."""
+"""Judges one sampled request, from its traces and then from its digests. It needs no engine."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,8 @@ from hybridkv.state.values import DTYPES
 from hybridkv_checks.compare.delivery import note_load
 from hybridkv_checks.compare.differences import NullEntry
 from hybridkv_checks.compare.evidence import RequestEvidence
-from hybridkv_checks.live.matching import Leg, Match
+from hybridkv_checks.live.matching import Leg, MatchedLegs
+from hybridkv_checks.report.catalogue import Code
 from hybridkv_checks.scenario.engines import Run
 
 QUICK_ABORT_SECONDS = 3.0
@@ -40,22 +41,23 @@ _MIX_UPS = {
 class SampleOutcome:
     """A skipped transfer slipped through. A blind one cannot be checked, and withholds the pass."""
 
-    match: Match
+    match: MatchedLegs
     status: Literal["pass", "fail", "not-applicable", "skipped", "blind"]
     reason: str = ""
-    """A finding's code, a key of `SKIPS`, or words."""
+    """This is a key of `SKIPS`, or words. A failure has a `code` instead."""
+    code: Code | None = None
     evidence: RequestEvidence | None = None
     bytes_compared: int = 0
     layers: set[str] = field(default_factory=set)
-    """Those that were compared."""
+    """These layers were compared."""
     parts: list[Part] = field(default_factory=list)
-    """Those at fault."""
+    """These parts are at fault."""
     unequal: list[Pairing] = field(default_factory=list)
     null: NullEntry | None = None
 
 
-class Side:
-    """The digests that one engine owes for a comparison."""
+class OwedDigests:
+    """Collects the digests that one engine owes for a comparison."""
 
     def __init__(self, leg: Leg, capture: HeldCapture, slices: list[Slice]) -> None:
         self.leg = leg
@@ -78,11 +80,15 @@ class Side:
         return [next(streams[rank]) for rank in self._ranks]
 
 
-class Comparison:
-    """Of what D loaded: attention from its own prefix hit onward, and all recurrent state."""
+class DigestComparison:
+    """Compares what D loaded: attention from its own prefix hit onward, and all recurrent state."""
 
     def __init__(
-        self, match: Match, evidence: RequestEvidence, prefilled: HeldCapture, resumed: HeldCapture
+        self,
+        match: MatchedLegs,
+        evidence: RequestEvidence,
+        prefilled: HeldCapture,
+        resumed: HeldCapture,
     ) -> None:
         assert match.prefill is not None
         self.match, self._evidence = match, evidence
@@ -90,8 +96,8 @@ class Comparison:
         scope = Scope(tokens=(evidence.local_hit, resumed.tokens))
         self._plan = plan = Pairings(prefilled.shards, resumed.shards, scope)
         self.sides = (
-            Side(match.prefill, prefilled, plan.expected_slices),
-            Side(match.decode, resumed, plan.actual_slices),
+            OwedDigests(match.prefill, prefilled, plan.expected_slices),
+            OwedDigests(match.decode, resumed, plan.actual_slices),
         )
 
     def conclude(self) -> SampleOutcome:
@@ -112,7 +118,7 @@ class Comparison:
         outcome.layers = {pairing.shard.part.layer for pairing in compared}
         outcome.unequal = [pairing for pairing in compared if pairing.unequal]
         holds_final_state = not any(pairing.unequal for pairing in astray)
-        faults = {
+        faults: dict[Code, list[Part]] = {
             "kv-scales-differ": plan.rescaled,
             "transfer-mismatch": [pairing.shard.part for pairing in outcome.unequal],
             "state-step-count": [p.shard.part for p in astray if holds_final_state],
@@ -121,9 +127,9 @@ class Comparison:
         }
         for code, parts in faults.items():
             if parts:
-                return replace(outcome, status="fail", reason=code, parts=parts)
+                return replace(outcome, status="fail", code=code, parts=parts)
         if self._evidence.bypassed and not self.match.is_sibling:
-            return replace(outcome, status="fail", reason="transfer-bypassed")
+            return replace(outcome, status="fail", code="transfer-bypassed")
         if astray:
             reason = "D resumed at another token than P ended on, from another recurrent state"
             return replace(outcome, status="blind", reason=reason)
@@ -136,8 +142,10 @@ class Comparison:
         )
 
 
-def examine(match: Match, largest_block: int, draft_tokens: int) -> SampleOutcome | Comparison:
-    """What the traces alone decide, or else the comparison that is to be made."""
+def examine(
+    match: MatchedLegs, largest_block: int, draft_tokens: int
+) -> SampleOutcome | DigestComparison:
+    """Returns what the traces alone decide, or else the comparison that is to be made."""
     decode, prefill = match.decode, match.prefill
     outcome = SampleOutcome(match=match, status="not-applicable")
     if decode.sample.stand != "ready":
@@ -161,7 +169,7 @@ def examine(match: Match, largest_block: int, draft_tokens: int) -> SampleOutcom
     if evidence.load_failure and match.prefill_was_aborted:
         return replace(outcome, status="skipped", reason="aborted-on-p")
     if evidence.load_failure:
-        return replace(outcome, status="fail", reason="load-failed")
+        return replace(outcome, status="fail", code="load-failed")
     if not evidence.moved:
         return _without_a_load(outcome, evidence)
     if match.basis in _MIX_UPS:
@@ -176,12 +184,12 @@ def examine(match: Match, largest_block: int, draft_tokens: int) -> SampleOutcom
     for side, capture in zip("PD", captures, strict=True):
         if nulls := [NullEntry(side, s.part, at) for s in capture.shards for at in s.null_spans()]:
             outcome.parts, outcome.null = [null.part for null in nulls], nulls[0]
-            return replace(outcome, status="fail", reason="live-entry-null")
-    return Comparison(match, evidence, *captures)
+            return replace(outcome, status="fail", code="live-entry-null")
+    return DigestComparison(match, evidence, *captures)
 
 
-def unfinished(match: Match) -> SampleOutcome:
-    """Of a request that was aborted before D began it, or that the watch cannot wait for."""
+def unfinished(match: MatchedLegs) -> SampleOutcome:
+    """Judges a request that was aborted before D began it, or that the watch cannot wait for."""
     decode, prefill = match.decode, match.prefill
     waited = decode.changed_at - decode.seen_at
     if prefill:
@@ -209,7 +217,7 @@ def _without_a_load(outcome: SampleOutcome, evidence: RequestEvidence) -> Sample
         # A request that was cancelled after P leaves a leg for any D that has its prompt.
         return replace(outcome, status="skipped", reason=MAYBE_BYPASSED)
     if evidence.bypassed:
-        return replace(outcome, status="fail", reason="transfer-bypassed")
+        return replace(outcome, status="fail", code="transfer-bypassed")
     if max(evidence.local_hit, evidence.reported_hit) >= evidence.prompt_tokens - 1:
         return replace(outcome, reason="D had the prompt cached")
     # Without P's leg, nobody knows whether there was state that D ignored.

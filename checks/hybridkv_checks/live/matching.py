@@ -1,4 +1,4 @@
-"""Finds P's leg of each request that D has sampled. Pure: it needs no engine and no clock.
+"""Finds P's leg of each request that D has sampled. It needs no engine and no clock.
 
 Two runs of one prompt may differ in their last bits, so a wrong match would be a false alarm.
 The connector's own name for the transfer decides where there is one. Short of that, the request's
@@ -17,13 +17,13 @@ from hybridkv.probe.samples.calls import Role, Sample, SampleUpdate
 SETTLE_SECONDS = 3.0
 """By then the other leg of a request has shown itself, if it was sampled."""
 PATIENCE_SECONDS = 30.0
-"""So long is P's capture kept for a D that has not come."""
+"""P's capture is kept this long for a D that has not come."""
 LONGEST_SECONDS = 900.0
 """A leg that is still running by then was lost, as with a restart of its engine."""
 _NEXT_ROUND_SECONDS = 1.0
 
 Place = tuple[str, int]
-"""An engine's name, and one of its data-parallel replicas."""
+"""A place is an engine's name and one of its data-parallel replicas."""
 Basis = Literal["transfer", "id", "prompt", "nothing", "ambiguous", "other-prompt", "other-ticket"]
 
 
@@ -34,9 +34,9 @@ class Leg:
     seen_at: float
     changed_at: float
     ranks: list[RankTrace] = field(default_factory=list)
-    """Empty unless the sample is ready, and every rank still held it."""
+    """This is empty unless the sample is ready, and every rank still held it."""
     takers: int = 0
-    """How many of D's legs were matched with this one of P."""
+    """This says how many of D's legs were matched with this one of P."""
     unjudged: int = 0
     released: bool = False
     is_spare: bool = False
@@ -56,7 +56,7 @@ class Leg:
 
 
 @dataclass(eq=False)
-class Match:
+class MatchedLegs:
     decode: Leg
     prefill: Leg | None = None
     basis: Basis = "nothing"
@@ -70,11 +70,11 @@ class Matcher:
     def __init__(self) -> None:
         self.to_release: list[Leg] = []
         self.untaken = 0
-        """How many handed-over legs of P no sampled D came for."""
+        """This says how many handed-over legs of P no sampled D came for."""
         self._prefills: dict[str, Leg] = {}
-        self._open: dict[str, Match] = {}
+        self._open: dict[str, MatchedLegs] = {}
         self._sources: set[str | None] = {None}
-        """The engine ids that the given P have replied with."""
+        """These are the engine ids that the given P have replied with."""
         self._prefill_missed_at = -math.inf
         self._prefill_closed_at = math.inf
 
@@ -88,7 +88,7 @@ class Matcher:
                 leg = self._prefills.setdefault(sample.id, fresh)
                 self._sources.add(sample.source)
             else:
-                leg = self._open.setdefault(sample.id, Match(fresh)).decode
+                leg = self._open.setdefault(sample.id, MatchedLegs(fresh)).decode
             leg.sample, leg.changed_at = sample, now
             if all(sample.id in rank.traces for rank in news.ranks):
                 leg.ranks = [rank.traces[sample.id] for rank in news.ranks]
@@ -96,8 +96,11 @@ class Matcher:
     def note_that_prefill_stopped_sampling(self, now: float) -> None:
         self._prefill_closed_at = min(self._prefill_closed_at, now)
 
-    def take(self, now: float) -> list[Match]:
-        """Those that can be judged. `now` is a time before every engine was last asked."""
+    def take(self, now: float) -> list[MatchedLegs]:
+        """Returns the matches that can be judged.
+
+        `now` is a time before every engine was last asked.
+        """
         by_link, by_prompt = defaultdict(list), defaultdict(list)
         for leg in self._prefills.values():
             by_prompt[leg.sample.prompt].append(leg)
@@ -118,7 +121,7 @@ class Matcher:
         self._forget(now)
         return ripe
 
-    def judged(self, match: Match) -> None:
+    def judged(self, match: MatchedLegs) -> None:
         self._release(match.decode)
         if prefill := match.prefill:
             prefill.unjudged -= 1
@@ -126,12 +129,12 @@ class Matcher:
                 self._release(prefill)
 
     def waits_for(self, seen_before: float) -> bool:
-        """Whether a request that was seen by then has yet to reach D, or to be taken."""
+        """Says whether a request that was seen by then has yet to reach D, or to be taken."""
         return any(match.decode.seen_at <= seen_before for match in self._open.values()) or any(
             leg.awaits_decode for leg in self._prefills.values()
         )
 
-    def give_up(self) -> list[Match]:
+    def give_up(self) -> list[MatchedLegs]:
         """Ends the matching, and returns those that were not ready to be judged."""
         left = self._prefills.values()
         for match in self._open.values():
@@ -141,7 +144,7 @@ class Matcher:
         unfinished, self._open, self._prefills = list(self._open.values()), {}, {}
         return unfinished
 
-    def _link(self, match: Match, linked: list[Leg]) -> None:
+    def _link(self, match: MatchedLegs, linked: list[Leg]) -> None:
         linked = [leg for leg in linked if _may_share_a_source(leg.sample, match.decode.sample)]
         same = [leg for leg in linked if leg.sample.prompt == match.decode.sample.prompt]
         if len(same) == 1:
@@ -150,7 +153,7 @@ class Matcher:
             match.basis = "ambiguous" if same else "other-prompt"
 
     def _ripens(
-        self, match: Match, by_prompt: dict[str, list[Leg]], names: set[str], now: float
+        self, match: MatchedLegs, by_prompt: dict[str, list[Leg]], names: set[str], now: float
     ) -> bool:
         decode = match.decode
         if now > decode.seen_at + LONGEST_SECONDS:
@@ -179,7 +182,7 @@ class Matcher:
             match.basis = "other-ticket"
         return True
 
-    def _weigh_other_runs(self, match: Match, legs: list[Leg]) -> None:
+    def _weigh_other_runs(self, match: MatchedLegs, legs: list[Leg]) -> None:
         """A link that is only the request's id also fits each retry, and each further answer."""
         sample, prefill = match.decode.sample, match.prefill
         if sample.links_are_exact:
@@ -202,7 +205,9 @@ class Matcher:
             match.basis = "ambiguous"
 
     def _has_other_ticket(self, decode: Leg, legs: list[Leg]) -> bool:
-        """Whether D's ticket is of a prompt that was not sampled, while its own lies unused."""
+        """Says whether D's ticket is of a prompt that was not sampled, while its own lies
+        unused.
+        """
         sample = decode.sample
         if not sample.links or sample.source not in self._sources:
             return False
@@ -238,14 +243,17 @@ class Matcher:
             self.to_release.append(leg)
 
 
-def _join(match: Match, prefill: Leg, basis: Basis) -> None:
+def _join(match: MatchedLegs, prefill: Leg, basis: Basis) -> None:
     match.prefill, match.basis, match.is_sibling = prefill, basis, prefill.takers > 0
     prefill.takers += 1
     prefill.unjudged += 1
 
 
-def _join_by_id(match: Match, legs: Iterable[Leg]) -> None:
-    """For a D that never began: P's leg tells whether D was waiting for P or for the transfer."""
+def _join_by_id(match: MatchedLegs, legs: Iterable[Leg]) -> None:
+    """Finds P's leg for a D that never began.
+
+    It tells whether D waited for P or for the transfer.
+    """
     decode = match.decode
     same = [p for p in legs if p.sample.prompt == decode.sample.prompt]
     basis, candidates = _candidates(decode, same, set())
@@ -254,7 +262,7 @@ def _join_by_id(match: Match, legs: Iterable[Leg]) -> None:
 
 
 def _candidates(decode: Leg, legs: list[Leg], names: set[str]) -> tuple[Basis, list[Leg]]:
-    """Of P's legs with the same prompt, those that may be this request's."""
+    """Returns those of P's legs with the same prompt that may be this request's."""
     sample = decode.sample
     free = [
         p

@@ -17,10 +17,17 @@ from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv.launch import Attached, Deployment
 from hybridkv.probe.samples.calls import DigestJob, Poll, Role, SampleUpdate
 from hybridkv_checks.compare.coverage import Coverage
-from hybridkv_checks.live.judge import Comparison, SampleOutcome, Side, examine, unfinished
-from hybridkv_checks.live.ledger import Ledger
+from hybridkv_checks.live.judge import (
+    DigestComparison,
+    OwedDigests,
+    SampleOutcome,
+    examine,
+    unfinished,
+)
+from hybridkv_checks.live.ledger import SampleLedger
 from hybridkv_checks.live.matching import Matcher, Place
 from hybridkv_checks.live.sampling import Sampling
+from hybridkv_checks.report.evidence import Evidence
 from hybridkv_checks.report.records import Report, environment_of, gap_for
 
 ROUND_SECONDS = 0.5
@@ -52,10 +59,10 @@ class LiveRun:
         self._deployment, self._token, self._sampling = deployment, deployment.probe_token, sampling
         self._progress = progress or (lambda _: None)
         self._environment = environment_of(deployment)
-        self._ledger, self._matcher = Ledger(), Matcher()
+        self._ledger, self._matcher = SampleLedger(), Matcher()
         self._probes: dict[str, SampleProbe] = {}
-        self._comparisons: list[Comparison] = []
-        self._jobs: dict[int, Side] = {}
+        self._comparisons: list[DigestComparison] = []
+        self._jobs: dict[int, OwedDigests] = {}
         self._job_ids = itertools.count()
         self._largest_block = 16
         self._draft_tokens = 0
@@ -78,16 +85,19 @@ class LiveRun:
             self.cut_short(error)
 
     def finish(self) -> None:
-        """From another thread: has `watch` end as it does at a limit."""
+        """Call this from another thread to end `watch` as a limit would."""
         self._is_finishing = True
 
     def cut_short(self, error: HybridKVError | KeyboardInterrupt) -> None:
-        self._ledger.gaps.append(gap_for(error))
+        self._ledger.remarks.append(gap_for(error))
 
     def report(self) -> Report:
         self._ledger.traffic["untaken"] = self._matcher.untaken
-        names = ("share", "memory_budget", "until_fail")
-        settings = {name: getattr(self._sampling, name) for name in names}
+        settings: Evidence = {
+            "share": self._sampling.share,
+            "memory_budget": self._sampling.memory_budget,
+            "until_fail": self._sampling.until_fail,
+        }
         return self._ledger.report(self._environment, settings)
 
     def _connect(self, stack: ExitStack) -> None:
@@ -98,7 +108,7 @@ class LiveRun:
                 described = ProbeClient(stack.enter_context(closing(engine)), self._token)
                 ranks += described.ranks
                 for replica in described.replicas:
-                    suffix = f" (replica {replica})" * (len(described.replicas) > 1)
+                    suffix = f" (replica {replica})" if len(described.replicas) > 1 else ""
                     self._ledger.places[name, replica] = name + suffix
                 budget = self._sampling.memory_budget // len(described.ranks)
                 order = Poll(
@@ -172,7 +182,7 @@ class LiveRun:
                 self._comparisons.append(comparison)
         for match in self._matcher.take(began):
             result = examine(match, self._largest_block, self._draft_tokens)
-            if isinstance(result, Comparison):
+            if isinstance(result, DigestComparison):
                 self._ask_for_digests(result)
             else:
                 self._record(result)
@@ -195,7 +205,7 @@ class LiveRun:
                     if side.is_answered:
                         del self._jobs[job_id]
 
-    def _ask_for_digests(self, comparison: Comparison) -> None:
+    def _ask_for_digests(self, comparison: DigestComparison) -> None:
         self._comparisons.append(comparison)
         for side in comparison.sides:
             name, replica = side.leg.place

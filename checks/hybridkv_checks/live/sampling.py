@@ -1,4 +1,4 @@
-"""How much of the traffic to sample, and when to stop."""
+"""Says how much of the traffic to sample, and when to stop."""
 
 import math
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ class Sampling:
     """The first limit that is reached ends the run. With none, 600 requests do."""
 
     share: float = 0.1
-    """Of all prompts."""
+    """This share of all prompts is sampled."""
     requests: int | None = None
-    """How many to judge."""
+    """The run ends once this many requests have been judged."""
     duration: float | None = None
-    """In seconds."""
+    """The run ends after this many seconds."""
     until_fail: bool = False
     memory_budget: int = 1 << 30
-    """The most bytes of host memory that each engine may hold in captures."""
+    """This is the most bytes of host memory that each engine may hold in captures."""
 
     def __post_init__(self) -> None:
         if not 0 < self.share <= 1:
@@ -37,5 +37,5 @@ class Sampling:
 
     @property
     def enough(self) -> float:
-        """The number of requests at which the run ends."""
+        """Returns the number of requests at which the run ends."""
         return self.requests or (math.inf if self.duration or self.until_fail else DEFAULT_REQUESTS)

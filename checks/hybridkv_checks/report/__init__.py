@@ -1,1 +1,3 @@
-"""The report that every check ends in: its records, its files and its comparison with another."""
+"""Holds the report that every check ends in: its records, its files and its comparison with
+another.
+"""

@@ -1,13 +1,13 @@
-"""The report that every check ends in."""
+"""Holds the report that every check ends in."""
 
 import importlib.metadata
 import json
 import os
 import platform
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
@@ -22,51 +22,86 @@ from hybridkv.launch.planning.models import TOY_PREFIX
 from hybridkv.launch.planning.planting import planted_in
 from hybridkv.roles import role_of
 from hybridkv.secrecy import masked_words
+from hybridkv_checks.report.catalogue import CATALOGUE, Code, Level
+from hybridkv_checks.report.evidence import Evidence, Status, Verdict
+from hybridkv_checks.report.where import Where
 from hybridkv_checks.text_files import read_text
 from hybridkv_checks.wording import listed
 
 SCHEMA = 1
 
-Verdict = Literal["pass", "fail", "inconclusive"]
-Status = Literal["pass", "fail", "not-applicable", "not-checked"]
 Severity = Literal["error", "warning", "note"]
 Standing = Literal["new", "known"]
 
 
+# msgspec drops the keys that a TypedDict does not declare, and a stored report may have any. So
+# mypy sees the declared keys, and msgspec sees a plain dict.
+if TYPE_CHECKING:
+    StoredWhere = Where
+    StoredEvidence = Evidence
+else:
+    StoredWhere = StoredEvidence = dict[str, Any]
+
+
 class Finding(msgspec.Struct, kw_only=True):
-    """Only an error fails a run. A warning may leave it inconclusive."""
+    """Only an error fails a run. A finding that is read from a file may have any code."""
 
     code: str
     severity: Severity
     message: str
     hint: str = ""
-    where: dict[str, Any] = {}
+    where: StoredWhere = {}
     details: list[str] = []
     gap: bool = False
-    """It withholds the pass."""
+    """A gap is a warning that withholds the pass, and so leaves the run inconclusive."""
     standing: Standing | None = None
-    """Beside an earlier report. A known error does not fail the run."""
+    """Only `--against` sets this. A known error does not fail the run."""
+
+    @classmethod
+    def of(
+        cls,
+        code: Code,
+        message: str,
+        hint: str | None = None,
+        *,
+        level: Level | None = None,
+        where: Where | None = None,
+        details: Sequence[str] = (),
+    ) -> "Finding":
+        """Makes one of hybridkv's own findings. The catalogue has the default hint and level."""
+        entry = CATALOGUE[code]
+        level = level or entry.levels[0]
+        return cls(
+            code=code,
+            severity="warning" if level == "gap" else level,
+            message=message,
+            hint=entry.hint if hint is None else hint,
+            where=where or {},
+            details=list(details),
+            gap=level == "gap",
+        )
 
     def text(self) -> str:
         return "\n".join([f"{self.code}: {self.message}", *self.details, self.hint]).rstrip()
 
 
-def warning(code: str, message: str, hint: str = "") -> Finding:
-    return Finding(code=code, severity="warning", message=message, hint=hint)
+def warning(code: Code, message: str, hint: str | None = None) -> Finding:
+    """Makes a warning that does not withhold the pass."""
+    return Finding.of(code, message, hint, level="warning")
 
 
 def gap_for(error: HybridKVError | KeyboardInterrupt) -> Finding:
-    """Why a run ended early."""
+    """Makes the gap that says why a run ended early."""
     if isinstance(error, KeyboardInterrupt):
-        return warning("interrupted", "The run was interrupted.")
+        return Finding.of("interrupted", "The run was interrupted.")
     if isinstance(error, MissingInternals):
-        return warning("vllm-internals-missing", error.message, error.hint)
-    code = "engine-error" if isinstance(error, EngineError) else "run-error"
-    return warning(code, error.message, error.hint)
+        return Finding.of("vllm-internals-missing", error.message, error.hint, level="gap")
+    code: Code = "engine-error" if isinstance(error, EngineError) else "run-error"
+    return Finding.of(code, error.message, error.hint, level="gap")
 
 
 class Check(msgspec.Struct, kw_only=True):
-    """One of the things that a command looks at. Each is a test case in junit.xml."""
+    """Describes one of the things that a command looks at. Each is a test case in junit.xml."""
 
     name: str
     status: Status
@@ -74,7 +109,7 @@ class Check(msgspec.Struct, kw_only=True):
 
 
 class Against(msgspec.Struct, kw_only=True):
-    """An earlier report, and those of its findings that this run did not make."""
+    """Holds an earlier report, and those of its findings that this run did not make."""
 
     path: str | None
     verdict: Verdict
@@ -89,13 +124,13 @@ class Report(msgspec.Struct, kw_only=True):
     verdict: Verdict
     summary: str
     environment: dict[str, Any]
-    evidence: dict[str, Any]
+    evidence: StoredEvidence
     checks: list[Check] = []
     findings: list[Finding] = []
     against: Against | None = None
 
     def to_json(self) -> str:
-        """In ASCII, which survives any terminal and any shell's redirection."""
+        """Returns JSON in ASCII, which survives any terminal and any shell's redirection."""
         content = msgspec.json.encode(_without_surrogates(msgspec.to_builtins(self)))
         text = msgspec.json.format(content).decode()
         return re.sub("[^\n -~]+", lambda match: json.dumps(match[0])[1:-1], text)
@@ -112,7 +147,7 @@ def _without_surrogates(value: Any) -> Any:
     return value
 
 
-class _Versioned(msgspec.Struct):
+class _ReportSchema(msgspec.Struct):
     schema: int
 
 
@@ -121,7 +156,7 @@ def load_report(path: str | os.PathLike[str]) -> Report:
     if not content.strip():
         raise UsageError(f"{path} is empty.", "A shell's `>` empties a file before a command runs.")
     try:
-        schema = msgspec.json.decode(content, type=_Versioned).schema
+        schema = msgspec.json.decode(content, type=_ReportSchema).schema
         if schema != SCHEMA:
             raise UsageError(f"{path} has schema {schema}, and this release reads {SCHEMA}.")
         return msgspec.json.decode(content, type=Report)
@@ -131,31 +166,6 @@ def load_report(path: str | os.PathLike[str]) -> Report:
             line = content.encode().count(b"\n", 0, int(offset[1])) + 1
             place += f", at line {line},"
         raise UsageError(f"{place} is cut off, or is not a report: {error}.") from None
-
-
-def conclude(
-    command: str,
-    *,
-    environment: dict[str, Any],
-    evidence: dict[str, Any],
-    checks: list[Check],
-    findings: list[Finding],
-    gaps: list[Finding],
-    passed: str,
-) -> Report:
-    """Any error fails. Short of that, any gap in the evidence withholds the pass."""
-    errors = [finding for finding in findings if finding.severity == "error"]
-    gaps = [msgspec.structs.replace(gap, gap=True) for gap in gaps]
-    verdict: Verdict = "fail" if errors else "inconclusive" if gaps else "pass"
-    return Report(
-        command=command,
-        verdict=verdict,
-        summary=(errors or gaps)[0].message if errors or gaps else passed,
-        environment=environment,
-        evidence=evidence,
-        checks=checks,
-        findings=[*errors, *gaps, *(f for f in findings if f.severity != "error")],
-    )
 
 
 def base_environment() -> dict[str, Any]:
@@ -187,7 +197,7 @@ def pair_environment(plan: PairPlan) -> dict[str, Any]:
 
 
 def attached_environment(attached: Attached) -> dict[str, Any]:
-    """What the engines say of themselves. Without the probe, that is little."""
+    """Returns what the engines say of themselves. Without the probe, that is little."""
     names, served = attached.names(), attached.served_model_name
     facts = {name: found for name in names if (found := attached.info[name].facts)}
     transfers = filter(None, (attached.endpoints[name].transfer for name in names))
@@ -221,6 +231,6 @@ def environment_of(deployment: Deployment) -> dict[str, Any]:
 
 
 def _by_role(engines: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """The first engine of each role, and all of them where there are more."""
+    """Returns the first engine of each role, and all of them where there are more."""
     first = {role: engines.get(role) for role in ("prefill", "decode")}
     return first | {"engines": engines} if engines.keys() - first.keys() else first

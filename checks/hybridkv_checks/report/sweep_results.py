@@ -1,4 +1,4 @@
-"""What a sweep's report says of each row, under `evidence.rows`. Scores are shares of 1."""
+"""Holds what a sweep's report says of each row, under `evidence.rows`. Scores are shares of 1."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ Ending = Literal["finished", "stopped", "skipped", "error", "unfinished"]
 """`stopped` is a row that its first fault ended, and `unfinished` one that time ran out on."""
 
 
-class Transfer(msgspec.Struct, kw_only=True):
+class TransferResult(msgspec.Struct, kw_only=True):
     status: Status
     requests: int
     eligible: int
@@ -20,7 +20,7 @@ class Transfer(msgspec.Struct, kw_only=True):
     errors: int
 
 
-class State(msgspec.Struct, kw_only=True):
+class StateResult(msgspec.Struct, kw_only=True):
     status: Status
     requests: int
     bytes_compared: int
@@ -32,7 +32,7 @@ class Scores(msgspec.Struct, kw_only=True):
 
 
 class Flip(msgspec.Struct, kw_only=True):
-    """A question that one arm got right and the other wrong. `question` counts from 0."""
+    """Holds a question that one arm got right and the other wrong. `question` counts from 0."""
 
     question: int
     lost: bool
@@ -45,13 +45,13 @@ class Flip(msgspec.Struct, kw_only=True):
 class Accuracy(msgspec.Struct, kw_only=True):
     status: Confirmation
     questions: int
-    """Those that both arms answered."""
+    """This counts the questions that both arms answered."""
     baseline: float
     baseline_interval: Interval
     pair: float
     pair_interval: Interval
     difference: float
-    """The pair's score less the baseline's."""
+    """This is the pair's score less the baseline's."""
     difference_interval: Interval
     margin: float
     lost: int
@@ -59,17 +59,17 @@ class Accuracy(msgspec.Struct, kw_only=True):
     p_value: float
     p_adjusted: float
     smallest_visible_drop: float | None
-    """None if the pair could have lost every answer without a significant drop."""
+    """This is None if the pair could have lost every answer without a significant drop."""
     expected: float | None
     band: float
     by_filter: dict[str, Scores]
     same_text: float
-    """The share of answers that are equal to the letter. Advice only."""
+    """This share of the answers is equal to the letter. It decides nothing."""
     flips: list[Flip]
 
 
 class Drafts(msgspec.Struct, kw_only=True):
-    """The share of draft tokens that the model accepted."""
+    """Holds the share of draft tokens that the model accepted."""
 
     status: Confirmation
     questions: int
@@ -90,16 +90,16 @@ class RowResult(msgspec.Struct, kw_only=True):
     verdict: Literal["pass", "fail", "inconclusive", "skipped"]
     ending: Ending
     reason: str
-    """Why the row did not finish."""
+    """This says why the row did not finish."""
     questions: int
-    """How many it was to answer."""
+    """The row was to answer this many questions."""
     answered: int
     resumed: int = 0
-    """How many of those answers an earlier run left in the folder."""
+    """This says how many of those answers an earlier run left in the folder."""
     baseline_cached: int
-    """How many of the baseline's answers came from the cache."""
+    """This says how many of the baseline's answers came from the cache."""
     seconds: float
-    transfer: Transfer | None = None
-    state: State | None = None
+    transfer: TransferResult | None = None
+    state: StateResult | None = None
     accuracy: Accuracy | None = None
     drafts: Drafts | None = None

@@ -1,1 +1,1 @@
-"""What the checks send, and the runs of those requests on engines."""
+"""This package makes what the checks send, and runs those requests on engines."""

@@ -28,7 +28,7 @@ _LOGPROBS = 5
 
 @dataclass(frozen=True)
 class Run:
-    """One request on one engine."""
+    """Describes one request on one engine."""
 
     role: str
     trace: Trace
@@ -44,7 +44,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Sent:
-    """A request that went to P and then to D. Its captures are still inside them."""
+    """Describes a request that went to P and then to D. Its captures are still inside them."""
 
     tag: str
     completion: Completion | None
@@ -52,7 +52,7 @@ class Sent:
 
 
 class Probes:
-    """One connection to each engine's probe, made at first use and shared by all its routes."""
+    """Holds one connection to each engine's probe, made at first use and shared by its routes."""
 
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
@@ -75,7 +75,7 @@ class Probes:
             client.close()
 
     def settings(self) -> dict[str, dict[str, Any]]:
-        """Of each engine that has been reached."""
+        """Returns the settings of each engine that has been reached."""
         return {name: _settings(probe) for name, probe in self._probes.items()}
 
 
@@ -92,7 +92,7 @@ def _settings(probe: ProbeClient) -> dict[str, Any]:
 
 
 def edges_of(probes: Sequence[ProbeClient]) -> Edges:
-    """The first of them is a prefill engine's."""
+    """The first of the probes must be a prefill engine's."""
     ranks = [rank for probe in probes for rank in probe.ranks]
     parts = [part for rank in ranks for part in rank.parts]
     max_model_len = min(rank.max_model_len for rank in ranks)
@@ -125,7 +125,7 @@ def may_have_padded(prefill: ProbeClient, trace: Trace) -> bool:
 
 
 def refusal(decode: ProbeClient, trace: Trace, request_id: str) -> str | None:
-    """The connector's reason, if D's log has one."""
+    """Returns the connector's reason, if D's log has one."""
     loaded = trace.load and trace.steps and not trace.load_failed
     # Reading the log takes long, and with all but the last token cached nothing was needed.
     if loaded or (trace.steps and trace.reported_hit >= trace.prompt_tokens - 1):
@@ -134,7 +134,7 @@ def refusal(decode: ProbeClient, trace: Trace, request_id: str) -> str | None:
 
 
 class Engines:
-    """One prefill and one decode engine of a deployment, each by its role."""
+    """Holds one prefill and one decode engine of a deployment, each by its role."""
 
     def __init__(self, probes: Probes, memory_budget: int, names: Sequence[str]) -> None:
         self._memory_budget = memory_budget
@@ -173,7 +173,7 @@ class Engines:
                     self.probes[role].release(tags)
 
     def transfer(self, tokens: list[int], salt: str, way: Replicas) -> Sent:
-        """Safe to call from several threads."""
+        """Several threads may call this at once."""
         tag = secrets.token_hex(8)
         new_tokens = min(_NEW_TOKENS, self.edges.max_model_len - len(tokens))
         watch = self._watch("decode", tag, ("arrived", "resumed", "stepped"))
@@ -194,13 +194,13 @@ class Engines:
         return Run(role, trace, sent.completion, sent.failure, reason)
 
     def prefill_afresh(self, way: Replicas, tokens: list[int], cuts: Sequence[int]) -> Run:
-        """P's state at the end of `tokens`, with nothing taken from a cache."""
+        """Returns P's state at the end of `tokens`, with nothing taken from a cache."""
         return self._afresh("prefill", way, tokens, ("prefilled",), cuts=tuple(cuts))
 
     def replay(
         self, role: str, way: Replicas, tokens: list[int], cuts: Sequence[int], step: range
     ) -> Run:
-        """An engine's state before and after `step`, with no transfer and no cache."""
+        """Returns an engine's state before and after `step`, with no transfer and no cache."""
         return self._afresh(
             role,
             way,

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 Replicas = tuple[int, int]
-"""A replica of P, and one of D."""
+"""The first is a replica of P, and the second one of D."""
 
 
 def turns(prefill: Sequence[int], decode: Sequence[int]) -> Iterator[Replicas]:

@@ -1,1 +1,1 @@
-"""`selftest`: plants each fault in real engines, and sees which check catches it."""
+"""`selftest` plants each fault in real engines, and sees which check catches it."""

@@ -1,4 +1,4 @@
-"""How a fault is shown: the pair that it needs, and the check to run."""
+"""Says how a fault is shown: the pair that it needs, and the check to run."""
 
 import json
 from collections.abc import Callable
@@ -13,19 +13,22 @@ from hybridkv_checks.report.records import Report
 class FaultCase:
     fault: str
     check: Callable[[Pair], Report]
-    """It is not told the fault. It must pass on the same pair while nothing is planted."""
+    """The check is not told the fault. It must pass on the same pair while nothing is planted."""
     outputs: Callable[[Pair], object]
-    """The greedy answers to a like workload, equal from run to run while nothing is planted."""
+    """This gets greedy answers to a like workload, which repeat while nothing is planted."""
 
 
 @dataclass(frozen=True)
 class FaultSetup:
-    """One launch. Its cases run in order, so one that leaves lasting damage comes last."""
+    """Describes one launch.
+
+    Its cases run in order, so one that leaves lasting damage comes last.
+    """
 
     config: PairConfig
     cases: tuple[FaultCase, ...]
 
 
 def drafting(tokens: int) -> tuple[str, str]:
-    """vLLM's flag for MTP."""
+    """Returns vLLM's flag for MTP."""
     return DRAFTS_FLAG, json.dumps({"method": "mtp", "num_speculative_tokens": tokens})

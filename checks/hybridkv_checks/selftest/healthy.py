@@ -1,4 +1,4 @@
-"""Set-ups in which nothing is wrong, and the checks must say so."""
+"""Lists set-ups in which nothing is wrong, and the checks must say so."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,12 +14,12 @@ _LOADS = (1, 4, 12)
 
 @dataclass(frozen=True)
 class Avoidance:
-    """How to keep clear of a known bug, on the releases that have it."""
+    """Says how to keep clear of a known bug, on the releases that have it."""
 
     bug: KnownBug
     lengths: tuple[int, ...]
     scans: bool = True
-    """Whether a scan's workload keeps clear of it."""
+    """This is true if a scan's workload keeps clear of the bug."""
 
 
 @dataclass(frozen=True)

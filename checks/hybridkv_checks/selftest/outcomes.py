@@ -1,4 +1,4 @@
-"""Judges what the checks said of planted faults and of healthy runs. Pure: it needs no engine."""
+"""Judges what the checks said of planted faults and of healthy runs. It needs no engine."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,7 +6,11 @@ from typing import Any
 import msgspec
 
 from hybridkv.faults import Fault
-from hybridkv_checks.report.records import Check, Finding, Report, conclude
+from hybridkv_checks.report.builder import ReportBuilder
+from hybridkv_checks.report.catalogue import Code
+from hybridkv_checks.report.evidence import Evidence
+from hybridkv_checks.report.records import Check, Finding, Report
+from hybridkv_checks.report.where import Where
 from hybridkv_checks.wording import counted, listed
 
 _PLACE_KEYS = ("layer", "part", "rank", "group", "column", "block", "pattern")
@@ -23,18 +27,17 @@ class FaultResult(msgspec.Struct, kw_only=True):
     where: dict[str, Any]
     message: str
     caught_by_output: bool | None
-    """Whether the greedy answers changed or a request failed. None if healthy answers vary too."""
+    """This is true if greedy answers changed or a request failed, and None if healthy ones vary."""
     refused_as: str | None = None
-    """The bundled connector's cause for refusing the state, with its own checks left on."""
+    """This is the bundled connector's cause for refusing the state, with its own checks left on."""
 
 
 @dataclass
 class Outcomes:
     rows: list[FaultResult] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    gaps: list[Finding] = field(default_factory=list)
     healthy: dict[str, int] = field(default_factory=dict)
-    """Requests by set-up."""
+    """This counts the healthy requests of each set-up."""
     false_alarms: int = 0
 
     def add_planted(
@@ -42,52 +45,55 @@ class Outcomes:
     ) -> FaultResult:
         errors = [finding for finding in report.findings if finding.severity == "error"]
         own = next((finding for finding in errors if _is_own(finding, fault)), None)
+        place = dict(own.where) if own else {}
         row = FaultResult(
             fault=fault.name,
             command=fault.command,
             expected_code=fault.code,
             codes=[finding.code for finding in errors],
             caught=own is not None,
-            where={k: own.where[k] for k in _PLACE_KEYS if own and own.where.get(k) is not None},
+            where={key: place[key] for key in _PLACE_KEYS if place.get(key) is not None},
             message=own.message if own else report.summary,
             caught_by_output=output_changed,
         )
         self.rows.append(row)
         if own is None:
             found = f"found {listed(row.codes)}" if errors else f"ended in {report.verdict}"
-            wanted = fault.code + f" with the pattern {fault.pattern}" * bool(fault.pattern)
+            wanted = fault.code
+            if fault.pattern:
+                wanted += f" with the pattern {fault.pattern}"
             message = f"With {fault.name} planted, {fault.command} {found}, not {wanted}."
-            self._error("fault-missed", message, report, fault=fault.name)
+            self._error("fault-missed", message, report, {"fault": fault.name})
         if guarded is not None:
             row.refused_as = _refusal(guarded)
             if row.refused_as != fault.refusal:
                 message = f"The bundled connector did not refuse {fault.name} as {fault.refusal}."
-                self._error("refusal-missed", message, guarded, fault=fault.name)
+                self._error("refusal-missed", message, guarded, {"fault": fault.name})
         return row
 
     def add_healthy(self, setup: str, report: Report) -> bool:
-        """Whether the run passed, as it must."""
+        """Says whether the run passed, as it must."""
         self.healthy[setup] = self.healthy.get(setup, 0) + report.evidence.get("requests", 0)
         if report.verdict == "fail":
             self.false_alarms += 1
             message = f"With nothing planted, {report.command} failed on {setup}."
-            self._error("false-alarm", message, report, setup=setup)
+            self._error("false-alarm", message, report, {"setup": setup})
         elif report.verdict == "inconclusive":
             self.add_gap(
                 "engine-error", f"{report.command} could not check {setup}. {report.summary}"
             )
         return report.verdict == "pass"
 
-    def add_gap(self, code: str, message: str, hint: str = "") -> None:
-        gap = Finding(code=code, severity="warning", message=message, hint=hint)
-        if gap not in self.gaps:
-            self.gaps.append(gap)
+    def add_gap(self, code: Code, message: str, hint: str = "") -> None:
+        gap = Finding.of(code, message, hint, level="gap")
+        if gap not in self.findings:
+            self.findings.append(gap)
 
     def report(self, environment: dict[str, Any], wanted: list[str]) -> Report:
-        gaps = list(self.gaps)
+        findings = list(self.findings)
         if untried := [name for name in wanted if name not in {row.fault for row in self.rows}]:
             message = f"Never planted: {listed(untried)}."
-            gaps.append(Finding(code="fault-not-tried", severity="warning", message=message))
+            findings.append(Finding.of("fault-not-tried", message))
         requests = sum(self.healthy.values())
         by_output = sum(bool(row.caught_by_output) for row in self.rows)
         failed = {finding.where.get("fault") for finding in self.findings}
@@ -104,31 +110,26 @@ class Outcomes:
                 summary=f"{counted(requests, 'request')} in {counted(len(self.healthy), 'set-up')}",
             )
         )
-        return conclude(
+        evidence: Evidence = {
+            "requests": requests,
+            "healthy_requests": self.healthy,
+            "false_alarms": self.false_alarms,
+            "faults_caught": sum(row.caught for row in self.rows),
+            "faults_caught_by_output": by_output,
+            "faults": msgspec.to_builtins(self.rows),
+        }
+        return ReportBuilder(findings, checks, evidence).conclude(
             "selftest",
-            environment=environment,
-            evidence={
-                "requests": requests,
-                "healthy_requests": self.healthy,
-                "false_alarms": self.false_alarms,
-                "faults_caught": sum(row.caught for row in self.rows),
-                "faults_caught_by_output": by_output,
-                "faults": msgspec.to_builtins(self.rows),
-            },
-            checks=checks,
-            findings=self.findings,
-            gaps=gaps,
+            environment,
             passed=f"The checks caught {len(self.rows)} of {counted(len(self.rows), 'fault')}, "
             f"where greedy output alone shows {by_output}, and raised no error in "
             f"{counted(requests, 'healthy request')}.",
         )
 
-    def _error(self, code: str, message: str, report: Report, **where: str) -> None:
+    def _error(self, code: Code, message: str, report: Report, where: Where) -> None:
         details = [line for finding in report.findings for line in finding.text().splitlines()]
         place = where | {"found": [f.code for f in report.findings if f.severity == "error"]}
-        self.findings.append(
-            Finding(code=code, severity="error", message=message, where=place, details=details)
-        )
+        self.findings.append(Finding.of(code, message, level="error", where=place, details=details))
 
 
 def _is_own(finding: Finding, fault: Fault) -> bool:
@@ -136,7 +137,7 @@ def _is_own(finding: Finding, fault: Fault) -> bool:
 
 
 def _refusal(report: Report) -> str | None:
-    """The connector's cause, provided that no wrong state got past it."""
+    """Returns the connector's cause, provided that no wrong state got past it."""
     if any(f.severity == "error" and f.code != "load-failed" for f in report.findings):
         return None
     return next((f.where["cause"] for f in report.findings if "cause" in f.where), None)
@@ -144,7 +145,8 @@ def _refusal(report: Report) -> str | None:
 
 def _line(row: FaultResult) -> str:
     place = ", ".join(f"{key} {value}" for key, value in row.where.items())
-    words = [f"{row.command}: {listed(row.codes) or 'no error'}" + f" ({place})" * bool(place)]
+    found = f"{row.command}: {listed(row.codes) or 'no error'}"
+    words = [f"{found} ({place})" if place else found]
     words.append(_OUTPUT[row.caught_by_output])
     if row.refused_as:
         words.append(f"connector refuses it ({row.refused_as})")

@@ -12,6 +12,7 @@ from hybridkv.errors import EngineError, UsageError
 from hybridkv.faults import FAULTS, FaultSwitch
 from hybridkv.launch import Pair, PairConfig, PairPlan, plan_pair
 from hybridkv.launch.planning.planting import known_fault
+from hybridkv_checks.report.catalogue import Code
 from hybridkv_checks.report.files import write_report
 from hybridkv_checks.report.records import Report, base_environment
 from hybridkv_checks.selftest.cases import FaultCase, FaultSetup
@@ -81,7 +82,7 @@ class SelfTest:
         self.outcomes.add_gap("vllm-internals-missing", reason, hint)
 
     def _wired_setups(self) -> list[FaultSetup]:
-        """Empty where no fault can be planted, which the report then tells."""
+        """Returns no set-up where no fault can be planted, which the report then tells."""
         with self._surviving():
             return [
                 replace(b, config=self._switch.wire(b.config)) for b in FAULT_SETUPS if self._due(b)
@@ -146,7 +147,7 @@ class SelfTest:
             yield
         except (EngineError, UsageError) as error:
             is_missing = isinstance(error, MissingInternals)
-            code = "vllm-internals-missing" if is_missing else "engine-error"
+            code: Code = "vllm-internals-missing" if is_missing else "engine-error"
             self.outcomes.add_gap(code, error.message, error.hint)
 
 

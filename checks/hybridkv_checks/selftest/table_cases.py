@@ -1,4 +1,4 @@
-"""The set-ups in which `scan-tables` is shown each table fault."""
+"""Lists the set-ups in which `scan-tables` is shown each table fault."""
 
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
@@ -23,7 +23,7 @@ def _scan(pair: Pair) -> Report:
 
 
 def _greedy_answers(pair: Pair) -> str | None:
-    """Those of the scan that has just run. It is not poisoned, so they are what a user sees."""
+    """Returns the answers of the last scan. It is not poisoned, so they are what a user sees."""
     if pair not in _unclaimed_digests:
         _scan(pair)
     return _unclaimed_digests.pop(pair)
@@ -60,7 +60,7 @@ TABLE_SETUPS = (
         "slot-block-size",
         kernel_block=16,
     ),
-    # Apart from the others, since in bfloat16 greedy answers also change with the batch.
+    # This one runs apart, since in bfloat16 greedy answers also change with the batch.
     _fault_setup(
         "toy:nemotron-h",
         ("--dtype", "bfloat16", "--mamba-ssm-cache-dtype", "float32"),
@@ -73,6 +73,6 @@ TABLE_SETUPS = (
 
 
 def setup_for(fault: str) -> PairConfig | None:
-    """The set-up in which a table fault is known to do something."""
+    """Returns the set-up in which a table fault is known to do something."""
     fault_setups = (b for b in TABLE_SETUPS if any(case.fault == fault for case in b.cases))
     return next((fault_setup.config for fault_setup in fault_setups), None)

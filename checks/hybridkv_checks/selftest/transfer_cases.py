@@ -1,4 +1,4 @@
-"""The set-ups in which `verify-transfer` is shown each transfer fault."""
+"""Lists the set-ups in which `verify-transfer` is shown each transfer fault."""
 
 import random
 import secrets
@@ -30,7 +30,7 @@ def _case(fault: str, workload: Workload) -> FaultCase:
 
 
 def _greedy_answers(pair: Pair, workload: Workload) -> list[list[int] | None]:
-    """What a user would see, with None for an HTTP error."""
+    """Returns what a user would see, with None for an HTTP error."""
     rng = random.Random(workload.seed)
     prompts = [random_tokens(rng, n, pair.plan.vocab_size or 0) for n in workload.lengths]
 

@@ -1,1 +1,1 @@
-"""`soak`: a long mixed load through small pools, while the link is cut and P is killed."""
+"""`soak` sends a long mixed load through small pools, while it cuts the link and kills P."""

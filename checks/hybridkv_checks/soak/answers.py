@@ -1,4 +1,7 @@
-"""Whether an answer is that of its reference. Greedy text alone hides most damage to state."""
+"""Decides whether an answer is that of its reference.
+
+Greedy text alone hides most damage to state.
+"""
 
 import math
 from collections.abc import Iterable
@@ -12,11 +15,11 @@ _FLOOR = 2e-4
 class Token(NamedTuple):
     chosen: int
     logprobs: dict[int, float]
-    """Of the likeliest few, and of the chosen one."""
+    """These are the logprobs of the likeliest few tokens, and of the chosen one."""
 
 
 def logprob_error(reference: list[Token], answer: list[Token]) -> float:
-    """The least error that explains `answer`, as far as both go. Infinite if it is no number.
+    """Returns the least error that explains `answer`, as far as both go. NaN gives infinity.
 
     After a tie that fell the other way the two are different texts, and the rest says nothing.
     """

@@ -1,9 +1,11 @@
-"""Whether each kind of event really happened, by the engines' own counters where they have one."""
+"""Decides whether each kind of event really happened, by the engines' own counters where they
+have one.
+"""
 
 from collections import Counter
 
-from hybridkv_checks.soak.records import Phase, SoakRecord
-from hybridkv_checks.soak.report_builder import ReportBuilder, place
+from hybridkv_checks.report.builder import ReportBuilder
+from hybridkv_checks.soak.records import Phase, SoakRecord, round_name
 from hybridkv_checks.wording import counted, listed
 
 # A connector may leave D the part of a prompt that fills no whole block.
@@ -42,11 +44,11 @@ def judge_events(record: SoakRecord, builder: ReportBuilder) -> None:
     count = Counter(count_events(record))
 
     def expect(name: str, happened: bool, summary: str, hint: str) -> None:
-        with builder.check(name, summary, done=happened):
+        with builder.check(name, summary, done=happened) as check:
             # A run that was cut short has said so, and what it lacks follows from that.
             if not happened and record.ending is None:
                 message = f"The run does not show what {name} do: {summary}."
-                builder.gap(code="event-missing", message=message, hint=hint)
+                check.add("event-missing", message, hint)
 
     def each_struck(phase: Phase) -> bool:
         blows = [each.blow for each in record.rounds if each.phase == phase and each.blow]
@@ -114,16 +116,17 @@ def judge_recovery(record: SoakRecord, builder: ReportBuilder) -> None:
         if blow.recovery_seconds is not None
     ]
     summary = f"transfers worked again {listed(times)}" if times else "none was seen"
-    with builder.check("recovery", summary, done=bool(blows)):
+    with builder.check("recovery", summary, done=bool(blows)) as check:
         for number, each, blow in blows:
             if blow.gave_up:
-                builder.error(
-                    code="no-recovery",
-                    message=f"No transfer worked after {place(number, each)}, though "
+                check.add(
+                    "no-recovery",
+                    f"No transfer worked after {round_name(number, each)}, though "
                     f"{'the link was healed' if each.phase == 'cut' else 'P was started again'}.",
                     details=[it.message for it in each.incidents[-1:]],
-                    hint="See decode.log. If the engines are only slow, raise --patience.",
                 )
             elif blow.recovery_seconds is None:
-                message = f"The run ended before the pair could recover from {place(number, each)}."
-                builder.gap(code="event-missing", message=message)
+                message = (
+                    f"The run ended before the pair could recover from {round_name(number, each)}."
+                )
+                check.add("event-missing", message)

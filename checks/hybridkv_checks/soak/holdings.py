@@ -1,11 +1,11 @@
-"""What the engines still hold once they are at rest: blocks, memory, threads, file descriptors."""
+"""Judges what the engines still hold at rest: blocks, memory, threads and file descriptors."""
 
 from collections import defaultdict
 from typing import NamedTuple
 
 from hybridkv.roles import ENGINE_ROLES
+from hybridkv_checks.report.builder import ReportBuilder
 from hybridkv_checks.soak.records import IdleSnapshot, SoakRecord
-from hybridkv_checks.soak.report_builder import ReportBuilder
 from hybridkv_checks.wording import counted, listed
 
 
@@ -27,7 +27,7 @@ ALLOWED = listed(f"{it.allowance}{it.unit or f' {it.name}'}" for it in _RESOURCE
 
 
 def _lives(record: SoakRecord) -> dict[tuple[str, int], list[tuple[int, IdleSnapshot]]]:
-    """For each start of each engine, its rests with the numbers of their rounds."""
+    """Returns, for each start of each engine, its rests with the numbers of their rounds."""
     lives = defaultdict(list)
     for role in ENGINE_ROLES:
         for number, each in enumerate(record.rounds, 1):
@@ -37,7 +37,7 @@ def _lives(record: SoakRecord) -> dict[tuple[str, int], list[tuple[int, IdleSnap
 
 
 def _title(role: str, start: int) -> str:
-    return role[0].upper() + f" (start {start})" * (start > 1)
+    return f"{role[0].upper()} (start {start})" if start > 1 else role[0].upper()
 
 
 def judge_blocks(record: SoakRecord, builder: ReportBuilder) -> None:
@@ -51,24 +51,23 @@ def judge_blocks(record: SoakRecord, builder: ReportBuilder) -> None:
         f"none was held at {sum(rest.blocks_held == 0 for rest in rests)} of "
         f"{counted(len(rests), 'rest')}; under load, up to {peaks[0]} on P and {peaks[1]} on D"
     )
-    with builder.check("blocks", summary, done=bool(rests)):
+    with builder.check("blocks", summary, done=bool(rests)) as check:
         for (role, start), life in lives.items():
             if held := [(number, rest.blocks_held) for number, rest in life if rest.blocks_held]:
                 number, count = held[0]
                 what = "still held" if count > 0 else "had freed twice"
-                builder.error(
-                    code="blocks-lost",
-                    message=f"With no request left, {_title(role, start)} {what} "
+                check.add(
+                    "blocks-lost",
+                    f"With no request left, {_title(role, start)} {what} "
                     f"{counted(abs(count), 'block')} after round {number}.",
                     details=[listed(f"{r.blocks_held} after round {n}" for n, r in life) + "."],
-                    hint="If the connector's leases are longer than --patience, raise that.",
                 )
         # A gauge that never left 0 would say the same of a pool that had leaked away.
         if rests and (not all(peaks) or any(rest.blocks_held is None for rest in rests)):
-            builder.gap(
-                code="holdings-not-checked",
-                message="An engine's metrics never showed a block in use.",
-                hint="Leave out --disable-log-stats.",
+            check.add(
+                "holdings-not-checked",
+                "An engine's metrics never showed a block in use.",
+                "Leave out --disable-log-stats.",
             )
 
 
@@ -95,25 +94,24 @@ def judge_resources(record: SoakRecord, builder: ReportBuilder) -> None:
             for key, life in lives.items()
         }
         changes = [f"{who} {row[0]:,} to {row[-1]:,}{resource.unit}" for who, row in series.items()]
-        with builder.check(resource.name, ", ".join(changes) or "not measured", done=measured):
+        with builder.check(
+            resource.name, ", ".join(changes) or "not measured", done=measured
+        ) as check:
             for who, row in series.items():
                 if (growth := row[-1] - row[0]) > resource.allowance:
-                    builder.error(
-                        code="resource-grows",
-                        message=f"The {resource.name} of {who} grew by {growth:,}{resource.unit} "
+                    check.add(
+                        "resource-grows",
+                        f"The {resource.name} of {who} grew by {growth:,}{resource.unit} "
                         f"after its warm-up, where {resource.allowance} would count as flat.",
                         details=[f"At each rest: {', '.join(f'{value:,}' for value in row)}."],
                     )
             for key, life in lives.items():
                 # Memory creeps by itself, so a step in it says nothing of the fault.
                 if resource.scale == 1 and (steps := _lasting_steps(life, resource.field)):
-                    builder.warning(
-                        code="growth-after-fault",
-                        message=f"{_title(*key)} kept more {resource.name} after a fault: "
-                        f"{listed(steps)}.",
-                        hint="If every fault does that it is a leak, and a run with more "
-                        "--requests, which has more faults, will fail.",
+                    check.add(
+                        "growth-after-fault",
+                        f"{_title(*key)} kept more {resource.name} after a fault: {listed(steps)}.",
                     )
             if record.ending is None and not (measured and all(map(all, series.values()))):
                 message = f"The {resource.name} of each engine could not be read at two rests."
-                builder.gap(code="holdings-not-checked", message=message)
+                check.add("holdings-not-checked", message)

@@ -1,4 +1,4 @@
-"""What a soak is asked to do, and the pair that it needs."""
+"""Says what a soak is asked to do, and the pair that it needs."""
 
 import json
 import math
@@ -23,7 +23,7 @@ _REQUESTS_PER_CYCLE = 5000
 # A cut must outlast these, and a rest must wait for them, so the defaults would take minutes.
 _SHORT_TIMERS = {
     "HybridKVConnector": {"lease_seconds": 6, "peer_timeout_seconds": 4, "read_timeout_seconds": 5},
-    # Whole seconds, and renewed at a sixth of that.
+    # The lease is in whole seconds, and is renewed at a sixth of that.
     "NixlConnector": {"kv_lease_duration": 6},
     "NixlPushConnector": {"kv_lease_duration": 6},
 }
@@ -38,7 +38,7 @@ class SoakOptions:
     concurrency: int = DEFAULT_CONCURRENCY
     pool_blocks: int = DEFAULT_POOL_BLOCKS
     patience: float = DEFAULT_PATIENCE
-    """Seconds for an answer, for a recovery, and for blocks to come back."""
+    """An answer, a recovery and the return of blocks may each take this many seconds."""
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -67,7 +67,10 @@ class SoakOptions:
 
 
 def plan_soak(config: PairConfig, options: SoakOptions) -> PairPlan:
-    """The pair with the probe, small pools and short timers. The user's own settings win."""
+    """Returns the pair with the probe, small pools and short timers.
+
+    The user's own settings win.
+    """
     shared = Flags.parse(config.vllm_args)
     for role, pool in zip(ENGINE_ROLES, (3, 1), strict=True):
         defaults = Flags.parse(
@@ -94,7 +97,7 @@ def plan_soak(config: PairConfig, options: SoakOptions) -> PairPlan:
 
 
 def longest_timer(plan: PairPlan) -> float:
-    """The seconds after which every lease and time-out of the connector has run out."""
+    """Returns the seconds after which every lease and time-out of the connector has run out."""
     timers = []
     for member in (carrier(plan.transfer_of(role)) for role in ENGINE_ROLES):
         names = _SHORT_TIMERS.get(kind_of(member).class_name, {})

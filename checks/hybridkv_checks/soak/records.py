@@ -1,6 +1,7 @@
-"""What a soak saw, as plain records. They go into the report's evidence as they are."""
+"""Holds what a soak saw, as plain records. They go into the report's evidence as they are."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
@@ -18,31 +19,33 @@ class Incident(msgspec.Struct, kw_only=True):
 
 
 class IdleSnapshot(msgspec.Struct, kw_only=True):
-    """One engine, once it had nothing left to do. The sums are over its processes."""
+    """Describes one engine, once it had nothing left to do. The sums are over its processes."""
 
     start: int
-    """Which start of the engine this is, from 1."""
+    """This says which start of the engine this is, from 1."""
     blocks_held: int | None
-    """None if the engine's metrics do not say."""
+    """This is None if the engine's metrics do not say."""
     memory: int
     threads: int
     descriptors: int
 
 
 class FaultImpact(msgspec.Struct, kw_only=True):
-    """What a cut or a kill did."""
+    """Holds what a cut or a kill did."""
 
     held: int = 0
-    """Requests for which P held state, and which had not reached D, when the fault struck."""
+    """This counts the requests that P held state for, and D had yet to get, when the fault
+    struck.
+    """
     struck: int = 0
-    """Those of them that a cut made fail or wait, or that met a dead or a new P."""
+    """This counts the held requests that a cut made fail or wait, or that met a dead or a new P."""
     failed: int = 0
-    """Those of them that ended in a clean error."""
+    """This counts the held requests that ended in a clean error."""
     refilled: int = 0
-    """Requests that P served meanwhile, and that may take the blocks which it had promised."""
+    """This counts the requests that P served meanwhile, which may take the promised blocks."""
     packets_dropped: int = 0
     recovery_seconds: float | None = None
-    """From the heal, or from P's being ready again, until a transfer was seen to work."""
+    """This is the time from the heal, or from P's restart, until a transfer was seen to work."""
     gave_up: bool = False
 
 
@@ -52,27 +55,30 @@ class Round(msgspec.Struct, kw_only=True):
     kinds: dict[str, int] = {}
     outcomes: dict[Outcome, int] = {}
     incidents: list[Incident] = []
-    """The first few of each outcome that is neither right nor aborted."""
+    """These are the first few of each outcome that is neither right nor aborted."""
     largest_error: float = 0.0
-    """Of a logprob, among the right answers."""
+    """This is the largest error of a logprob among the right answers."""
     states_compared: int = 0
     bytes_compared: int = 0
     states_differing: int = 0
     first_difference: list[str] = []
     states_due: int = 0
-    """Watched and answered requests, of which D can have had nothing cached."""
+    """This counts the watched and answered requests of which D can have had nothing cached."""
     states_bypassed: int = 0
-    """Those of them that D computed itself. `states_missed` are the others with no comparison."""
+    """D computed this many of those itself.
+
+    `states_missed` counts the others with no comparison.
+    """
     states_missed: int = 0
     blind_spot: str = ""
-    """Why a comparison left out some of the state, if one did."""
+    """This says why a comparison left out some of the state, if one did."""
     tokens_due: int = 0
-    """In answered prompts of which D can have had nothing cached."""
+    """This counts the tokens of answered prompts of which D can have had nothing cached."""
     streams_left: int = 0
-    """Hung up on D after their first token."""
+    """This many streams hung up on D after their first token."""
     decode_answers: int = 0
     counters: dict[str, int] = {}
-    """How far the engines' own counters rose, in a calm round."""
+    """This says how far the engines' own counters rose, in a calm round."""
     link_bytes: int = 0
     peak_blocks: dict[str, int] = {}
     blow: FaultImpact | None = None
@@ -96,18 +102,18 @@ class Round(msgspec.Struct, kw_only=True):
 
 
 class Calibration(msgspec.Struct, kw_only=True):
-    """How well the references can tell a right answer from a wrong one."""
+    """Says how well the references can tell a right answer from a wrong one."""
 
     noise: float
-    """The largest difference of a logprob between P and D, each with no transfer."""
+    """This is the largest difference of a logprob between P and D, each with no transfer."""
     tolerance: float
     controls: int
-    """Prompts with one token changed, whose answers ought to be judged wrong."""
+    """This counts the prompts with one token changed, whose answers ought to be judged wrong."""
     controls_caught: int
 
 
 class Ending(msgspec.Struct, kw_only=True):
-    """Why a run stopped before its last round was over."""
+    """Says why a run stopped before its last round was over."""
 
     cause: Literal["died", "error", "interrupted", "enough"]
     message: str
@@ -119,3 +125,11 @@ class SoakRecord(msgspec.Struct, kw_only=True):
     witness: Calibration | None = None
     rounds: list[Round] = []
     ending: Ending | None = None
+
+
+def outcomes_of(rounds: Iterable[Round]) -> Counter[Outcome]:
+    return sum((Counter(each.outcomes) for each in rounds), Counter())
+
+
+def round_name(number: int, record: Round) -> str:
+    return f"round {number} ({record.phase})"

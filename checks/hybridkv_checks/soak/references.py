@@ -1,4 +1,4 @@
-"""Each prompt's answer with no transfer and no cache, taken before the load begins."""
+"""Takes each prompt's answer with no transfer and no cache, taken before the load begins."""
 
 import secrets
 from concurrent.futures import ThreadPoolExecutor
@@ -10,21 +10,21 @@ from hybridkv.launch import Deployment
 from hybridkv_checks.soak.answers import Token, logprob_error, tolerance_for
 from hybridkv_checks.soak.caller import Caller
 from hybridkv_checks.soak.records import Calibration
-from hybridkv_checks.soak.workload import Case, Mix
+from hybridkv_checks.soak.workload import Mix, SoakPrompt
 
-# Few enough that D preempts none. P's take other batches, so that their noise is in the measure.
+# D gets so few that it preempts none. P's take other batches, so that their noise is measured.
 _IN_FLIGHT = {"decode": 3, "prefill": 8}
 
 
 @dataclass(frozen=True)
 class References:
-    answers: dict[Case, list[Token]]
+    answers: dict[SoakPrompt, list[Token]]
     witness: Calibration
 
 
 def take_references(pair: Deployment, mix: Mix, timeout: float) -> References:
-    def answers(role: str, cases: list[Case]) -> list[list[Token]]:
-        def ask(case: Case) -> list[Token]:
+    def answers(role: str, cases: list[SoakPrompt]) -> list[list[Token]]:
+        def ask(case: SoakPrompt) -> list[Token]:
             reply = caller.ask(case.tokens, case.new_tokens, {"cache_salt": secrets.token_hex(8)})
             if reply.ending != "answered":
                 pair.raise_if_dead()

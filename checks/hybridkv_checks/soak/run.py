@@ -18,9 +18,9 @@ from hybridkv_checks.soak.judge import judge_soak
 from hybridkv_checks.soak.options import SoakOptions, longest_timer
 from hybridkv_checks.soak.records import Ending, FaultImpact, Round, SoakRecord
 from hybridkv_checks.soak.references import References, take_references
-from hybridkv_checks.soak.states import States
-from hybridkv_checks.soak.traffic import Gate, Traffic
-from hybridkv_checks.soak.workload import Kind, Mix, Request
+from hybridkv_checks.soak.states import StateSampler
+from hybridkv_checks.soak.traffic import Gate, RoundTraffic
+from hybridkv_checks.soak.workload import Kind, Mix, SoakRequest
 
 _POLL_SECONDS = 0.05
 _GAUGE_SECONDS = 2.0
@@ -69,10 +69,14 @@ def run_soak(
             )
         except KeyboardInterrupt:
             record.ending = Ending(cause="interrupted", message="The run was interrupted.")
-        # Before the engines stop: the requests that are cut off by that say nothing about them.
+        # It is judged before the engines stop: requests that the stop cuts off prove nothing.
         with lock:
             report = judge_soak(record, pair_environment(plan))
-    report.evidence |= {key: getattr(options, key) for key in ("seed", "concurrency", "patience")}
+    report.evidence |= {
+        "seed": options.seed,
+        "concurrency": options.concurrency,
+        "patience": options.patience,
+    }
     return report
 
 
@@ -104,7 +108,7 @@ class _Soak:
         self._timer = longest_timer(pair.plan)
         self._cut_seconds = self._timer + _CUT_MARGIN_SECONDS
         self._patience = options.patience + self._timer
-        with closing(States(pair, self._patience)) as states:
+        with closing(StateSampler(pair, self._patience)) as states:
             sizes = states.block_size, states.max_model_len, states.vocab_size
         self._mix = Mix(*sizes, options.seed)
         self._mixed = self._mix.mixed()
@@ -129,12 +133,14 @@ class _Soak:
                     tally = ", ".join(f"{n:,} {outcome}" for outcome, n in record.outcomes.items())
                 self._progress(f"round {number} of {len(phases)}, {phase}: {tally}")
 
-    def _states(self) -> States:
-        return self._open.enter_context(closing(States(self._pair, self._patience)))
+    def _states(self) -> StateSampler:
+        return self._open.enter_context(closing(StateSampler(self._pair, self._patience)))
 
-    def _traffic(self, record: Round, timeout: float) -> Traffic:
+    def _traffic(self, record: Round, timeout: float) -> RoundTraffic:
         """Its senders stop when the round ends, however that ends."""
-        traffic = Traffic(self._pair, self._references, self._states(), record, self._lock, timeout)
+        traffic = RoundTraffic(
+            self._pair, self._references, self._states(), record, self._lock, timeout
+        )
         return self._open.enter_context(closing(traffic))
 
     def _calm(self, record: Round) -> None:
@@ -159,7 +165,7 @@ class _Soak:
         record.link_bytes = link.bytes_sent(link.prefill) - sent
         self._rest(record)
 
-    def _drain(self, traffic: Traffic, record: Round) -> None:
+    def _drain(self, traffic: RoundTraffic, record: Round) -> None:
         peaks = record.peak_blocks
         while True:
             for role in ENGINE_ROLES:
@@ -216,12 +222,12 @@ class _Soak:
         after_restart.opened.set()
         self._recover(traffic, record, blow)
 
-    def _under_load(self, traffic: Traffic, record: Round) -> threading.Event:
+    def _under_load(self, traffic: RoundTraffic, record: Round) -> threading.Event:
         stop = traffic.send(self._mixed, self._options.concurrency)
         self._wait(lambda: record.requests >= self._options.concurrency, self._patience)
         return stop
 
-    def _hold(self, traffic: Traffic, kind: Kind, count: int, seconds: float) -> Gate:
+    def _hold(self, traffic: RoundTraffic, kind: Kind, count: int, seconds: float) -> Gate:
         gate = Gate()
         for _ in range(count):
             traffic.send(self._of_kind(kind, 1), 1, gate)
@@ -234,7 +240,7 @@ class _Soak:
         if all(gate.exposed for gate in gates):
             blow.held = sum(len(gate.exposed) for gate in gates)
 
-    def _recover(self, traffic: Traffic, record: Round, blow: FaultImpact) -> None:
+    def _recover(self, traffic: RoundTraffic, record: Round, blow: FaultImpact) -> None:
         """Tries transfers until the probe sees one arrive, then waits for the stragglers."""
         began, tries = time.monotonic(), Round(phase=record.phase)
         trial = self._traffic(tries, self._patience)
@@ -276,7 +282,7 @@ class _Soak:
 
     def _of_kind(
         self, kind: Kind, count: int | None = None, *, watched: bool = False
-    ) -> Iterator[Request]:
+    ) -> Iterator[SoakRequest]:
         return itertools.islice(iter(lambda: self._mix.one(kind, watched=watched), None), count)
 
     def _metrics(self, role: str) -> Metrics:

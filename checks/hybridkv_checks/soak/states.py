@@ -22,7 +22,7 @@ _MEMORY_BUDGET = 2 << 30
 
 
 @dataclass(frozen=True)
-class Sample:
+class StateSample:
     bytes_compared: int = 0
     damage: list[str] = field(default_factory=list)
     blind_spot: str = ""
@@ -30,8 +30,8 @@ class Sample:
     """D ran the request, and no load was begun for it."""
 
 
-class States:
-    """Safe to share between threads. A restarted engine needs a new one, to install its hooks."""
+class StateSampler:
+    """Threads may share one. A restarted engine needs a new one, to install its hooks."""
 
     def __init__(self, pair: Deployment, timeout: float) -> None:
         assert pair.probe_token is not None
@@ -59,32 +59,35 @@ class States:
         watch = Watch(tag=tag, stages=(_STAGES[role],), memory_budget=_MEMORY_BUDGET)
         return self._probes[role].arguments(watch)
 
-    def compare(self, tag: str) -> Sample:
-        """Empty if no state arrived, or P has died since. Either way the captures are let go."""
+    def compare(self, tag: str) -> StateSample:
+        """The sample is empty if no state arrived, or P has died since.
+
+        The captures are always let go.
+        """
         try:
             return self._compare(tag)
         except ProbeOff:
             raise
         except EngineError:
-            return Sample()
+            return StateSample()
         finally:
             for probe in self._probes.values():
                 with suppress(EngineError):
                     probe.release([tag])
 
-    def _compare(self, tag: str) -> Sample:
+    def _compare(self, tag: str) -> StateSample:
         decode = self._probes["decode"].trace(tag)
         arrived = decode.snapshots.get("arrived")
         if arrived is None or decode.load is None or decode.load_failed:
-            return Sample(bypassed=bool(decode.steps) and decode.load is None)
+            return StateSample(bypassed=bool(decode.steps) and decode.load is None)
         prefilled = self._probes["prefill"].trace(tag).snapshots.get("prefilled")
         if prefilled is None:
-            return Sample()
+            return StateSample()
         sample = compare_digests(prefilled, arrived, decode.load.local_hit)
         return replace(sample, blind_spot=self._unreadable or sample.blind_spot)
 
 
-def compare_digests(prefilled: Snapshot, arrived: Snapshot, local_hit: int) -> Sample:
+def compare_digests(prefilled: Snapshot, arrived: Snapshot, local_hit: int) -> StateSample:
     """No value is fetched: a first large reply starts threads in ZeroMQ, which look like a leak."""
     # P's recurrent state is that of its last token, and says nothing about any other.
     in_step = prefilled.tokens == arrived.tokens
@@ -112,4 +115,4 @@ def compare_digests(prefilled: Snapshot, arrived: Snapshot, local_hit: int) -> S
         part.heads * (stop - start) * part.lanes * DTYPES[part.dtype].itemsize
         for part, (start, stop) in ((p.shard.part, p.span) for p in plan.pairings)
     )
-    return Sample(size, damage, blind_spot)
+    return StateSample(size, damage, blind_spot)

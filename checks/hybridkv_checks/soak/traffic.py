@@ -14,12 +14,12 @@ from hybridkv_checks.soak.answers import logprob_error
 from hybridkv_checks.soak.caller import Caller, FirstLeg, LegFailed, Reply
 from hybridkv_checks.soak.records import Incident, Outcome, Round
 from hybridkv_checks.soak.references import References
-from hybridkv_checks.soak.states import Sample, States
-from hybridkv_checks.soak.workload import STREAM_TOKENS, Request
+from hybridkv_checks.soak.states import StateSample, StateSampler
+from hybridkv_checks.soak.workload import STREAM_TOKENS, SoakRequest
 
 _MOST_INCIDENTS = 4
 _UNCACHED = ("fresh", "growing")
-# As a client would. Without it an outage would use up the run in instant errors.
+# Senders back off as a client would. Otherwise an outage would use up the run in instant errors.
 _BACK_OFF_SECONDS = 1.0
 
 
@@ -30,19 +30,19 @@ class Gate:
         self.arrived: list[int] = []
         self.opened = threading.Event()
         self.exposed: list[int] = []
-        """Those that had arrived when the fault fell."""
+        """These requests had arrived when the fault struck."""
         self.strikes_after = 0.0
         """An exposed request counts as struck if D fails it, or takes so many seconds over it."""
 
 
-class Traffic:
+class RoundTraffic:
     """`lock` guards the round, and the iterators that the senders draw from."""
 
     def __init__(
         self,
         pair: Deployment,
         references: References,
-        states: States,
+        states: StateSampler,
         record: Round,
         lock: threading.Lock,
         timeout: float,
@@ -56,14 +56,14 @@ class Traffic:
         self._senders: list[tuple[threading.Thread, Future[None]]] = []
 
     def send(
-        self, requests: Iterator[Request], senders: int, gate: Gate | None = None
+        self, requests: Iterator[SoakRequest], senders: int, gate: Gate | None = None
     ) -> threading.Event:
         """Starts senders, which go on until `requests` ends or the returned event is set."""
         stop = threading.Event()
         self._switches += [stop, gate.opened] if gate else [stop]
         for _ in range(senders):
             done: Future[None] = Future()
-            # Daemons, so that Ctrl-C need not wait for an engine that hangs.
+            # They are daemons, so that Ctrl-C need not wait for an engine that hangs.
             thread = threading.Thread(
                 target=self._keep_sending, args=(requests, stop, gate, done), daemon=True
             )
@@ -83,7 +83,11 @@ class Traffic:
         return len(ended) == len(self._senders)
 
     def _keep_sending(
-        self, requests: Iterator[Request], stop: threading.Event, gate: Gate | None, done: Future
+        self,
+        requests: Iterator[SoakRequest],
+        stop: threading.Event,
+        gate: Gate | None,
+        done: Future,
     ) -> None:
         try:
             with ExitStack() as stack:
@@ -108,7 +112,7 @@ class Traffic:
         return FirstLeg(self._pair, "prefill", timeout)
 
     def _serve(
-        self, request: Request, prefill: FirstLeg, callers: dict[str, Caller], gate: Gate | None
+        self, request: SoakRequest, prefill: FirstLeg, callers: dict[str, Caller], gate: Gate | None
     ) -> Outcome:
         case, kind, states = request.case, request.kind, self.states
         tag = f"soak-request-{request.number:09}"
@@ -152,8 +156,11 @@ class Traffic:
                     blow.failed += outcome == "error"
             return outcome
 
-    def _first_leg_alone(self, request: Request, fields: dict[str, Any]) -> Reply:
-        """As from a router that dies. If P finishes, its blocks wait for a reader in vain."""
+    def _first_leg_alone(self, request: SoakRequest, fields: dict[str, Any]) -> Reply:
+        """Sends P's leg alone, as a router that dies would.
+
+        P's blocks then wait for a reader in vain.
+        """
         hangs_up = request.kind == "abort-prefill"
         timeout = request.hang_up_after if hangs_up else self._timeout
         with closing(self._prefill_client(timeout)) as prefill:
@@ -197,7 +204,7 @@ class Traffic:
         is_expected = self.prefill_is_down and error.reply.ending == "lost"
         return Reply("error", message=error.message) if is_expected else error.reply
 
-    def _judge(self, request: Request, reply: Reply) -> tuple[Outcome, str]:
+    def _judge(self, request: SoakRequest, reply: Reply) -> tuple[Outcome, str]:
         if reply.ending == "lost":
             return "broken", reply.message
         if reply.ending != "answered" and reply.ending != "left":
@@ -212,7 +219,7 @@ class Traffic:
         self._round.largest_error = max(self._round.largest_error, error)
         return "right" if reply.ending == "answered" else "aborted", ""
 
-    def _tally(self, request: Request, reply: Reply) -> Outcome:
+    def _tally(self, request: SoakRequest, reply: Reply) -> Outcome:
         record, kind = self._round, request.kind
         outcome, message = self._judge(request, reply)
         record.kinds[kind] = record.kinds.get(kind, 0) + 1
@@ -228,7 +235,7 @@ class Traffic:
         record.streams_left += reply.ending == "left" and kind == "abort-stream"
         return outcome
 
-    def _tally_state(self, request: Request, reply: Reply, sample: Sample) -> None:
+    def _tally_state(self, request: SoakRequest, reply: Reply, sample: StateSample) -> None:
         record = self._round
         record.states_compared += sample.bytes_compared > 0
         record.bytes_compared += sample.bytes_compared

@@ -1,4 +1,6 @@
-"""The prompts, which are few so that each has a reference, and the mix of requests made of them."""
+"""Builds the prompts, which are few so that each has a reference, and the mix of requests made
+of them.
+"""
 
 import itertools
 import random
@@ -40,24 +42,24 @@ _LONGEST_WAIT_SECONDS = 0.15
 
 
 @dataclass(frozen=True, eq=False)
-class Case:
+class SoakPrompt:
     tokens: list[int]
     new_tokens: int
 
 
 @dataclass(frozen=True)
-class Request:
+class SoakRequest:
     number: int
     kind: Kind
-    case: Case
+    case: SoakPrompt
     salt: str
-    """A new one for each request, but for those that are to hit each other's prefix."""
+    """Each request has a new salt, except those that are to hit each other's prefix."""
     watched: bool
     hang_up_after: float
 
 
 class Mix:
-    """Not safe to share between threads."""
+    """Threads must not share one."""
 
     def __init__(self, block: int, max_model_len: int, vocab_size: int, seed: int) -> None:
         if max_model_len < (needed := 5 * block // 2 + STREAM_TOKENS):
@@ -70,8 +72,8 @@ class Mix:
         self._vocab_size = vocab_size
         self._numbers = itertools.count(1)
 
-        def case(length: int, new_tokens: int, stem: tuple[int, ...] = ()) -> Case:
-            return Case([*stem, *random_tokens(rng, length, vocab_size)], new_tokens)
+        def case(length: int, new_tokens: int, stem: tuple[int, ...] = ()) -> SoakPrompt:
+            return SoakPrompt([*stem, *random_tokens(rng, length, vocab_size)], new_tokens)
 
         lengths = [2, block - 1, block, block + 1, 2 * block + 1, 5 * block // 2]
         lengths += [rng.randint(3, block) for _ in range(18)]
@@ -87,20 +89,20 @@ class Mix:
         ]
         self.cases = [*self._plain, *self._shared, *self._growing]
 
-    def control(self, case: Case) -> Case:
-        """The prompt with its middle token changed: a small damage to the state."""
+    def control(self, case: SoakPrompt) -> SoakPrompt:
+        """Returns the prompt with its middle token changed: a small damage to the state."""
         tokens, middle = list(case.tokens), (len(case.tokens) - 1) // 2
         while tokens[middle] == case.tokens[middle]:
             tokens[middle] = random_tokens(self._rng, 1, self._vocab_size)[0]
-        return Case(tokens, 1)
+        return SoakPrompt(tokens, 1)
 
-    def mixed(self) -> Iterator[Request]:
+    def mixed(self) -> Iterator[SoakRequest]:
         """Every hundred has each kind in its share."""
         deck = [kind for kind, share in _MIX.items() for _ in range(share)]
         while True:
             yield from map(self.one, self._rng.sample(deck, len(deck)))
 
-    def one(self, kind: Kind, *, watched: bool = False) -> Request:
+    def one(self, kind: Kind, *, watched: bool = False) -> SoakRequest:
         number, rng = next(self._numbers), self._rng
         cases = {"shared-prefix": self._shared, "growing": self._growing}.get(kind, self._plain)
         is_shared = kind == "shared-prefix"
@@ -109,4 +111,4 @@ class Mix:
         watched |= kind == "held"
         # Most are early: before the engine has the request, or as it begins to load.
         wait = 0.002 + _LONGEST_WAIT_SECONDS * rng.random() ** 2
-        return Request(number, kind, rng.choice(cases), salt, watched, wait)
+        return SoakRequest(number, kind, rng.choice(cases), salt, watched, wait)

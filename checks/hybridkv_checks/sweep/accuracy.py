@@ -1,4 +1,4 @@
-"""The gate's rules for accuracy and for draft acceptance. Pure: they need only counts."""
+"""Holds the gate's rules for accuracy and for draft acceptance. They need only counts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,9 @@ from hybridkv_checks.report.sweep_results import Confirmation, Drafts, Interval
 from hybridkv_checks.sweep import statistics
 
 LEVEL = 0.05
-"""The most that a healthy sweep's chance of an `accuracy-drop` can be, over all of its rows."""
+"""This is the most that a healthy sweep's chance of an `accuracy-drop` can be, over all of its
+rows.
+"""
 # Drafts get little of the false alarms that a sweep can afford, since their faults are large.
 _DRAFT_ALARM_CONFIDENCE = 0.998
 # The draft's last slot comes from a token that P sampled, which costs a healthy pair a little.
@@ -16,7 +18,7 @@ _DRAFT_SLACK = 0.01
 
 @dataclass(frozen=True, kw_only=True)
 class Tally:
-    """One row's answers. `right` is the baseline's count; the pair lost and gained some."""
+    """Holds one row's answers. `right` is the baseline's count; the pair lost and gained some."""
 
     questions: int
     right: int
@@ -41,7 +43,7 @@ class Ruling:
 
 
 def rule_on_accuracy(tallies: Sequence[Tally], margin: float) -> list[Ruling]:
-    """All rows at once, since each row's threshold depends on the others."""
+    """Judges all rows at once, since each row's threshold depends on the others."""
     p_values = [statistics.drop_p_value(tally.lost, tally.gained) for tally in tallies]
     return [
         _rule(tally, p_value, adjusted, margin, LEVEL / len(tallies))
@@ -78,7 +80,7 @@ def _rule(tally: Tally, p_value: float, adjusted: float, margin: float, level: f
 def count_drafts(
     accepted: Sequence[int], drafted: Sequence[int], *, resumed: bool
 ) -> tuple[int, int]:
-    """One request's accepted and drafted tokens, from those of each step.
+    """Returns one request's accepted and drafted tokens, from those of each step.
 
     vLLM pads the first step after a transfer with placeholders, and counts them as drafts that were
     rejected. Left in, they would cost every healthy pair a point or two.
@@ -90,7 +92,10 @@ def count_drafts(
 def rule_on_drafts(
     baseline: Sequence[tuple[int, int]], pair: Sequence[tuple[int, int]], margin: float
 ) -> Drafts | None:
-    """From each question's (accepted, drafted) tokens. None if the baseline drafted nothing."""
+    """Takes each question's (accepted, drafted) tokens.
+
+    Returns None if the baseline drafted none.
+    """
     if not any(drafted for _, drafted in baseline):
         return None
     if not any(drafted for _, drafted in pair):

@@ -27,7 +27,10 @@ _SHORTEST_SHARED_PREFIX = 200
 
 
 class Arm:
-    """A plain engine. `should_stop` is asked between answers, and requests in flight are let go."""
+    """Asks a plain engine.
+
+    `should_stop` is asked between answers, and requests in flight are let go.
+    """
 
     def __init__(
         self,
@@ -59,7 +62,7 @@ class Arm:
         self._ask_together(questions)
 
     def _prepare(self, questions: Sequence[Question]) -> None:
-        """Before the first request."""
+        """This runs before the first request."""
 
     def _record(self, answers: list[Answer]) -> None:
         self._journal.add(answers)
@@ -113,7 +116,7 @@ class Arm:
     def _send(
         self, question: Question, fields: dict[str, Any], is_sample: bool = False
     ) -> tuple[Answer, dict[str, Any] | RequestFailed]:
-        """The answer, and the reply or the failure."""
+        """Returns the answer, and the reply or the failure."""
         answer = Answer(question=question.number, request=question.digest)
         try:
             content = self._sender.send(question.body, fields, is_sample)
@@ -137,7 +140,10 @@ class Arm:
 
 
 class PairArm(Arm):
-    """Engines with the probe. Every request is watched, and the `sampled` ones are compared."""
+    """Asks engines with the probe.
+
+    Every request is watched, and the `sampled` ones are compared.
+    """
 
     def __init__(self, sender: Sender, sampled: Collection[int], **options: Any) -> None:
         super().__init__(sender, **options)
@@ -146,8 +152,7 @@ class PairArm(Arm):
     def _prepare(self, questions: Sequence[Question]) -> None:
         self._audit = audit = TransferAudit(self._sender.engines, DEFAULT_MEMORY_BUDGET)
         self._resources.callback(self._audit.close)
-        findings = [replace(gap, gap=True) for gap in audit.coverage.gaps()]
-        findings += audit.coverage.warnings()
+        findings = [*audit.coverage.gaps(), *audit.coverage.warnings()]
         self._journal.add([Remark(finding=finding) for finding in findings])
         # D holds two captures of a request, and the budget must last for all that are in flight.
         share = 2 * audit.budget_share(self._longest(questions, audit.edges.max_model_len))

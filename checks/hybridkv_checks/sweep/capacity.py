@@ -1,4 +1,7 @@
-"""Whether this machine can hold a row. In doubt it can: a wrong guess would hide the row."""
+"""Decides whether this machine can hold a row.
+
+In doubt it can: a wrong guess would hide the row.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A task's requests, and the marks for their answers, both as lm-eval makes them.
+"""Builds a task's requests, and the marks for their answers, both as lm-eval makes them.
 
 Sending is left to the sweep. lm-eval's own client would retry errors, cut long prompts, and keep
 nothing of a run that is interrupted.
@@ -73,7 +73,10 @@ class EvalTask:
         return self._api.parse_generations(reply)[0] or ""
 
     def marks(self, answers: Mapping[int, str]) -> dict[str, dict[int, bool]]:
-        """By filter and question, whether the answer got full marks. Each is marked just once."""
+        """Says, by filter and question, whether the answer got full marks.
+
+        Each is marked just once.
+        """
         with self._marking:
             new = {
                 n: text for n, text in answers.items() if (self.filter, n, text) not in self._marks

@@ -1,4 +1,4 @@
-"""Digests of everything that can change an engine's answers."""
+"""Computes digests of everything that can change an engine's answers."""
 
 import importlib.metadata
 import importlib.util
@@ -127,7 +127,7 @@ def _gpus(gpus: Sequence[str]) -> list[str]:
 
 @cache
 def _processor() -> list[str]:
-    """Its instructions choose torch's kernels."""
+    """The processor's instructions choose torch's kernels."""
     with suppress(OSError):
         return re.findall(r"(?m)^(?:model name|flags).*", Path("/proc/cpuinfo").read_text())[:2]
     return [platform.machine()]

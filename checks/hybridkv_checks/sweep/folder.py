@@ -1,4 +1,4 @@
-"""The folder of one sweep: a journal for each arm of each row, and the engines' logs."""
+"""Holds the folder of one sweep: a journal for each arm of each row, and the engines' logs."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Rows' records in, one report out. It starts nothing and reads no file."""
+"""Turns the rows' records into one report. It starts nothing and reads no file."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,11 +6,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from hybridkv_checks.report.records import Check, Finding, Report, conclude
+from hybridkv_checks.report.builder import CheckBuilder, ReportBuilder
+from hybridkv_checks.report.catalogue import Code
+from hybridkv_checks.report.evidence import Evidence
+from hybridkv_checks.report.records import Finding, Report
 from hybridkv_checks.report.sweep_results import RowResult
 from hybridkv_checks.sweep import scoring
 from hybridkv_checks.sweep.accuracy import Ruling, rule_on_accuracy
-from hybridkv_checks.sweep.delivery import GatePart, gap, judge_state, judge_transfer
+from hybridkv_checks.sweep.delivery import judge_state, judge_transfer
 from hybridkv_checks.sweep.eval_task import EvalTask
 from hybridkv_checks.sweep.options import SweepOptions
 from hybridkv_checks.sweep.plan import RowPlan, SweepPlan
@@ -27,7 +30,9 @@ def judge_sweep(
     environment: dict[str, Any],
     seconds: float,
 ) -> Report:
-    rows = [_Row(row, record, eval_task) for row, record in zip(plan.rows, records, strict=True)]
+    rows = [
+        _RowJudge(row, record, eval_task) for row, record in zip(plan.rows, records, strict=True)
+    ]
     tallies = {row: row.paired.tally for row in rows if row.paired}
     rulings = dict(
         zip(tallies, rule_on_accuracy([*tallies.values()], plan.options.margin), strict=True)
@@ -36,11 +41,11 @@ def judge_sweep(
         row.judge(rulings.get(row), plan.options)
 
     results = [row.result for row in rows]
-    findings = [finding for row in rows for finding in row.findings]
+    findings = [finding for row in rows for finding in row.builder.findings]
     if all(result.ending == "skipped" for result in results):
-        findings.append(gap("nothing-ran", "This machine can hold none of the rows."))
+        findings.append(Finding.of("nothing-ran", "This machine can hold none of the rows."))
     findings += _notes(plan, results)
-    evidence = {
+    evidence: Evidence = {
         "task": eval_task.name,
         "metric": eval_task.metric,
         "filter": eval_task.filter,
@@ -53,23 +58,16 @@ def judge_sweep(
         "seconds": round(seconds, 1),
         "rows": msgspec.to_builtins(results),
     }
-    return conclude(
-        "sweep",
-        environment=environment,
-        evidence=evidence,
-        checks=[check for row in rows for check in row.checks],
-        findings=[finding for finding in findings if not finding.gap],
-        gaps=[finding for finding in findings if finding.gap],
-        passed=_passed(results),
-    )
+    checks = [check for row in rows for check in row.builder.checks]
+    builder = ReportBuilder(findings, checks, evidence)
+    return builder.conclude("sweep", environment, passed=_passed(results))
 
 
-class _Row:
+class _RowJudge:
     def __init__(self, plan: RowPlan, record: RowRecord, eval_task: EvalTask) -> None:
         self._plan, self._record, self._eval_task = plan, record, eval_task
         self.paired = scoring.pair_up(plan.row, record, eval_task)
-        self.checks: list[Check] = []
-        self.findings: list[Finding] = []
+        self.builder = ReportBuilder()
         settings = plan.settings()
         self.result = RowResult(
             name=plan.row.name,
@@ -92,8 +90,11 @@ class _Row:
 
     def judge(self, ruling: Ruling | None, options: SweepOptions) -> None:
         record, result = self._record, self.result
-        names = ["transfer", "state", "accuracy", *["drafts"] * self._plan.speculates]
-        parts = {name: GatePart("not-checked", record.reason or "no answers") for name in names}
+        names = ["transfer", "state", "accuracy"]
+        if self._plan.speculates:
+            names.append("drafts")
+        reason = record.reason or "no answers"
+        parts = {name: CheckBuilder(name, reason, "not-checked") for name in names}
         if record.pair:
             # The latest death is the row's own ending, and is reported as that.
             remarks = [
@@ -108,26 +109,26 @@ class _Row:
             )
             if options.require_accuracy and ruling.status == "unconfirmed":
                 message = f"Accuracy is unconfirmed: {scoring.why_unconfirmed(result.accuracy)}."
-                parts["accuracy"].findings.append(gap("accuracy-unconfirmed", message))
+                parts["accuracy"].findings.append(Finding.of("accuracy-unconfirmed", message))
             if self._plan.speculates:
                 result.drafts, parts["drafts"] = scoring.judge_drafts(self.paired, options.margin)
 
-        for name, part in parts.items():
-            check = Check(name=f"{result.name}: {name}", status=part.status, summary=part.summary)
-            self.checks.append(check)
-            self._add(part.findings, check=check.name)
-        self._add(self._shortfalls(options))
-        if any(part.status == "fail" for part in parts.values()):
+        for part in parts.values():
+            part.name, part.findings = f"{result.name}: {part.name}", self._named(part.findings)
+            self.builder.add_check(part)
+        self.builder.findings += self._named(self._shortfalls(options))
+        if any(check.status == "fail" for check in self.builder.checks):
             result.verdict = "fail"
         elif record.ending == "skipped":
             result.verdict = "skipped"
-        elif not any(finding.gap for finding in self.findings):
+        elif not any(finding.gap for finding in self.builder.findings):
             result.verdict = "pass"
 
-    def _add(self, findings: Sequence[Finding], **where: str) -> None:
+    def _named(self, findings: Sequence[Finding]) -> list[Finding]:
+        """Returns the findings with the row's name in their message and their `where`."""
         name = self.result.name
-        self.findings += [
-            replace(f, message=f"{name}: {f.message}", where=f.where | where | {"row": name})
+        return [
+            replace(f, message=f"{name}: {f.message}", where=f.where | {"row": name})
             for f in findings
         ]
 
@@ -135,29 +136,33 @@ class _Row:
         record, result = self._record, self.result
         match record.ending:
             case "skipped":
-                hint = "" if options.allow_skips else "--allow-skips lets the other rows decide."
-                finding = gap("row-skipped", f"Skipped. {record.reason}", hint)
-                return [replace(finding, gap=not options.allow_skips)]
+                message = f"Skipped. {record.reason}"
+                if options.allow_skips:
+                    return [Finding.of("row-skipped", message, level="warning")]
+                hint = "--allow-skips lets the other rows decide."
+                return [Finding.of("row-skipped", message, hint, level="gap")]
             case "error":
-                return [gap("row-error", record.reason, record.hint)]
+                return [Finding.of("row-error", record.reason, record.hint)]
             case "stopped":
-                return [gap("row-stopped", f"{record.reason} --keep-going asks every question.")]
+                return [
+                    Finding.of("row-stopped", f"{record.reason} --keep-going asks every question.")
+                ]
             case "unfinished":
                 message = (
                     f"{record.reason} Of {counted(result.questions, 'question')}, the pair has "
                     f"answered {result.answered:,} and the plain engine "
                     f"{len(answered(record.baseline)):,}."
                 )
-                return [gap("row-unfinished", message, _RESUME)]
+                return [Finding.of("row-unfinished", message, _RESUME)]
         if missing := result.questions - len(answered(record.baseline)):
             errors = [answer.error for answer in record.baseline if answer.error]
             message = f"The plain engine left {counted(missing, 'question')} unanswered."
-            return [replace(gap("baseline-failed", message, _RESUME), details=errors[-1:])]
+            return [Finding.of("baseline-failed", message, _RESUME, details=errors[-1:])]
         return []
 
 
 def _notes(plan: SweepPlan, results: Sequence[RowResult]) -> list[Finding]:
-    notes = {}
+    notes: dict[Code, str] = {}
     if plan.unexpected_by:
         notes["expected-not-applied"] = (
             f"No row is held to its expected score, because {plan.unexpected_by} changes the task."
@@ -168,7 +173,7 @@ def _notes(plan: SweepPlan, results: Sequence[RowResult]) -> list[Finding]:
             f"{resumed:,} of the pairs' {counted(asked, 'answer')} come from an earlier run in "
             "this folder."
         )
-    return [Finding(code=code, severity="note", message=text) for code, text in notes.items()]
+    return [Finding.of(code, text, level="note") for code, text in notes.items()]
 
 
 def _passed(results: Sequence[RowResult]) -> str:

@@ -1,4 +1,4 @@
-"""The rows of a sweep, and the choice among them."""
+"""Holds the rows of a sweep, and the choice among them."""
 
 import fnmatch
 import math
@@ -58,7 +58,9 @@ class Matrix:
             raise UsageError(f"{self.name} has {count} rows with the name {name}.")
 
     def only(self, patterns: Sequence[str]) -> "Matrix":
-        """The rows whose name or model holds one of the patterns, which may have * and ?."""
+        """Returns the rows whose name or model holds one of the patterns, which may have * and
+        ?.
+        """
         chosen: set[str] = set()
         for pattern in patterns:
             if not (names := self._matching(pattern.strip().lower())):
@@ -79,7 +81,7 @@ class Matrix:
         }
 
     def on_model(self, model: str) -> "Matrix":
-        """This model's rows, or else each of the matrix's shapes with no expected score."""
+        """Returns this model's rows, or else each of the matrix's shapes with no expected score."""
         if own := [row for row in self.rows if row.config.model.lower() == model.lower()]:
             return replace(self, rows=own)
         # Flags for both engines belong to a model. Those of one role make up the shape.

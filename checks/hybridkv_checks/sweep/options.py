@@ -1,4 +1,4 @@
-"""How a sweep is run, whatever its rows."""
+"""Says how a sweep is run, whatever its rows."""
 
 import math
 import os
@@ -16,7 +16,7 @@ _MAX_CONCURRENCY = 2048
 
 @dataclass(frozen=True, kw_only=True)
 class SweepOptions:
-    """The options of `hybridkv sweep` under the same names. `budget` is in seconds."""
+    """Holds the options of `hybridkv sweep` under the same names. `budget` is in seconds."""
 
     task: str | None = None
     data: str | os.PathLike[str] | None = None

@@ -53,7 +53,7 @@ class RowPlan:
         return self.pair.connector if self.pair else self.row.config.connector
 
     def settings(self) -> dict[str, Any]:
-        """What makes two runs' rows of one name the same row."""
+        """Returns what makes two runs' rows of one name the same row."""
         config = self.row.config
         if self.attached:
             known = attached_environment(self.attached)
@@ -77,7 +77,7 @@ class SweepPlan:
     gpus: Sequence[str]
     rows: Sequence[RowPlan]
     unexpected_by: str | None = None
-    """The option for which the rows lost their expected scores."""
+    """This is the option for which the rows lost their expected scores."""
 
 
 def plan_sweep(matrix: Matrix | Attached, options: SweepOptions) -> SweepPlan:
@@ -127,7 +127,7 @@ def plan_sweep(matrix: Matrix | Attached, options: SweepOptions) -> SweepPlan:
 
 
 def _departure(matrix: Matrix, options: SweepOptions) -> str | None:
-    """The option that changes something which the matrix states of its expected scores."""
+    """Returns the option that changes something which the matrix states of its expected scores."""
     changes = {
         "--task": options.task not in (None, matrix.task),
         "--shots": matrix.shots is not None and options.shots not in (None, matrix.shots),
@@ -177,7 +177,7 @@ def _plan_row(row: Row, options: SweepOptions, gpus: Sequence[str]) -> RowPlan:
 
 
 def _plain_engine(config: PairConfig) -> PairConfig:
-    """D as it would run with no connector, so that the transfer is the one difference."""
+    """Returns D as it would run with no connector, so that the transfer is the one difference."""
     return replace(
         config,
         one_engine=True,

@@ -1,4 +1,4 @@
-"""What one row has to show, as plain data for the gate."""
+"""Holds what one row has to show, as plain data for the gate."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,13 +20,13 @@ class RowRecord:
     seconds: float = 0.0
     resumed: int = 0
     pair: list[Answer] = field(default_factory=list)
-    """Every request, also those that failed and were asked again."""
+    """This has every request, also those that failed and were asked again."""
     baseline: list[Answer] = field(default_factory=list)
     remarks: list[Finding] = field(default_factory=list)
 
 
 def answers_in(entries: Sequence[Entry], questions: Sequence[Question]) -> list[Answer]:
-    """Without those to other questions than today's, as after a change to the data."""
+    """Leaves out the answers to other questions than today's, as after a change to the data."""
     asked = {(question.number, question.digest) for question in questions}
     return [
         entry
@@ -55,6 +55,6 @@ def reason_to_stop(entries: Sequence[Entry]) -> str | None:
 
 
 def sample(questions: int, samples: int) -> set[int]:
-    """Spread over the run, since some faults need a pool that has been reused."""
+    """Spreads the samples over the run, since some faults need a pool that has been reused."""
     samples = min(samples, questions)
     return {index * questions // samples for index in range(samples)}

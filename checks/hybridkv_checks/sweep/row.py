@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from hybridkv.errors import EngineError, HybridKVError
-from hybridkv_checks.report.records import warning
+from hybridkv_checks.report.records import Finding
 from hybridkv_checks.sweep import record
 from hybridkv_checks.sweep.baselines import Baselines
 from hybridkv_checks.sweep.eval_task import EvalTask, Question
@@ -24,7 +24,7 @@ ARMS = ("pair", "baseline")
 
 @dataclass(frozen=True, kw_only=True)
 class Shared:
-    """What the rows of a sweep have in common."""
+    """Holds what the rows of a sweep have in common."""
 
     eval_task: EvalTask
     options: SweepOptions
@@ -55,7 +55,7 @@ class RowRun:
         )
 
     def has_more_to_ask(self) -> bool:
-        """Whether a resumed sweep would go on with this row."""
+        """Says whether a resumed sweep would go on with this row."""
         if self._record.ending == "stopped":
             return False
         return self._record.ending != "finished" or bool(self._pending("baseline"))
@@ -100,7 +100,7 @@ class RowRun:
             self._ask("baseline")
 
     def _mark(self) -> None:
-        """Now, so that little is left to do when a budget runs out."""
+        """Marks the answers now, so that little is left to do when a budget runs out."""
         answers = self.record()
         for arm in map(record.answered, (answers.pair, answers.baseline)):
             self._shared.eval_task.marks(
@@ -134,7 +134,7 @@ class RowRun:
                 asker.ask_all(self._pending(arm))
             except EngineError as error:
                 if arm == "pair" and not shared.stop.is_set():
-                    death = warning("earlier-error", f"An earlier try ended so: {error.message}")
+                    death = Finding.of("earlier-error", f"An earlier try ended so: {error.message}")
                     self._journals[arm].add([Remark(finding=death)])
                 raise
 

@@ -1,4 +1,4 @@
-"""A whole sweep, from its plan to its report."""
+"""Takes a whole sweep from its plan to its report."""
 
 import importlib.metadata
 import threading
@@ -91,7 +91,7 @@ class Sweep:
             self._progress("it holds nothing to resume, so the sweep starts from the beginning")
 
     def _deadline(self) -> float | None:
-        """Early enough to stop the engines, mark the answers and write the report."""
+        """The deadline leaves time to stop the engines, mark the answers and write the report."""
         if (budget := self._plan.options.budget) is None:
             return None
         return self._started + budget - min(60.0, 10.0 + budget / 30)

@@ -10,14 +10,14 @@ from hybridkv_checks.wording import counted, duration
 _POLL_SECONDS = 0.1
 
 
-class Job(Protocol):
+class RowJob(Protocol):
     gpus_wanted: int
 
     def run(self, gpus: Sequence[str]) -> None: ...
 
 
 def run_jobs(
-    jobs: Sequence[Job],
+    jobs: Sequence[RowJob],
     gpus: Sequence[str],
     stop: threading.Event,
     deadline: float | None,

@@ -1,9 +1,10 @@
-"""The gate's last two parts: accuracy and draft acceptance, against the baseline."""
+"""Judges the gate's last two parts, accuracy and draft acceptance, against the baseline."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hybridkv_checks.report.builder import CheckBuilder
 from hybridkv_checks.report.records import Finding, Status
 from hybridkv_checks.report.sweep_results import (
     Accuracy,
@@ -14,7 +15,6 @@ from hybridkv_checks.report.sweep_results import (
     Scores,
 )
 from hybridkv_checks.sweep.accuracy import Ruling, Tally, rule_on_drafts
-from hybridkv_checks.sweep.delivery import GatePart, gap
 from hybridkv_checks.sweep.eval_task import EvalTask
 from hybridkv_checks.sweep.journal import Answer
 from hybridkv_checks.sweep.matrix import Row
@@ -30,7 +30,7 @@ _STATUS: dict[Confirmation, Status] = {
 
 @dataclass(frozen=True)
 class Paired:
-    """The questions that both arms answered, with their marks by filter and question."""
+    """Holds the questions that both arms answered, with their marks by filter and question."""
 
     baseline: list[Answer]
     pair: list[Answer]
@@ -65,7 +65,7 @@ def pair_up(row: Row, record: RowRecord, eval_task: EvalTask) -> Paired | None:
 
 def judge_accuracy(
     paired: Paired, ruling: Ruling, eval_task: EvalTask, margin: float
-) -> tuple[Accuracy, GatePart]:
+) -> tuple[Accuracy, CheckBuilder]:
     tally, both = paired.tally, list(zip(paired.baseline, paired.pair, strict=True))
     before, after = paired.baseline_marks[eval_task.filter], paired.pair_marks[eval_task.filter]
     by_filter = {
@@ -118,7 +118,7 @@ def judge_accuracy(
     errors = _accuracy_errors(result, ruling)
     if ruling.dropped and any(answer.cached for answer in paired.baseline):
         errors[0].details.append("The baseline was cached. --fresh-baselines rules out its luck.")
-    return result, GatePart(_STATUS[ruling.status], summary, errors)
+    return result, CheckBuilder("accuracy", summary, _STATUS[ruling.status], errors)
 
 
 def why_unconfirmed(accuracy: Accuracy) -> str:
@@ -133,13 +133,10 @@ def _accuracy_errors(result: Accuracy, ruling: Ruling) -> list[Finding]:
     findings = []
     if ruling.dropped:
         findings.append(
-            Finding(
-                code="accuracy-drop",
-                severity="error",
-                message=f"The pair scores {result.pair:.3f}, where a plain engine scores "
+            Finding.of(
+                "accuracy-drop",
+                f"The pair scores {result.pair:.3f}, where a plain engine scores "
                 f"{result.baseline:.3f}.",
-                hint="report.html has the flipped answers. Run verify-transfer on this row's "
-                "settings: it also checks P's own state, and D's first step.",
                 where={"measure": [result.difference, *result.difference_interval]},
                 details=[
                     f"It lost {result.lost:,} of {counted(result.questions, 'answer')} and gained "
@@ -150,22 +147,25 @@ def _accuracy_errors(result: Accuracy, ruling: Ruling) -> list[Finding]:
         )
     if ruling.below_band and result.expected is not None:
         low, high = result.pair_interval
-        is_shared = result.baseline_interval[1] < result.expected - result.band
+        hint = ""
+        if result.baseline_interval[1] < result.expected - result.band:
+            hint = (
+                "The plain engine is below the band too, so look at the model, the flags and "
+                "the data before the transfer."
+            )
         findings.append(
-            Finding(
-                code="below-expected",
-                severity="error",
-                message=f"The pair scores {result.pair:.3f} ({low:.3f} to {high:.3f}), where "
+            Finding.of(
+                "below-expected",
+                f"The pair scores {result.pair:.3f} ({low:.3f} to {high:.3f}), where "
                 f"{result.expected:g} ± {result.band:g} is expected.",
-                hint="The plain engine is below the band too, so look at the model, the flags and "
-                "the data before the transfer." * is_shared,
+                hint,
                 where={"measure": [result.pair, low, high]},
             )
         )
     return findings
 
 
-def judge_drafts(paired: Paired, margin: float) -> tuple[Drafts | None, GatePart]:
+def judge_drafts(paired: Paired, margin: float) -> tuple[Drafts | None, CheckBuilder]:
     def counts(arm: Sequence[Answer]) -> list[tuple[int, int]]:
         return [answer.drafts or (0, 0) for answer in arm]
 
@@ -173,22 +173,17 @@ def judge_drafts(paired: Paired, margin: float) -> tuple[Drafts | None, GatePart
     if result is None:
         message = "The row speculates, but the plain engine reported no draft token."
         hint = "An engine that runs already needs --per-request-spec-decode-metrics detailed."
-        uncounted = gap("drafts-not-counted", message, hint)
-        return None, GatePart("not-checked", "no draft tokens", [uncounted])
+        uncounted = Finding.of("drafts-not-counted", message, hint)
+        return None, CheckBuilder("drafts", "no draft tokens", "not-checked", [uncounted])
     change = _change(result.pair - result.baseline, result.difference_interval)
-    part = GatePart(
-        _STATUS[result.status],
-        f"{result.pair:.1%} accepted against {result.baseline:.1%}, {change}",
-    )
+    summary = f"{result.pair:.1%} accepted against {result.baseline:.1%}, {change}"
+    part = CheckBuilder("drafts", summary, _STATUS[result.status])
     if result.status == "fail":
         part.findings.append(
-            Finding(
-                code="draft-acceptance-drop",
-                severity="error",
-                message=f"The pair accepts {result.pair:.1%} of its draft tokens, where a plain "
+            Finding.of(
+                "draft-acceptance-drop",
+                f"The pair accepts {result.pair:.1%} of its draft tokens, where a plain "
                 f"engine accepts {result.baseline:.1%}.",
-                hint="A damaged draft cache spares the text. Look at how the draft layer's state "
-                "moves, and give P the same --speculative-config as D.",
                 where={"measure": [result.pair - result.baseline, *result.difference_interval]},
                 details=[f"Over {counted(result.questions, 'question')}: {change}."],
             )

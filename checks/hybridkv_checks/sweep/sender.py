@@ -14,7 +14,7 @@ _GPU_SECONDS, _CPU_SECONDS = 600.0, 1800.0
 
 
 class Sender:
-    """With `moves`, each request has a transfer. Safe to share between threads."""
+    """With `moves`, each request has a transfer. Threads may share one sender."""
 
     def __init__(
         self, engines: Deployment, device: str, *, moves: bool, salt: str | None = None

@@ -1,4 +1,4 @@
-"""Tests and intervals for two arms that answered the same questions."""
+"""Holds the tests and intervals for two arms that answered the same questions."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _FEWEST_QUESTIONS = 8
 
 
 def drop_p_value(lost: int, gained: int) -> float:
-    """Exact McNemar, one-sided: a pair that scores better than its baseline is no fault."""
+    """This is McNemar's exact test, one-sided: a pair that beats its baseline is no fault."""
     return float(stats.binom.cdf(gained, lost + gained, 0.5))
 
 
@@ -28,7 +28,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def score_interval(right: int, questions: int) -> Interval:
-    """Clopper and Pearson's, which never covers less than it says."""
+    """Returns Clopper and Pearson's interval, which never covers less than it says."""
     tail, wrong = (1 - CONFIDENCE) / 2, questions - right
     low = stats.beta.ppf(tail, right, wrong + 1) if right else 0.0
     high = stats.beta.isf(tail, right + 1, wrong) if wrong else 1.0
@@ -36,7 +36,7 @@ def score_interval(right: int, questions: int) -> Interval:
 
 
 def difference_interval(lost: int, gained: int, questions: int) -> Interval:
-    """Tango's score interval for the pair's score less the baseline's."""
+    """Returns Tango's score interval for the pair's score less the baseline's."""
     return -_upper_limit(gained, lost, questions), _upper_limit(lost, gained, questions)
 
 
@@ -56,7 +56,9 @@ def _upper_limit(lost: int, gained: int, questions: int) -> float:
 
 
 def smallest_visible_drop(gained: int, right: int, questions: int, level: float) -> float | None:
-    """The least drop that is significant beside `gained` answers, of a baseline with `right`."""
+    """Returns the least drop that is significant beside `gained` answers, of a baseline with
+    `right`.
+    """
     lost = np.arange(gained + 1, right + 1)
     visible = lost[stats.binom.cdf(gained, lost + gained, 0.5) <= level]
     return float(visible[0] - gained) / questions if len(visible) else None
@@ -65,7 +67,7 @@ def smallest_visible_drop(gained: int, right: int, questions: int, level: float)
 def rate_difference_interval(
     baseline: Sequence[tuple[int, int]], pair: Sequence[tuple[int, int]], confidence: float
 ) -> Interval:
-    """For two pooled rates, from each question's (hits, tries) in both arms.
+    """Compares two pooled rates, from each question's (hits, tries) in both arms.
 
     The tries of one question are far from independent, so the question is the unit.
     """

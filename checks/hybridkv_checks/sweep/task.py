@@ -17,7 +17,7 @@ from hybridkv.launch.planning.config_file import check_expansion
 from hybridkv_checks.sweep.data import Fields, FolderSplits, hub_splits
 from hybridkv_checks.sweep.options import SweepOptions
 
-# The default of lm-eval's own command, so that both draw the same shots.
+# This is the default of lm-eval's own command, so that both draw the same shots.
 _SHOT_SEED = 1234
 _MAX_TASK_BYTES = 16 << 20
 
@@ -86,7 +86,10 @@ def _check_fits(name: str, config: dict[str, Any]) -> None:
 
 
 def _fields(config: dict[str, Any]) -> Fields:
-    """As far as the task's templates tell. Of a template with a condition, no key is certain."""
+    """Returns the keys that the task's templates use.
+
+    A template with a condition needs none for sure.
+    """
     fields: dict[str, bool] = {}
     if config.get("process_docs"):
         return fields

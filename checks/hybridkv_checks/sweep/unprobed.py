@@ -1,4 +1,4 @@
-"""The pair's arm on engines that have no probe: D's own counts prove the transfer."""
+"""Asks a pair that has no probe, where D's own counts prove the transfer."""
 
 import secrets
 from collections.abc import Sequence
@@ -68,11 +68,9 @@ class UnprobedArm(Arm):
 
 
 def _bypassed(question: int, wave: int) -> Finding:
-    return Finding(
-        code="transfer-bypassed",
-        severity="error",
-        message="D computed prompts itself, although P had the state that it lacked.",
-        hint="Check that P returns kv_transfer_params, and that D's connector acts on them.",
+    return Finding.of(
+        "transfer-bypassed",
+        "D computed prompts itself, although P had the state that it lacked.",
         where={"request": question},
         details=[f"D's counters cannot tell apart the {counted(wave, 'request')} of one wave."],
     )

@@ -1,1 +1,1 @@
-"""`scan-tables`: judges the tables that kernels read against who owns each block."""
+"""`scan-tables` judges the tables that kernels read against who owns each block."""

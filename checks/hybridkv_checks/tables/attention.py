@@ -1,4 +1,4 @@
-"""The rules for an attention table.
+"""Holds the rules for an attention table.
 
 An entry is judged when a step first needs it, and again whenever it, the scheduler's entry or its
 block's count changes. So every entry stands judged at every step, at the cost of the changes.
@@ -6,30 +6,32 @@ block's count changes. So every entry stands judged at every step, at the cost o
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from hybridkv.probe.tables.records import TILE_KEYS, Edit, Forward, NotFinite, Table, TableRead
+from hybridkv_checks.report.where import Where
 from hybridkv_checks.tables.context import ScanContext
 from hybridkv_checks.tables.owners import NULL_BLOCK
 
 
 @dataclass(slots=True)
 class KernelRow:
-    """One request's row, as one rank's kernels have it."""
+    """Holds one request's row, as one rank's kernels have it."""
 
     entries: list[int] = field(default_factory=list)
     kernel_entries: list[int] = field(default_factory=list)
     changed: set[int] = field(default_factory=set)
     live: range | None = None
-    """The columns that its last step needed."""
+    """Its last step needed these columns."""
     step: int = 0
     wrong: set[int] = field(default_factory=set)
     stale: dict[int, int] = field(default_factory=dict)
-    """By column, stale entries that have yet to do harm, with the last step that needed them."""
+    """This has, by column, each stale entry that has done no harm yet, and the last step to need
+    it.
+    """
 
 
 class AttentionRules:
-    """For one table on one rank."""
+    """Judges one table on one rank."""
 
     def __init__(self, context: ScanContext, table: Table) -> None:
         self._context, self._table = context, table
@@ -138,9 +140,13 @@ class AttentionRules:
             has_new_owner = owners.allocated_at.get(block, 0) > last_needed or any(
                 (owner.group, owner.column) != (table.group, column) for owner in owners.of(block)
             )
-            harms = ["holds NaN or infinity"] * (block in not_finite)
-            harms += [f"has been given out again, and {owners.text(block)}"] * has_new_owner
-            harms += ["lies outside the pool"] * (not 0 < block < self._context.layout.num_blocks)
+            harms = []
+            if block in not_finite:
+                harms.append("holds NaN or infinity")
+            if has_new_owner:
+                harms.append(f"has been given out again, and {owners.text(block)}")
+            if not 0 < block < self._context.layout.num_blocks:
+                harms.append("lies outside the pool")
             if harms:
                 del row.stale[column]
                 self._note_stale(forward, index, column, block, " and ".join(harms))
@@ -159,7 +165,7 @@ class AttentionRules:
             f"The first query is at {start:,} and the window is {table.window:,}, so at "
             f"{table.block_size} tokens a block the columns below {cutoff} should be null.",
             f"Block {block} {harm}." if harm else "No such block was seen to do harm.",
-            severity="error" if harm else "warning",
+            level="error" if harm else "warning",
         )
 
     def _judge_kernel_entries(
@@ -241,7 +247,7 @@ class AttentionRules:
             context.violations.add(
                 "null-block-not-finite",
                 f"The null block holds NaN or infinity, from slot {found.slot} on.",
-                context.where(forward, table, block=NULL_BLOCK, **self._locate(found)),
+                context.where(forward, table, block=NULL_BLOCK) | self._locate(found),
                 "Kernels load it for every entry that has been nulled.",
             )
         for index, column, found in read.unwritten:
@@ -253,13 +259,12 @@ class AttentionRules:
                     "leftover-not-finite",
                     f"Block {block} holds NaN or infinity at slot {found.slot}, which the request "
                     "has not written.",
-                    context.where(
-                        forward, table, index, column=column, block=block, **self._locate(found)
-                    ),
+                    context.where(forward, table, index, column=column, block=block)
+                    | self._locate(found),
                     "A kernel that loads the whole page and masks by multiplying keeps the NaN.",
                 )
 
-    def _locate(self, found: NotFinite) -> dict[str, Any]:
+    def _locate(self, found: NotFinite) -> Where:
         return {"layer": self._table.layers[found.layer], "slot": found.slot}
 
 

@@ -1,12 +1,14 @@
-"""What the rules share while they judge one engine."""
+"""Holds what the rules share while they judge one engine."""
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Unpack
 
 from hybridkv.probe.tables.records import Forward, Layout, Table
-from hybridkv_checks.tables.owners import NULL_BLOCK, Owners, Place
+from hybridkv_checks.report.catalogue import Code
+from hybridkv_checks.report.where import TableExcerpt, Where
+from hybridkv_checks.tables.owners import NULL_BLOCK, Owners, TableCell
 from hybridkv_checks.tables.violations import ViolationLog
 
 _SHOWN_COLUMNS = 32
@@ -20,12 +22,17 @@ class ScanContext:
     owners: Owners = field(default_factory=Owners)
     counts: Counter[str] = field(default_factory=Counter)
     kernel_row: Callable[[str], list[int]] | None = None
-    """A request's row of the attention table that is being judged, as its kernels have it."""
+    """This returns a request's row of the attention table being judged, as its kernels have it."""
 
     def where(
-        self, forward: Forward, table: Table | None, row: int | None = None, **more: Any
-    ) -> dict[str, Any]:
-        where: dict[str, Any] = {"engine": self.role, "step": forward.step, "rank": forward.rank}
+        self,
+        forward: Forward,
+        table: Table | None,
+        row: int | None = None,
+        /,
+        **more: Unpack[Where],
+    ) -> Where:
+        where: Where = {"engine": self.role, "step": forward.step, "rank": forward.rank}
         if row is not None:
             where["request"] = forward.requests[row]
             where["queries"] = [forward.starts[row], forward.stops[row]]
@@ -35,10 +42,8 @@ class ScanContext:
                 where["table_row"] = self._table_row(forward, table, row, more)
         return where | more
 
-    def _table_row(
-        self, forward: Forward, table: Table, row: int, place: dict[str, Any]
-    ) -> dict[str, Any]:
-        """The scheduler's row and the kernels', around the column of a finding."""
+    def _table_row(self, forward: Forward, table: Table, row: int, place: Where) -> TableExcerpt:
+        """Returns the scheduler's row and the kernels', around the column of a finding."""
         request, column = forward.requests[row], place["column"]
         owned = self.owners.table(request, table.group)
         given: dict[int, int | None] = {}
@@ -58,29 +63,34 @@ class ScanContext:
         }
 
     def check_live(self, forward: Forward, table: Table, row: int, column: int, block: int) -> bool:
-        """Whether an entry that the step needs names the block that the request owns there."""
+        """Says whether an entry that the step needs names the block that the request owns there."""
         owners = self.owners
         owned = owners.entry(forward.requests[row], table.group, column)
         if 0 < block == owned < self.layout.num_blocks and block not in owners.free:
             return True
+        code: Code
         if not 0 <= block < self.layout.num_blocks:
-            code, fault = "out-of-range", f"names block {block}, in a pool of {self._pool()}"
+            code = "live-entry-out-of-range"
+            fault = f"names block {block}, in a pool of {self._pool()}"
         elif block == NULL_BLOCK:
-            code, fault = "null", "is the null block"
+            code = "live-entry-null"
+            fault = "is the null block"
         elif block == owned or owned == NULL_BLOCK or not any(owners.of(block)):
-            code, fault = "freed", f"names block {block}, which the request no longer holds"
+            code = "live-entry-freed"
+            fault = f"names block {block}, which the request no longer holds"
         else:
-            code, fault = "foreign", f"names block {block}, and the request's is {owned}"
+            code = "live-entry-foreign"
+            fault = f"names block {block}, and the request's is {owned}"
         first = column * table.block_size
         tokens = f"the entry for tokens {first:,} to {first + table.block_size - 1:,}"
         entry = "the entry for its recurrent state" if table.kind == "state" else tokens
         has = "the null block" if owned == NULL_BLOCK else f"block {owned}"
         details = [f"The scheduler has {has} in that column, {column}."]
-        if code in ("freed", "foreign"):
+        if code in ("live-entry-freed", "live-entry-foreign"):
             is_free = block in owners.free
             details.append(f"Block {block} {'is free' if is_free else owners.text(block)}.")
         self.violations.add(
-            f"live-entry-{code}",
+            code,
             f"A step from token {forward.starts[row]:,} needs {entry}, and it {fault}.",
             self.where(forward, table, row, column=column, block=block),
             *details,
@@ -89,7 +99,7 @@ class ScanContext:
 
     def note_second_owner(self, forward: Forward, table: Table, row: int, column: int) -> None:
         """The row writes to its block in this column, which it does not have to itself."""
-        ours = Place(forward.requests[row], table.group, column)
+        ours = TableCell(forward.requests[row], table.group, column)
         block = self.owners.entry(*ours)
         other = next(place for place in self.owners.of(block) if place != ours)
         self.violations.add(

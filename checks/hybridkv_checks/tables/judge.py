@@ -3,6 +3,8 @@
 from collections import defaultdict
 
 from hybridkv.probe.tables.records import Drain, Forward, Layout, Schedule, StepRecord
+from hybridkv_checks.report.catalogue import Code
+from hybridkv_checks.report.where import Where
 from hybridkv_checks.tables.attention import AttentionRules
 from hybridkv_checks.tables.context import ScanContext
 from hybridkv_checks.tables.recurrent import StateRules
@@ -67,12 +69,19 @@ class EngineJudge:
             state.follow(step)
         for block, owner, other in changes.clashes:
             if self._other_groups.isdisjoint((owner.group, other.group)):
-                where = {"request": other.request, "group": other.group, "column": other.column}
+                where: Where = {
+                    "engine": context.role,
+                    "step": step.step,
+                    "request": other.request,
+                    "group": other.group,
+                    "column": other.column,
+                    "block": block,
+                    "other": owner.request,
+                }
                 context.violations.add(
                     "block-two-owners",
                     f"Block {block} was given to a second owner while the first still held it.",
-                    {"engine": context.role, "step": step.step, **where}
-                    | {"block": block, "other": owner.request},
+                    where,
                     f"It is in {owner.text()}, and in {other.text()}.",
                 )
         if step.tokens:
@@ -130,15 +139,16 @@ class EngineJudge:
         if orphans:
             self._note_leak("block-leak", orphans, "by no request", {})
         loads = [block for block in overdue if holders[block] & self._aborted_loads]
-        for code, blocks, whose in (
+        unreleased: list[tuple[Code, list[int], str]] = [
             ("load-never-released", loads, "an aborted load"),
             ("lease-never-released", sorted({*overdue} - {*loads}), "the connector"),
-        ):
+        ]
+        for code, blocks, whose in unreleased:
             if blocks:
                 how = f"for {whose}, {drain.overdue_seconds:.0f} s after the last answer"
                 self._note_leak(code, blocks, how, {"request": min(holders[blocks[0]])})
 
-    def _note_leak(self, code: str, blocks: list[int], how: str, where: dict[str, str]) -> None:
+    def _note_leak(self, code: Code, blocks: list[int], how: str, where: Where) -> None:
         context, first = self.context, blocks[0]
         since = context.owners.allocated_at.get(first)
         self.counts["leaked_blocks"] += len(blocks)

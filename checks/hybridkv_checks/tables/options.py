@@ -1,4 +1,4 @@
-"""What the user may choose about a scan. Imports nothing heavy."""
+"""Holds what the user may choose about a scan. It imports nothing heavy."""
 
 from dataclasses import dataclass
 

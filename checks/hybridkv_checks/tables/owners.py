@@ -1,4 +1,4 @@
-"""The scheduler's record of who owns each block, rebuilt from its changes."""
+"""Rebuilds, from its changes, the scheduler's record of who owns each block."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from hybridkv.probe.tables.records import Edit, Schedule
 NULL_BLOCK = 0
 
 
-class Place(NamedTuple):
+class TableCell(NamedTuple):
     request: str
     group: int
     column: int
@@ -21,10 +21,10 @@ class Place(NamedTuple):
 
 @dataclass
 class Changes:
-    places: list[Place] = field(default_factory=list)
-    """Entries that now name another block, or a block that has been freed."""
-    clashes: list[tuple[int, Place, Place]] = field(default_factory=list)
-    """A block, its owner, and a further owner that cannot be sharing a prefix with it."""
+    places: list[TableCell] = field(default_factory=list)
+    """These entries now name another block, or a block that has been freed."""
+    clashes: list[tuple[int, TableCell, TableCell]] = field(default_factory=list)
+    """Each is a block, its owner, and a further owner that cannot be sharing a prefix with it."""
     reuses: int = 0
 
 
@@ -32,8 +32,8 @@ class Owners:
     def __init__(self) -> None:
         self._tables: dict[str, dict[int, list[int]]] = {}
         # Most blocks have one owner, and a common prefix has thousands.
-        self._first: dict[int, Place] = {}
-        self._others: dict[int, dict[Place, None]] = {}
+        self._first: dict[int, TableCell] = {}
+        self._others: dict[int, dict[TableCell, None]] = {}
         self._newly_shared: set[int] = set()
         self.free: set[int] = set()
         self.allocated_at: dict[int, int] = {}
@@ -50,7 +50,7 @@ class Owners:
         return block in self._others
 
     def may_finish(self, request: str, block: int, tokens: int) -> bool:
-        """Whether a request may write the last `tokens` slots of a shared block.
+        """Says whether a request may write the last `tokens` slots of a shared block.
 
         A block is cached as the step that fills it is planned, so others may hit it in that step.
         A prompt's last token is also run again after a load, which writes the same values.
@@ -58,13 +58,13 @@ class Owners:
         is_first = self._first[block].request == request
         return is_first and (block in self._newly_shared or tokens == 1)
 
-    def of(self, block: int) -> Iterator[Place]:
+    def of(self, block: int) -> Iterator[TableCell]:
         if block in self._first:
             yield self._first[block]
             yield from self._others.get(block, ())
 
     def text(self, block: int) -> str:
-        """Who has the block now, as the end of a sentence about it."""
+        """Says who has the block now, as the end of a sentence about it."""
         owner = self._first.get(block)
         return "belongs to no request" if owner is None else f"is in {owner.text()}"
 
@@ -74,7 +74,7 @@ class Owners:
             for group, table in self._tables.pop(request, {}).items():
                 for column, block in enumerate(table):
                     if block:
-                        self._remove(block, Place(request, group, column))
+                        self._remove(block, TableCell(request, group, column))
         # A block may pass from one owner to the next within a step, so all removals come first.
         added = [pair for edit in step.edits for pair in self._edit(*edit, changes.places)]
         handed_out = Counter(step.allocated)
@@ -101,14 +101,14 @@ class Owners:
         return changes
 
     def _edit(
-        self, request: str, group: int, edit: Edit, changed: list[Place]
-    ) -> list[tuple[int, Place]]:
+        self, request: str, group: int, edit: Edit, changed: list[TableCell]
+    ) -> list[tuple[int, TableCell]]:
         table = self._tables.setdefault(request, {}).setdefault(group, [])
         cut = [(column, NULL_BLOCK) for column in range(edit.length, len(table))]
         table += [NULL_BLOCK] * (edit.length - len(table))
         added = []
         for column, block in (*cut, *zip(edit.columns, edit.blocks, strict=True)):
-            place = Place(request, group, column)
+            place = TableCell(request, group, column)
             if table[column]:
                 self._remove(table[column], place)
             table[column] = block
@@ -118,7 +118,7 @@ class Owners:
         del table[edit.length :]
         return added
 
-    def _remove(self, block: int, place: Place) -> None:
+    def _remove(self, block: int, place: TableCell) -> None:
         others = self._others.get(block)
         if others is None:
             del self._first[block]

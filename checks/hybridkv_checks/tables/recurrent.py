@@ -1,4 +1,4 @@
-"""The rules for recurrent state: which column a step starts from, and what that block holds.
+"""Judges recurrent state: which column a step starts from, and what that block holds.
 
 Under speculation a step keeps the state after each of its queries: the first in the row's own
 column, and the others in the scratch columns after it. The next step starts from the one that
@@ -6,6 +6,7 @@ follows the last accepted token.
 """
 
 from hybridkv.probe.tables.records import Forward, Schedule, StateRead, Table, TableRead, Verified
+from hybridkv_checks.report.catalogue import Code
 from hybridkv_checks.tables.context import ScanContext
 from hybridkv_checks.tables.owners import NULL_BLOCK
 from hybridkv_checks.wording import counted
@@ -14,22 +15,22 @@ _NEVER_WRITTEN = -1
 
 
 def state_column(tokens: int, state_block_size: int) -> int:
-    """Where the state after so many tokens lives, under prefix caching."""
+    """Returns where the state after so many tokens lives, under prefix caching."""
     return (tokens - 1) // state_block_size
 
 
 class StateRules:
-    """For one table on one rank."""
+    """Judges one table on one rank."""
 
     def __init__(self, context: ScanContext, table: Table) -> None:
         self._context, self._table = context, table
-        # How many tokens the state in each block has absorbed, where the trace has shown it.
+        # The state in each block has absorbed this many tokens, where the trace has shown it.
         self._absorbed: dict[int, int] = {}
-        # Where each request's last step ended, its rejected drafts included.
+        # Each request's last step ended here, its rejected drafts included.
         self._stops: dict[str, int] = {}
-        # Requests that were under way when the trace began, until their first traced step.
+        # These requests were under way when the trace began, and have had no traced step yet.
         self._joined: set[str] = set()
-        # By request, the block set aside for this step's checkpoint. None if tables hold them.
+        # Each request has this block for this step's checkpoint. It is None if tables hold them.
         self._checkpoints: dict[str, int] | None = None
 
     def follow(self, step: Schedule) -> None:
@@ -119,7 +120,8 @@ class StateRules:
         absorbed = self._absorbed.get(block, start)
         if absorbed == start:
             return
-        code, verb, details = "state-position-wrong", "resumes", []
+        code: Code = "state-position-wrong"
+        verb, details = "resumes", []
         held = f"holds the state after {absorbed:,}"
         if absorbed == _NEVER_WRITTEN:
             held = "was never written"

@@ -18,7 +18,7 @@ _SMALLEST_LIMIT = 1e-3
 
 
 def compare_resumed(probe: ProbeClient, watched: Watched) -> Resumed | None:
-    """None if the request hit no cache. Releases its capture."""
+    """Returns None if the request hit no cache. Its capture is released."""
     tags = [watched.tag]
 
     def afresh(tokens: int, cuts: Sequence[int] = ()) -> Snapshot | None:
@@ -61,7 +61,7 @@ def compare_resumed(probe: ProbeClient, watched: Watched) -> Resumed | None:
         elif wrong and may_reroute and model.parts[0].layer not in wrong:
             result.unjudged = f"another choice of experts could explain how {wrong[0]} differs"
         elif diff.differences:
-            result.where = difference_where(diff.differences[0])
+            result.where = dict(difference_where(diff.differences[0]))
             result.account = difference_lines(diff.differences[0], "the fresh run", "the hit")
         elif diff.uncovered:
             result.unjudged = "the fresh run lacks some of its state"

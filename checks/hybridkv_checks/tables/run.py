@@ -16,6 +16,7 @@ from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.host.traits import WHOLE_TILES_VARIABLE
 from hybridkv.launch import Attached, Deployment, PairPlan
 from hybridkv.probe.tables.records import Drain, Forward
+from hybridkv_checks.report.catalogue import Code
 from hybridkv_checks.report.records import (
     Finding,
     Report,
@@ -49,7 +50,7 @@ class _Stalled(Exception):
 class _Traced:
     probe: TableProbe
     names: list[str]
-    """Of its data-parallel ranks."""
+    """These are the names of its data-parallel ranks."""
     pool_blocks: int
     busy: bool = False
 
@@ -101,7 +102,10 @@ class Scan:
         self._end.gaps.append(gap_for(error))
 
     def discard(self) -> None:
-        """In place of `finish`, after bad usage. It leaves no trace file in the next try's way."""
+        """Call this in place of `finish` after bad usage.
+
+        It leaves no trace file in the next try's way.
+        """
         if self._writer:
             self._writer.discard()
 
@@ -112,9 +116,7 @@ class Scan:
         report = self._judge.report()
         if self._writer and self._writer.problem:
             message = f"The saved trace lacks its later steps: {self._writer.problem}."
-            report.findings.append(
-                Finding(code="trace-not-saved", severity="note", message=message)
-            )
+            report.findings.append(Finding.of("trace-not-saved", message))
         return report
 
     def _drive(self, traffic: Traffic, token: str) -> None:
@@ -179,7 +181,7 @@ class Scan:
         decode = self._engines["decode"]
         budget = traffic.probes[decode.names[0]].ranks[0].max_batched_tokens
         can_preempt = decode.probe.layouts[0].requests_grow and not self._is_guest
-        for attempt in range(_MOST_SQUEEZES * can_preempt):
+        for attempt in range(_MOST_SQUEEZES if can_preempt else 0):
             if not self._judge.counts()["preemptions"]:
                 conversations = planner.squeeze(_IN_FLIGHT, decode.pool_blocks, budget)
                 send(f"squeeze{attempt}-", conversations, _IN_FLIGHT)
@@ -258,8 +260,8 @@ class Scan:
         if self._writer:
             self._writer.add(event)
 
-    def _note_gap(self, code: str, message: str, hint: str = "") -> None:
-        self._end.gaps.append(Finding(code=code, severity="warning", message=message, hint=hint))
+    def _note_gap(self, code: Code, message: str, hint: str = "") -> None:
+        self._end.gaps.append(Finding.of(code, message, hint, level="gap"))
 
 
 def _check_guest(engines: Attached, options: ScanOptions) -> None:

@@ -2,25 +2,30 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import cast
+
+from msgspec.structs import replace
 
 from hybridkv.errors import UsageError
 from hybridkv.probe.tables.records import Aspect, Table
-from hybridkv_checks.report.records import Check, Finding, Report, Status, conclude, warning
+from hybridkv_checks.report.builder import ReportBuilder
+from hybridkv_checks.report.catalogue import Code
+from hybridkv_checks.report.evidence import Evidence, ScanCounts
+from hybridkv_checks.report.records import Check, Finding, Report, Status
+from hybridkv_checks.report.where import Where
 from hybridkv_checks.tables.judge import EngineJudge
 from hybridkv_checks.tables.trace import Begin, End, Engine, Event, Resumed, Steps, read_trace
 from hybridkv_checks.tables.violations import ViolationLog
 from hybridkv_checks.wording import counted, listed
 
-_COUNTS = (
-    *("steps", "entries", "kernel_entries", "slots", "window_crossings", "reuses", "preemptions"),
-    *("prefix_hits", "loads", "aborts", "idle_batches", "state_rows", "state_seeds"),
-    *("null_block_reads", "part_filled_pages", "reused_part_filled_pages", "resumed_states"),
-    *("bytes_compared", "poisoned_blocks", "leaked_blocks", "aborted_loads"),
-    *("scratch_states", "draft_slots", "steps_that_accept", "steps_that_reject"),
-)
-_CODES = {
-    "entries": tuple(f"live-entry-{end}" for end in ("null", "freed", "foreign", "out-of-range")),
+_COUNTS = tuple(ScanCounts.__annotations__)
+_CODES: dict[str, tuple[Code, ...]] = {
+    "entries": (
+        "live-entry-null",
+        "live-entry-freed",
+        "live-entry-foreign",
+        "live-entry-out-of-range",
+    ),
     "owners": ("block-two-owners",),
     "window": ("stale-window-entry",),
     "values": ("null-block-not-finite", "leftover-not-finite", "output-not-finite"),
@@ -40,7 +45,7 @@ _GUEST_HINT = "A large pool takes long to be reused. Try more --requests, or a b
 _GUEST_LIMITS = (
     "These engines serve others, so the scan forced no preemption and ran no idle batch."
 )
-_GUEST_LIMITS_HINT = "For those, let scan-tables launch engines with the same flags."
+
 _Outcome = tuple[Status, str]
 
 
@@ -87,33 +92,32 @@ class TraceJudge:
     def report(self) -> Report:
         counts, outcomes = self.counts(), self._outcomes()
         checks = [self._check(name, *outcome) for name, outcome in outcomes.items()]
-        gaps = [*self._end.gaps, *self._missing_steps()]
+        # A trace keeps its gaps in a list of their own, and need not have set `gap` on them.
+        findings = [replace(finding, gap=True) for finding in self._end.gaps]
+        findings += self._missing_steps()
         if unreadable := self._unreadable():
-            gaps.append(unreadable)
+            findings.append(unreadable)
         untried = [check for check in checks if check.status == "not-checked"]
-        findings, hint = self._violations.findings(), _HINT
+        findings += self._violations.findings()
+        hint = _HINT
         if self._is_guest:
             untried = [check for check in untried if check.name != "idle rows"]
-            findings.append(warning("scanned-as-guest", _GUEST_LIMITS, _GUEST_LIMITS_HINT))
+            findings.append(Finding.of("scanned-as-guest", _GUEST_LIMITS))
             hint = _GUEST_HINT
-        if untried and not gaps and all(check.status != "fail" for check in checks):
-            gaps.append(
-                Finding(
-                    code="not-exercised",
-                    severity="warning",
-                    message=f"The run could not check {listed(c.name for c in untried)}.",
-                    hint=hint,
+        has_gap = any(finding.gap for finding in findings)
+        if untried and not has_gap and all(check.status != "fail" for check in checks):
+            findings.append(
+                Finding.of(
+                    "not-exercised",
+                    f"The run could not check {listed(c.name for c in untried)}.",
+                    hint,
                     details=[f"{check.name}: {check.summary}" for check in untried],
                 )
             )
         warned = self._violations.severity("stale-window-entry") == "warning"
-        return conclude(
+        return ReportBuilder(findings, checks, self._evidence(counts)).conclude(
             "scan-tables",
-            environment=self._begin.environment,
-            evidence=self._evidence(counts),
-            checks=checks,
-            findings=findings,
-            gaps=gaps,
+            self._begin.environment,
             passed=f"{'No harmful' if warned else 'No wrong'} entry among "
             f"{counts['entries']:,}, in {counted(counts['steps'], 'step')} with "
             f"{counted(counts['reuses'], 'block reuse')}.",
@@ -131,11 +135,11 @@ class TraceJudge:
                 "resumed-state-differs",
                 f"A request that resumed after {event.tokens:,} cached tokens has other state than "
                 "a fresh one.",
-                event.where | {"engine": event.role, "request": event.request},
+                cast(Where, event.where) | {"engine": event.role, "request": event.request},
                 *event.account,
             )
 
-    def _evidence(self, counts: Counter[str]) -> dict[str, Any]:
+    def _evidence(self, counts: Counter[str]) -> Evidence:
         engines = {
             role: {
                 "pool_blocks": self._pools[role],
@@ -146,10 +150,10 @@ class TraceJudge:
             for role, judge in self._judges.items()
         }
         return {
-            **self._begin.settings,
+            **cast(Evidence, self._begin.settings),
             "requests": self._end.requests,
             "outputs_digest": self._end.outputs_digest,
-            **{name: counts[name] for name in _COUNTS},
+            **cast(Evidence, {name: counts[name] for name in _COUNTS}),
             "engines": engines,
         }
 
@@ -201,7 +205,9 @@ class TraceJudge:
         missed = [noun for name, noun in forced.items() if not counts[name]]
         # A guest cannot shrink the pools, so one engine's reuse says nothing of another's.
         for engine, judge in self._judges.items() if self._is_guest else ():
-            due = ["reuses", *["loads"] * ("loads" in forced and engine.startswith("decode"))]
+            due = ["reuses"]
+            if "loads" in forced and engine.startswith("decode"):
+                due.append("loads")
             missed += [f"{forced[n]} on {engine}" for n in due if counts[n] and not judge.counts[n]]
         return {
             "entries": outcome(
@@ -279,19 +285,17 @@ class TraceJudge:
         if not reasons:
             return None
         (layer, reason), *_ = reasons.items()
-        return Finding(
-            code="tables-not-checked",
-            severity="warning",
-            message=f"The probe cannot wholly check the table of {layer}: {reason}.",
+        return Finding.of(
+            "tables-not-checked",
+            f"The probe cannot wholly check the table of {layer}: {reason}.",
             where={"layer": layer, "layers": list(reasons)},
         )
 
     def _missing_steps(self) -> list[Finding]:
         return [
-            Finding(
-                code="trace-incomplete",
-                severity="warning",
-                message=f"On {role}, the forward passes traced and those planned differ by "
+            Finding.of(
+                "trace-incomplete",
+                f"On {role}, the forward passes traced and those planned differ by "
                 f"{judge.missing_forwards:,}.",
             )
             for role, judge in self._judges.items()

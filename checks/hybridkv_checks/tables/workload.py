@@ -1,4 +1,4 @@
-"""Requests that force reuse, preemption, window crossings, partial hits and aborts."""
+"""Builds requests that force reuse, preemption, window crossings, partial hits and aborts."""
 
 import random
 from dataclasses import dataclass
@@ -34,12 +34,12 @@ class Request:
 
 @dataclass(frozen=True)
 class Conversation:
-    """Requests that follow one another, and may hit each other's cache."""
+    """Describes requests that follow one another, and may hit each other's cache."""
 
     route: Route
     asks: list[Request]
     same_rank: bool = False
-    """All such visits go to one data-parallel rank. Others take turns."""
+    """All such conversations go to one data-parallel rank. Others take turns."""
 
 
 class Planner:
@@ -59,7 +59,7 @@ class Planner:
         self.longest = min(max(4 * self._block, window + self._block + 3 * TILE_KEYS // 2), context)
 
     def fewest_blocks(self, layout: Layout) -> int:
-        """What the longest request may hold."""
+        """Returns what the longest request may hold."""
 
         def blocks(table: Table) -> int:
             if table.kind == "state":
@@ -77,7 +77,7 @@ class Planner:
         return Conversation(route, [Request(self._tokens(5), 2)])
 
     def opening(self) -> list[Conversation]:
-        """To be run one at a time, so that no other request can evict or hold up theirs."""
+        """These must run one at a time, so that no other request can evict or hold up theirs."""
         conversations = []
         for role in self.roles:
             conversations += [
@@ -111,12 +111,16 @@ class Planner:
         return conversations
 
     def neighbours(self) -> list[Conversation]:
-        """Few enough that the pool keeps what they cache, while they share steps and chunks."""
+        """These are few enough that the pool keeps what they cache, while they share steps and
+        chunks.
+        """
         lengths = (self._block + self._rng.randint(1, self._block) for _ in range(3))
         return [self._conversation("decode", length, compare=True) for length in lengths]
 
     def squeeze(self, requests: int, pool_blocks: int, token_budget: int) -> list[Conversation]:
-        """Requests to decode that fit its pool as they come, and not once they have grown."""
+        """Returns requests to decode that fit its pool as they come, and not once they have
+        grown.
+        """
         edge = self._block
         while edge < self.longest and requests * self._held(edge + self._block) <= pool_blocks:
             edge += self._block
@@ -128,7 +132,7 @@ class Planner:
         return [Conversation("decode", [ask], same_rank=True) for ask in asks]
 
     def _held(self, tokens: int) -> int:
-        """The fewest blocks that a request of this length holds while it decodes."""
+        """Returns the fewest blocks that a request of this length holds while it decodes."""
         return sum(
             1 + self._scratch
             if table.kind == "state"
@@ -141,7 +145,7 @@ class Planner:
         return self._rng.choice(routes) if len(self.roles) > 1 else self.roles[0]
 
     def _conversation(self, route: Route, length: int, *, compare: bool) -> Conversation:
-        """A prompt, one that extends it, and one that parts from it."""
+        """Returns a prompt, one that extends it, and one that parts from it."""
         rng = self._rng
         first = self._tokens(min(length, self.longest * 3 // 4))
         extended = first + self._tokens(rng.randint(1, self.longest // 8))
@@ -154,7 +158,9 @@ class Planner:
         return Conversation(route, asks)
 
     def _second_turn(self, route: Route) -> Conversation:
-        """An answer that crosses a block's end, and a prompt that can hit what it left there."""
+        """Returns an answer that crosses a block's end, and a prompt that can hit what it left
+        there.
+        """
         first = self._ask(min(self._block, self.longest // 3) - 4, min(12, self.longest // 4))
         return Conversation(route, [first, Request(self._tokens(2), 2, compare=True, follows=True)])
 
@@ -165,7 +171,7 @@ class Planner:
         return Conversation(route, [Request(tokens, self.longest - len(tokens), hang_up=True)])
 
     def _grower(self) -> Request:
-        """Most end just short of a block, so that decoding needs another."""
+        """Most of these requests end just short of a block, so that decoding needs another."""
         rng = self._rng
         new_tokens = rng.randint(2, _MOST_NEW_TOKENS)
         length = rng.randint(2, self.longest)

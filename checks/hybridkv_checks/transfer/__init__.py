@@ -1,1 +1,1 @@
-"""`verify-transfer`: sends a workload over each route, and has `compare` judge the evidence."""
+"""`verify-transfer` sends a workload over each route, and has `compare` judge the evidence."""

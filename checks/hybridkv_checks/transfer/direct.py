@@ -13,6 +13,7 @@ from hybridkv.state.capture_file import save_capture
 from hybridkv_checks.compare.delivery import Save
 from hybridkv_checks.compare.ledger import Ledger, outcome_of
 from hybridkv_checks.compare.tolerance import Tolerance
+from hybridkv_checks.report.evidence import Evidence
 from hybridkv_checks.report.records import Report
 from hybridkv_checks.scenario.engines import Engines, Probes, Sent
 from hybridkv_checks.scenario.replicas import Replicas, turns
@@ -27,7 +28,7 @@ _ROUND_SHARE = 0.2
 
 
 @dataclass(frozen=True)
-class _Request:
+class _DirectRequest:
     number: int
     case: Case
     salt: str
@@ -49,8 +50,9 @@ class DirectDriver(Driver):
         return self._ledger.failed
 
     def reports(self, environment: dict[str, Any]) -> dict[Route, Report]:
-        evidence = {"tolerance": self._tolerance.table()}
-        return {self._route: self._ledger.report(environment, evidence, self.gaps, self.notes)}
+        evidence: Evidence = {"tolerance": self._tolerance.table()}
+        remarks = [*self.gaps, *self.notes]
+        return {self._route: self._ledger.report(environment, evidence, remarks)}
 
     def rounds(self) -> Generator[None, None, None]:
         engines = Engines(self._probes, self.settings.memory_budget, self._route[:2])
@@ -77,7 +79,7 @@ class DirectDriver(Driver):
                 return
             yield
 
-    def _requests(self, engines: Engines) -> Iterator[_Request]:
+    def _requests(self, engines: Engines) -> Iterator[_DirectRequest]:
         edges, prefill = engines.edges, engines.probes["prefill"].engine
         given = [
             encode(prompt, prefill, edges.max_model_len, edges.vocab_size)
@@ -92,12 +94,14 @@ class DirectDriver(Driver):
                 # One token moves nothing, so it must not use up a replica's turn.
                 start = tuple(case.tokens[: min(edges.block_sizes)])
                 way = ways[start] if len(case.tokens) > 1 else (first_p, first_d)
-                yield _Request(next(self.settings.numbers), case, salt, way)
+                yield _DirectRequest(next(self.settings.numbers), case, salt, way)
 
-    def _batches(self, requests: Iterator[_Request], engines: Engines) -> Iterator[list[_Request]]:
+    def _batches(
+        self, requests: Iterator[_DirectRequest], engines: Engines
+    ) -> Iterator[list[_DirectRequest]]:
         in_flight = self.settings.workload.concurrency
         longest = 1 if in_flight == 1 else _WAVES * in_flight
-        batch: list[_Request] = []
+        batch: list[_DirectRequest] = []
         share = 0.0
         for request in requests:
             batch.append(request)
@@ -108,14 +112,16 @@ class DirectDriver(Driver):
         if batch:
             yield batch
 
-    def _judge(self, request: _Request, sent: Sent, examiner: Examiner, engines: Engines) -> None:
+    def _judge(
+        self, request: _DirectRequest, sent: Sent, examiner: Examiner, engines: Engines
+    ) -> None:
         case = request.case
         evidence = examiner.examine(request.number, case, sent, self._saver(request))
         evidence.prefix = hash((request.salt, *case.tokens[: min(engines.edges.block_sizes)]))
         outcome = outcome_of(evidence, self._ledger.add(evidence))
         self.settings.tell(self._route, request.number, len(case.tokens), case.label, outcome)
 
-    def _saver(self, request: _Request) -> Save:
+    def _saver(self, request: _DirectRequest) -> Save:
         def save(name: str, snapshot: Snapshot) -> None:
             if (folder := self.settings.save_to) is not None:
                 prompt = xxhash.xxh3_64_hexdigest(str(request.case.tokens).encode())

@@ -127,7 +127,9 @@ class Examiner:
         evidence.null_entries += null_entries("D", decode.snapshot("stepped"))
 
         def must_be_equal() -> bool:
-            """The same step from the same bytes, on an engine that repeats itself."""
+            """Says whether it is the same step from the same bytes, on an engine that repeats
+            itself.
+            """
             if not _same_steps(decode.trace.steps[:1], reference.trace.steps[-1:]):
                 return False
             if not Differ(before, decode.snapshot("resumed"), _NO_DRAFTS).identical:

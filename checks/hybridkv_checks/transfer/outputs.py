@@ -1,4 +1,4 @@
-"""What HTTP alone shows of one route, added up and judged. Pure: it needs no engine."""
+"""Adds up and judges what HTTP alone shows of one route. It needs no engine."""
 
 import math
 from collections import Counter
@@ -10,7 +10,9 @@ import msgspec
 from hybridkv_checks.compare.counters import UNDECIDED_HINT
 from hybridkv_checks.compare.ledger import MAX_ROWS, tallied_check
 from hybridkv_checks.compare.tolerance import MARGIN
-from hybridkv_checks.report.records import Check, Finding, Report, Status, conclude, warning
+from hybridkv_checks.report.builder import ReportBuilder
+from hybridkv_checks.report.catalogue import CATALOGUE, Code
+from hybridkv_checks.report.records import Check, Finding, Report, Status
 from hybridkv_checks.wording import counted, listed
 
 Logprobs = Mapping[str, float]
@@ -18,25 +20,16 @@ Logprobs = Mapping[str, float]
 _SMALLEST_LIMIT = 1e-3
 # Unrelated prompts give about this much, so a wider limit could catch nothing.
 _WIDEST_LIMIT = 2.0
-# Of a logit from 16 to 32. Another TP can cost that much, however well D repeats itself.
+# A logit from 16 to 32 has this step. Another TP can cost that much, however well D repeats itself.
 _BFLOAT16_STEP = 0.125
 _NEED_THE_PROBE = ("transfer", "recompute", "continuation")
-_ERRORS = {
-    "load-failed": ("A request failed on D only when it came with P's state.", "D's log has more."),
-    "transfer-bypassed": (
-        "D computed the prompt itself, although P had the state that it lacked.",
-        "Check that P returns kv_transfer_params, and that D's connector acts on them. With "
-        "kv_load_failure_policy=recompute, a failed load looks the same.",
-    ),
-    "output-mismatch": (
-        "After a transfer, D's first logprobs differ from those of a run without one.",
-        "Install the probe, which names the layer and the part.",
-    ),
-}
 
 
 def distance(ours: Logprobs, theirs: Logprobs) -> float:
-    """The largest gap in a token's logprob. One that a list lacks is below all that it has."""
+    """Returns the largest gap in a token's logprob.
+
+    One that a list lacks is below all that it has.
+    """
 
     def gap(token: str, one: Logprobs, other: Logprobs) -> float:
         if token in other:
@@ -48,7 +41,7 @@ def distance(ours: Logprobs, theirs: Logprobs) -> float:
 
 
 class Answered(msgspec.Struct, kw_only=True):
-    """One row of `by_request`."""
+    """Describes one row of `by_request`."""
 
     request: int
     label: str
@@ -59,15 +52,15 @@ class Answered(msgspec.Struct, kw_only=True):
     recompute: Status = "not-checked"
     continuation: Status = "not-checked"
     logprob_error: float | None = None
-    finding: str | None = None
+    finding: Code | None = None
 
 
 class OutputLedger:
     def __init__(self) -> None:
         self.noise = 0.0
-        """How far runs with no transfer have lain apart."""
+        """This says how far runs with no transfer have lain apart."""
         self.own_noise = 0.0
-        """The same within one engine, which is rounding and nothing else."""
+        """This is the noise within one engine, which is rounding and nothing else."""
         self._tallies: dict[str, Counter[str]] = {"moved": Counter(), "outputs": Counter()}
         self._rows: list[Answered] = []
         self._errors: dict[str, Finding] = {}
@@ -95,7 +88,10 @@ class OutputLedger:
         return self.refused and self._failed_loads >= 3
 
     def judge_errors(self, errors: Sequence[float]) -> Status:
-        """Takes those of each try. One that does not repeat may be noise, or a rare fault."""
+        """Judges the errors of all tries.
+
+        One that does not repeat may be noise, or a rare fault.
+        """
         beyond = [error > self.limit for error in errors]
         return "fail" if all(beyond) else "not-checked" if any(beyond) else "pass"
 
@@ -122,20 +118,19 @@ class OutputLedger:
             self._rows.append(row)
 
     def report(self, environment: dict[str, Any], remarks: Sequence[Finding]) -> Report:
-        """Those of `remarks` that have `gap` set withhold the pass."""
+        """`remarks` are the gaps, warnings and notes that the sender of the requests has made."""
         moved, errors = self._tallies["moved"], dict(self._errors)
-        gaps, outputs = [], tallied_check("outputs", self._tallies["outputs"])
+        findings: list[Finding] = []
+        outputs = tallied_check("outputs", self._tallies["outputs"])
         if self.refused and (refusal := errors.pop("load-failed")):
             message = f"No load worked in this set-up. {refusal.details[-2]}"
-            gaps.append(warning("connector-refused", message))
+            findings.append(Finding.of("connector-refused", message))
         if undecided := moved["not-checked"]:
             message = f"It is not known whether {counted(undecided, 'request')} moved."
-            gaps.append(warning("transfer-not-seen", message, UNDECIDED_HINT))
+            findings.append(Finding.of("transfer-not-seen", message, UNDECIDED_HINT))
         if self._unsteady:
             message = f"The outputs of {counted(self._unsteady, 'request')} were off in some tries."
-            gaps.append(
-                warning("outputs-unsteady", message, "The probe can tell a fault from noise.")
-            )
+            findings.append(Finding.of("outputs-unsteady", message))
         if self.limit > _WIDEST_LIMIT and outputs.status == "pass":
             outputs.status = "not-checked"
             message = (
@@ -143,7 +138,7 @@ class OutputLedger:
                 "show nothing."
             )
             hint = "Compare the engines' weights and flags, or send real text with --prompts."
-            gaps.append(warning("outputs-too-noisy", message, hint))
+            findings.append(Finding.of("outputs-too-noisy", message, hint))
         elif self.engines_disagree and outputs.status == "pass":
             outputs.status = "not-checked"
             message = (
@@ -151,14 +146,15 @@ class OutputLedger:
                 f"own lie within {self.own_noise:.2g}. That could hide a fault."
             )
             hint = "Compare the engines' weights and flags. If they are meant so, use the probe."
-            gaps.append(warning("engines-disagree", message, hint))
-        gaps += [remark for remark in remarks if remark.gap]
-        if not moved["pass"] and not errors and not gaps:
-            gaps.append(warning("nothing-compared", "No state moved, so nothing was proved."))
+            findings.append(Finding.of("engines-disagree", message, hint, level="gap"))
+        findings += remarks
+        if not moved["pass"] and not errors and not any(finding.gap for finding in findings):
+            findings.append(
+                Finding.of("nothing-compared", "No state moved, so nothing was proved.")
+            )
         outputs.summary += f"; logprobs may differ by {self.limit:.2g}"
-        return conclude(
-            "verify-transfer",
-            environment=environment,
+        builder = ReportBuilder(
+            findings=[*errors.values(), *findings],
             evidence={
                 "requests": moved.total(),
                 "requests_moved": moved["pass"],
@@ -178,22 +174,25 @@ class OutputLedger:
                 outputs,
                 *(Check(name=n, status="not-checked", summary="no probe") for n in _NEED_THE_PROBE),
             ],
-            findings=[*errors.values(), *(remark for remark in remarks if not remark.gap)],
-            gaps=gaps,
+        )
+        return builder.conclude(
+            "verify-transfer",
+            environment,
             passed=f"State moved in {counted(moved['pass'], 'request')}, and outputs agree with "
             "runs that have no transfer. The state itself was not checked.",
         )
 
-    def _note_error(self, code: str, row: Answered, detail: str | None) -> None:
+    def _note_error(self, code: Code, row: Answered, detail: str | None) -> None:
         if code not in self._errors:
             first = (
                 f"Request {row.request} ({row.label}) had {counted(row.prompt_tokens, 'token')}."
             )
-            self._errors[code] = Finding(
-                code=code,
-                severity="error",
-                message=_ERRORS[code][0],
-                hint=_ERRORS[code][1],
+            wording = CATALOGUE[code].variants["no-probe"]
+            self._errors[code] = Finding.of(
+                code,
+                wording.message,
+                wording.hint,
+                level="error",
                 where={"request": row.request, "prompt_tokens": row.prompt_tokens, "lengths": []},
                 details=[first, *filter(None, [detail]), ""],
             )

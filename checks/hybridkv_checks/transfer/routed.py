@@ -9,7 +9,7 @@ from typing import Any
 from hybridkv.client.engine import EngineClient, RequestFailed
 from hybridkv_checks.compare.audit import Seen, TransferAudit
 from hybridkv_checks.compare.ledger import Ledger, outcome_of
-from hybridkv_checks.report.records import Finding, Report, warning
+from hybridkv_checks.report.records import Finding, Report
 from hybridkv_checks.scenario.engines import Probes
 from hybridkv_checks.scenario.prompts import Prompt
 from hybridkv_checks.scenario.workload import Case
@@ -33,7 +33,7 @@ class RoutedDriver(Driver):
         self._probes, self._due = probes, due
         self._ledgers: dict[Route, Ledger] = {}
         self._longest: dict[Route, int] = {}
-        """The longest prompt that moved on each."""
+        """This has the longest prompt that moved on each route."""
         self._long_enough = self._longest_drawn = 0
         self._sent = self._unseen = 0
         self._failures: list[Finding] = []
@@ -62,14 +62,14 @@ class RoutedDriver(Driver):
                 f"The probes did not see {unseen:,} of {counted(self._sent, 'request')} on both a "
                 "prefill and a decode engine."
             )
-            gaps.append(warning("transfer-not-seen", message, _UNSEEN_HINT))
+            gaps.append(Finding.of("transfer-not-seen", message, _UNSEEN_HINT))
         message = (
             "Requests could be sent only through the router, so D's state was compared with P's, "
             "and with no recompute or run without a transfer."
         )
-        notes = [*self.notes, warning("references-not-run", message)]
-        untried = warning("route-not-tried", "The router sent no long prompt this way.")
-        untried.hint = "Send more with --requests, or give the engines' own API ports."
+        notes = [*self.notes, Finding.of("references-not-run", message)]
+        hint = "Send more with --requests, or give the engines' own API ports."
+        untried = Finding.of("route-not-tried", "The router sent no long prompt this way.", hint)
         reports = {
             route: ledger.report(environment, {}, gaps)
             for route, ledger in self._ledgers.items()
@@ -77,12 +77,13 @@ class RoutedDriver(Driver):
         }
         for route in self._due:
             ledger = self._ledgers.get(route, Ledger())
-            own = [untried] * (not self._had_long_prompt(route) and not ledger.failed)
-            reports[route] = ledger.report(environment, {}, gaps or own, notes)
+            is_tried = self._had_long_prompt(route) or ledger.failed
+            own_gaps = gaps if gaps or is_tried else [untried]
+            reports[route] = ledger.report(environment, {}, [*own_gaps, *notes])
         return reports or {Route("", "", True): Ledger().report(environment, {}, gaps)}
 
     def _had_long_prompt(self, route: Route) -> bool:
-        """One of more than a block, or as long as any in the workload."""
+        """A prompt is long if it has more than a block, or is as long as any in the workload."""
         return self._longest.get(route, -1) >= self._long_enough
 
     def _is_covered(self, route: Route) -> bool:
@@ -119,7 +120,9 @@ class RoutedDriver(Driver):
             **audited.fields,
         }
         try:
-            router.post(f"/v1{'/chat' * is_chat}/completions", json.dumps(body).encode())
+            router.post(
+                "/v1/chat/completions" if is_chat else "/v1/completions", json.dumps(body).encode()
+            )
         except RequestFailed as error:
             failure = error
         seen = audit.examine(audited, number, prompt.label, failure)
@@ -130,7 +133,7 @@ class RoutedDriver(Driver):
         if not isinstance(seen, Seen):
             self._unseen += 1
             if seen is not None:
-                self._failures.append(warning("request-failed", seen.message))
+                self._failures.append(Finding.of("request-failed", seen.message, level="gap"))
             return
         route, evidence = Route(*seen.engines, via_router=True), seen.evidence
         if route not in self._ledgers:

@@ -1,34 +1,29 @@
-"""Joins the reports of several routes into one that names the bad ones. Pure."""
+"""Joins the reports of several routes into one that names the bad ones. It needs no engine."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from msgspec.structs import replace
 
 from hybridkv_checks.compare.ledger import MAX_ROWS, ruling_out
-from hybridkv_checks.report.records import Check, Finding, Report, Status, conclude
+from hybridkv_checks.report.builder import ReportBuilder
+from hybridkv_checks.report.evidence import Evidence, RouteRow, TransferTotals
+from hybridkv_checks.report.records import Check, Finding, Report, Status
 from hybridkv_checks.transfer.driver import Route
 from hybridkv_checks.wording import counted, listed
 
-_SUMS = ("requests", "requests_moved", "failed_loads", "bytes_compared", "differing_bytes")
 _STATUS_OF: dict[str, Status] = {"pass": "pass", "fail": "fail", "inconclusive": "not-checked"}
 
 
 def join_routes(reports: Mapping[Route, Report]) -> Report:
     """No route's evidence makes up for another's: each must pass by itself."""
     first, *others = reports.values()
-    routes = [
-        route._asdict()
-        | {"verdict": report.verdict, "rules_out_one_in": report.evidence["rules_out_one_in"]}
-        | {key: report.evidence[key] for key in _SUMS}
-        for route, report in reports.items()
-    ]
+    routes = [_route_row(route, report) for route, report in reports.items()]
     if not others:
         return replace(first, evidence=first.evidence | {"routes": routes})
 
     evidence = _joined_evidence(reports)
-    evidence.update(routes=routes, suspects=_suspects(reports))
+    evidence |= {"routes": routes, "suspects": _suspects(reports)}
     findings = _joined_findings(reports)
     if all(report.evidence["bytes_compared"] for report in reports.values()):
         passed = (
@@ -41,27 +36,44 @@ def join_routes(reports: Mapping[Route, Report]) -> Report:
             f"State moved on all {len(reports):,} routes, and outputs agree with runs that have no "
             "transfer. Where there is no probe, the state itself was not checked."
         )
-    joined = conclude(
-        first.command,
-        environment=first.environment,
-        evidence=evidence,
-        checks=[
-            Check(name=str(route), status=_STATUS_OF[report.verdict], summary=_brief(report))
-            for route, report in reports.items()
-        ],
-        findings=[finding for finding in findings if not finding.gap],
-        gaps=[finding for finding in findings if finding.gap],
-        passed=passed,
-    )
+    checks = [
+        Check(name=str(route), status=_STATUS_OF[report.verdict], summary=_brief(report))
+        for route, report in reports.items()
+    ]
+    builder = ReportBuilder(findings, checks, evidence)
+    joined = builder.conclude(first.command, first.environment, passed=passed)
     if failing := sum(report.verdict == "fail" for report in reports.values()):
-        blame = f": all those of {listed(evidence['suspects'])}" * bool(evidence["suspects"])
+        blame = f": all those of {listed(evidence['suspects'])}" if evidence["suspects"] else ""
         verb = "fails" if failing == 1 else "fail"
         joined.summary = f"{failing:,} of {len(reports):,} routes {verb}{blame}. {joined.summary}"
     return joined
 
 
+def _route_row(route: Route, report: Report) -> RouteRow:
+    return {
+        "prefill": route.prefill,
+        "decode": route.decode,
+        "via_router": route.via_router,
+        "verdict": report.verdict,
+        "rules_out_one_in": report.evidence["rules_out_one_in"],
+        **_totals([report.evidence]),
+    }
+
+
+def _totals(each: Sequence[Evidence]) -> TransferTotals:
+    return {
+        "requests": sum(evidence["requests"] for evidence in each),
+        "requests_moved": sum(evidence["requests_moved"] for evidence in each),
+        "failed_loads": sum(evidence["failed_loads"] for evidence in each),
+        "bytes_compared": sum(evidence["bytes_compared"] for evidence in each),
+        "differing_bytes": sum(evidence["differing_bytes"] for evidence in each),
+    }
+
+
 def _suspects(reports: Mapping[Route, Report]) -> list[str]:
-    """The engines whose routes all fail, if that explains every failure and spares the rest."""
+    """Returns the engines whose routes all fail, if that explains every failure and spares the
+    rest.
+    """
     verdicts: dict[str, set[str]] = defaultdict(set)
     for route, report in reports.items():
         for engine in filter(None, (route.prefill, route.decode)):
@@ -101,7 +113,7 @@ def _on(finding: Finding, routes: Sequence[Route]) -> Finding:
     return replace(finding, message=f"On {listed(routes, 4)}: {finding.message}", where=where)
 
 
-def _joined_evidence(reports: Mapping[Route, Report]) -> dict[str, Any]:
+def _joined_evidence(reports: Mapping[Route, Report]) -> Evidence:
     each = [report.evidence for report in reports.values()]
     comparisons: dict[str, Counter[str]] = defaultdict(Counter)
     tolerance: dict[str, dict[str, float]] = {}
@@ -118,8 +130,8 @@ def _joined_evidence(reports: Mapping[Route, Report]) -> dict[str, Any]:
     rows.sort(key=lambda row: row["request"])
     rarest = [evidence["rules_out_one_in"] for evidence in each]
     return {
-        **{key: sum(evidence[key] for evidence in each) for key in _SUMS},
-        "rules_out_one_in": min(rarest) if all(rarest) else None,
+        **_totals(each),
+        "rules_out_one_in": min(filter(None, rarest)) if all(rarest) else None,
         "comparisons": {name: dict(counts) for name, counts in comparisons.items()},
         "layers": {k: v for evidence in each for k, v in evidence.get("layers", {}).items()},
         "tolerance": tolerance,

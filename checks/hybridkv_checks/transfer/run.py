@@ -40,7 +40,7 @@ class TransferRun:
 
     def send_through(self, deployment: Deployment) -> None:
         with closing(Probes(deployment)) as probes:
-            self._drivers = self._choose_courses(deployment, probes)
+            self._drivers = self._choose_drivers(deployment, probes)
             self._settings.names_routes = len(deployment.names()) > 2 or len(self._drivers) > 1
             try:
                 self._take_turns()
@@ -63,7 +63,7 @@ class TransferRun:
         }
         return report
 
-    def _choose_courses(self, deployment: Deployment, probes: Probes) -> list[Driver]:
+    def _choose_drivers(self, deployment: Deployment, probes: Probes) -> list[Driver]:
         settings, routes = self._settings, [Route(*names) for names in deployment.routes()]
         if not routes:
             raise UsageError("One engine alone has no transfer to verify.")

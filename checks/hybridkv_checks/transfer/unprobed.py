@@ -7,8 +7,6 @@ from collections.abc import Generator
 from contextlib import ExitStack, closing
 from typing import Any
 
-from msgspec.structs import replace
-
 from hybridkv.client.engine import Completion, EngineClient, RequestFailed
 from hybridkv.client.handoff import hand_over
 from hybridkv.errors import EngineError
@@ -51,18 +49,14 @@ class UnprobedDriver(Driver):
     def reports(self, environment: dict[str, Any]) -> dict[Route, Report]:
         engines = self._engines
         unprobed = listed(name for name in self._names if name in engines.without_probe)
-        remarks = [
-            *(replace(gap, gap=True) for gap in self.gaps),
-            probe_absent(unprobed, accepted=engines.http_only),
-            *self.notes,
-        ]
+        remarks = [*self.gaps, probe_absent(unprobed, accepted=engines.http_only), *self.notes]
         return {self._route: self._ledger.report(environment, remarks)}
 
     def rounds(self) -> Generator[None, None, None]:
+        names = [*self._names, "router"] if self._route.via_router else self._names
         with ExitStack() as stack:
             clients = [
-                stack.enter_context(closing(EngineClient(self._engines, name)))
-                for name in [*self._names, *["router"] * self._route.via_router]
+                stack.enter_context(closing(EngineClient(self._engines, name))) for name in names
             ]
             decodes = [client for client in clients if client.endpoint.role == "decode"]
             self._prefill, self._decode, self._front = clients[0], decodes[0], clients[-1]
@@ -120,7 +114,7 @@ class UnprobedDriver(Driver):
         self.settings.tell(self._route, row.request, len(tokens), case.label, row.finding or "ok")
 
     def _transfer(self, tokens: list[int]) -> tuple[Status, Logprobs]:
-        """Under a salt of its own, so that all that D did not compute came from P."""
+        """The request has a salt of its own, so that all that D did not compute came from P."""
         fields: dict[str, Any] = dict.fromkeys(("cache_salt", "request_id"), secrets.token_hex(8))
         before = self._counters.read()
 
@@ -147,7 +141,7 @@ class UnprobedDriver(Driver):
         return judge_reply(reply.cached_tokens, len(tokens), block_size), reply.first_logprobs
 
     def _references(self, tokens: list[int]) -> list[Logprobs]:
-        """Runs with no transfer. Their distances from each other are the noise."""
+        """Returns runs with no transfer. Their distances from each other are the noise."""
 
         def ask(engine: EngineClient, prompt: list[int], count: int, **more: Any) -> Logprobs:
             salt = secrets.token_hex(8)
@@ -167,7 +161,7 @@ class UnprobedDriver(Driver):
         return runs
 
     def _calibrate(self, length: int) -> None:
-        """Before the first alarm, so that it does not rest on the noise of a few prompts."""
+        """This runs before the first alarm, so that none rests on the noise of a few prompts."""
         self._has_calibrated = True
         for _ in range(0 if self.failed else _CALIBRATION_PROMPTS):
             self._references(random_tokens(self._rng, length, self._edges.vocab_size))

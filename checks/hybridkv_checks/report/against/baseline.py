@@ -12,7 +12,7 @@ from hybridkv.errors import UsageError
 from hybridkv.inputs import is_too_deep
 from hybridkv.launch.planning.flags import Flags
 from hybridkv.roles import ENGINE_ROLES
-from hybridkv_checks.report.against.records import Environment, evidence_of, where_of
+from hybridkv_checks.report.against.records import Environment, evidence_of, sweep_rows, where_of
 from hybridkv_checks.report.records import Report, load_report
 
 _HINT = "Run once without --against, and use that report."
@@ -34,7 +34,7 @@ class Baseline:
         if is_too_deep([earlier.environment, *(finding.where for finding in earlier.findings)]):
             raise UsageError(f"{name} is damaged: it is nested too deeply.", _HINT)
         try:
-            evidence_of(earlier)
+            sweep_rows(evidence_of(earlier))
             for finding in earlier.findings:
                 where_of(finding)
             before = _setup(command, earlier.environment)
@@ -44,7 +44,7 @@ class Baseline:
         if fails != (earlier.verdict == "fail"):
             raise UsageError(f"{name} is damaged: its findings do not give its verdict.", _HINT)
 
-        # As it will be stored, so that a tuple equals the list that was read.
+        # It is compared as it will be stored, so that a tuple equals the list that was read.
         now = _setup(command, msgspec.json.decode(_stored(environment))["environment"])
         if rows := environment.get("rows"):
             shared = [row for row in rows if row in earlier.environment.get("rows", {})]
@@ -75,7 +75,7 @@ def _stored(environment: dict[str, Any]) -> str:
 
 
 def _setup(command: str, environment: dict[str, Any]) -> dict[tuple[str | None, str], str]:
-    """By sweep row, or None for the whole run, and by setting."""
+    """Returns the settings by sweep row and name. The row is None for those of the whole run."""
     given = msgspec.convert(environment, Environment)
     stand_ins = "yes" if given.stand_ins else "no"
     settings = {

@@ -1,4 +1,7 @@
-"""Sorts findings into new, known and fixed, and gives the verdict that follows. Pure."""
+"""Sorts findings into new, known and fixed, and gives the verdict that follows.
+
+It needs no engine.
+"""
 
 import os
 from collections import defaultdict
@@ -9,15 +12,19 @@ from hybridkv.errors import UsageError
 from hybridkv_checks.report.against.baseline import Baseline
 from hybridkv_checks.report.against.identity import Kind, kind_of, novelty
 from hybridkv_checks.report.against.recheck import hidden_by_known, was_rechecked
-from hybridkv_checks.report.against.records import SIZED_COMMANDS, evidence_of, where_of
+from hybridkv_checks.report.against.records import (
+    SIZED_COMMANDS,
+    evidence_of,
+    statuses_by_route,
+    where_of,
+)
 from hybridkv_checks.report.records import Against, Check, Finding, Report, Verdict, load_report
 from hybridkv_checks.wording import counted, listed
 
-_BULKY = ("map", "wrong_heads")
-
 
 def judge_against(report: Report, earlier: Report | Baseline | str | os.PathLike[str]) -> Report:
-    """`report` with its findings marked new or known, and a verdict that only new errors fail.
+    """Returns `report` with its findings marked new or known, and a verdict that only new errors
+    fail.
 
     Raises `UsageError` if `earlier` is damaged, or of another command or set-up.
     """
@@ -41,8 +48,9 @@ def judge_against(report: Report, earlier: Report | Baseline | str | os.PathLike
         verdict, summary = "fail" if new else "inconclusive", (new or gaps)[0].message
     elif known:
         verdict = "pass"
+        verb = "remains" if len(known) == 1 else "remain"
         summary = (
-            f"No new error. {counted(len(known), 'known error')} remain{'s' * (len(known) == 1)}: "
+            f"No new error. {counted(len(known), 'known error')} {verb}: "
             f"{listed(dict.fromkeys(finding.code for finding in known))}."
         )
     return replace(
@@ -89,24 +97,22 @@ def _behind_known(report: Report, earlier: Report, findings: list[Finding]) -> l
     before = {check.name: check.status for check in earlier.checks}
     failing = [c for c in report.checks if c.status == "fail" != before.get(c.name)]
     # Among several routes, each is one check, which has failed already.
-    statuses = evidence_of(earlier).statuses()
+    statuses = statuses_by_route(evidence_of(earlier))
     failing += [
         Check(name=f"{name} on {route}", status="fail", summary="some requests failed")
-        for (route, name), seen in evidence_of(report).statuses().items()
+        for (route, name), seen in statuses_by_route(evidence_of(report)).items()
         if "fail" in seen - statuses.get((route, name), set())
     ]
     if failing:
-        error = Finding(
-            code="check-newly-fails",
-            severity="error",
-            message=f"Every error is known, but {listed(check.name for check in failing)} did not "
+        error = Finding.of(
+            "check-newly-fails",
+            f"Every error is known, but {listed(check.name for check in failing)} did not "
             "fail before.",
             details=[f"{check.name}: {check.summary}" for check in failing],
-            standing="new",
         )
-        return [error]
+        return [replace(error, standing="new")]
     if not any(finding.gap for finding in findings) and (reason := hidden_by_known(report)):
-        return [Finding(code="hidden-by-known", severity="warning", message=reason, gap=True)]
+        return [Finding.of("hidden-by-known", reason)]
     return []
 
 
@@ -114,12 +120,15 @@ def _what_is_gone(report: Report, earlier: Baseline) -> Against:
     old = earlier.report
     against = Against(path=earlier.path, verdict=old.verdict, vllm=old.environment.get("vllm"))
     kinds = {kind_of(finding) for finding in report.findings}
-    effects = {code for finding in report.findings for code in where_of(finding).effects}
+    effects = {code for finding in report.findings for code in where_of(finding).get("effects", [])}
     for finding in old.findings:
         if finding.gap or finding.severity == "note" or kind_of(finding) in kinds:
             continue
         is_fixed = finding.code not in effects and was_rechecked(finding, old, report)
-        where = {key: value for key, value in finding.where.items() if key not in _BULKY}
+        # These two keys are bulky, and nothing draws a finding that is gone.
+        where = finding.where.copy()
+        where.pop("map", None)
+        where.pop("wrong_heads", None)
         gone = replace(finding, standing=None, where=where)
         (against.fixed if is_fixed else against.not_rechecked).append(gone)
     return against

@@ -1,130 +1,24 @@
-"""The keys of a report that a comparison reads, with their types.
+"""Validates the parts of a report that a comparison reads.
 
 An earlier report is a user's file, so it is read through these before any engine starts.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
 import msgspec
 
+from hybridkv_checks.report.evidence import ComparedEvidence, RequestRow
 from hybridkv_checks.report.records import Finding, Report
+from hybridkv_checks.report.sweep_results import RowResult
+from hybridkv_checks.report.where import ComparedWhere
 
 SIZED_COMMANDS = ("verify-transfer", "scan-tables", "layout", "sweep", "diff", "selftest")
-"""Those whose findings say, in these keys, how far they reach."""
-
-
-class Parts(msgspec.Struct):
-    rank: int
-    part: str
-    layers: list[str]
-
-
-class Shard(msgspec.Struct):
-    layer: str
-    part: str
-    rank: int
-    heads: tuple[int, int]
-    positions: tuple[int, int]
-    by_head: list[int] = []
-    by_position: list[int] = []
-
-
-class WrongHeads(msgspec.Struct):
-    comparison: str
-    layer: str
-    part: str
-    rank: int
-    heads: list[int]
-
-
-class Place(msgspec.Struct):
-    engine: str
-    group: int | None = None
-
-
-class Where(msgspec.Struct):
-    """Request numbers, steps and block ids are left out: they change from run to run."""
-
-    row: str | None = None
-    route: tuple[str, ...] = ()
-    via_router: bool = False
-    fault: str | None = None
-    setup: str | None = None
-    check: str | None = None
-    pattern: str | None = None
-    cause: str | None = None
-    side: str | None = None
-    layer: str | None = None
-    part: str | None = None
-    rank: int | None = None
-    layers: list[str] = []
-    affected: list[Parts] = []
-    wrong_heads: list[WrongHeads] = []
-    map: list[Shard] = []
-    engine: str | None = None
-    group: int | None = None
-    places: list[Place] = []
-    effects: list[str] = []
-    found: list[str] = []
-    roles: list[str] = []
-    prompt_tokens: int | None = None
-    lengths: list[int] = []
-    measure: tuple[float, float, float] | None = None
-    count: int | None = None
-    """Read only for a watch, which has no row for each request."""
-
-
-class Request(msgspec.Struct):
-    prompt_tokens: int
-    label: str
-    finding: str | None
-    moved: str | None = None
-    transfer: str | None = None
-    recompute: str | None = None
-    continuation: str | None = None
-    outputs: str | None = None
-    route: tuple[str, ...] = ()
-    replicas: tuple[int, ...] = ()
-
-
-class SweepRow(msgspec.Struct):
-    name: str
-    ending: str
-
-
-class Evidence(msgspec.Struct):
-    requests: int = 0
-    bytes_compared: int = 0
-    by_request: list[Request] = []
-    comparisons: dict[str, dict[str, int]] = {}
-    healthy_requests: dict[str, int] = {}
-    by_route: dict[str, dict[str, int]] = {}
-    watch: bool = False
-    poison: bool = False
-    until_fail: bool = False
-    rows: list[SweepRow] = []
-    task: str | None = None
-    metric: str | None = None
-    filter: str | None = None
-
-    def on_route(self, where: Where) -> "Evidence":
-        """Without the requests of other routes than a finding's."""
-        rows = [row for row in self.by_request if not where.route or row.route == where.route]
-        return msgspec.structs.replace(self, by_request=rows)
-
-    def statuses(self) -> dict[tuple[str, str], set[str]]:
-        """By route and comparison, where there are several routes."""
-        seen: dict[tuple[str, str], set[str]] = {}
-        for row in filter(lambda row: row.route, self.by_request):
-            route = " to ".join(filter(None, row.route))
-            for name in self.comparisons:
-                if status := getattr(row, name, None):
-                    seen.setdefault((route, name), set()).add(str(status))
-        return seen
+"""The findings of these commands say in `where` how far they reach."""
 
 
 class EngineSettings(msgspec.Struct):
-    """Of an attached engine, neither may be known."""
+    """An attached engine may state neither of these."""
 
     tp: int | None = None
     flags: list[str] | None = None
@@ -146,9 +40,39 @@ class Environment(msgspec.Struct):
     rows: dict[str, dict[str, Any]] = {}
 
 
-def where_of(finding: Finding) -> Where:
-    return msgspec.convert(finding.where, Where)
+def where_of(finding: Finding) -> ComparedWhere:
+    return msgspec.convert(finding.where, ComparedWhere)
 
 
-def evidence_of(report: Report) -> Evidence:
-    return msgspec.convert(report.evidence if report.command in SIZED_COMMANDS else {}, Evidence)
+def evidence_of(report: Report) -> ComparedEvidence:
+    is_sized = report.command in SIZED_COMMANDS
+    return msgspec.convert(report.evidence if is_sized else {}, ComparedEvidence)
+
+
+def sweep_rows(evidence: ComparedEvidence) -> list[RowResult]:
+    return msgspec.convert(evidence.get("rows", []), list[RowResult])
+
+
+def requests_on_route(evidence: ComparedEvidence, where: ComparedWhere) -> list[RequestRow]:
+    """Returns the requests that took a finding's route, or all of them if it names none."""
+    route = where.get("route")
+    return [row for row in evidence.get("by_request", []) if not route or row.get("route") == route]
+
+
+def route_name(row: RequestRow) -> str:
+    return " to ".join(filter(None, row.get("route", [])))
+
+
+def status_of(row: RequestRow, comparison: str) -> str | None:
+    status = cast(Mapping[str, object], row).get(comparison)
+    return str(status) if status else None
+
+
+def statuses_by_route(evidence: ComparedEvidence) -> dict[tuple[str, str], set[str]]:
+    """Returns the statuses by route and comparison. It is empty for a run with one route."""
+    seen: dict[tuple[str, str], set[str]] = {}
+    for row in evidence.get("by_request", []):
+        for name in evidence.get("comparisons", {}):
+            if row.get("route") and (status := status_of(row, name)):
+                seen.setdefault((route_name(row), name), set()).add(status)
+    return seen

@@ -1,1 +1,1 @@
-"""A report as JUnit XML, Markdown and HTML. In each, what a user or a model wrote stays text."""
+"""Writes a report as JUnit XML, Markdown and HTML. What a user or a model wrote stays text."""

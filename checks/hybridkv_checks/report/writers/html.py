@@ -1,4 +1,4 @@
-"""report.html: one file, with no script and nothing to fetch."""
+"""Writes report.html, which is one file with no script and nothing to fetch."""
 
 import json
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
+from hybridkv_checks.report.evidence import RequestRow
 from hybridkv_checks.report.records import Report
 from hybridkv_checks.report.writers import heat_map, page_shapes, score_plot, text
 from hybridkv_checks.wording import counted, listed, spanned
@@ -62,7 +63,7 @@ def _shown(value: Any) -> Any:
 
 
 def _facts(values: dict[str, Any]) -> list[tuple[str, str]]:
-    """Those that fit a line. The others are in figures, or only in report.json."""
+    """Returns the values that fit a line. The others are in figures, or only in report.json."""
     facts = []
     for key, value in values.items():
         if type(value) is int:
@@ -78,7 +79,7 @@ def _facts(values: dict[str, Any]) -> list[tuple[str, str]]:
     return facts
 
 
-def _requests(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """In their order, with those that failed taking the room first."""
+def _requests(rows: list[RequestRow]) -> list[RequestRow]:
+    """Returns the requests to show, in their order. Those that failed take the room first."""
     chosen = sorted(rows, key=lambda row: not row["finding"])[:_MOST_REQUESTS]
     return sorted(chosen, key=lambda row: row["request"])

@@ -1,4 +1,4 @@
-"""junit.xml: a test case for the verdict, and one for each check."""
+"""Writes junit.xml, with a test case for the verdict and one for each check."""
 
 from xml.etree import ElementTree
 
@@ -7,7 +7,7 @@ from hybridkv_checks.report.writers import text
 
 
 def junit(report: Report) -> str:
-    toys = " (toy stand-ins)" * bool(report.environment.get("stand_ins"))
+    toys = " (toy stand-ins)" if report.environment.get("stand_ins") else ""
     suite = ElementTree.Element("testsuite", name=f"hybridkv {report.command}{toys}")
     properties = ElementTree.SubElement(suite, "properties")
     for name, value in report.environment.items():

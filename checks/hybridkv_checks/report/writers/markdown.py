@@ -1,4 +1,4 @@
-"""summary.md, for a CI job's page or a pull request."""
+"""Writes summary.md, for a CI job's page or a pull request."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -56,7 +56,9 @@ def _finding(finding: Finding) -> Iterator[str]:
 def _scores(report: Report) -> str:
     rows = []
     for row in report.evidence.get("rows", []):
-        model = row["model"] + f" for {row['stands_in_for']}" * bool(row["stands_in_for"])
+        model = row["model"]
+        if row["stands_in_for"]:
+            model += f" for {row['stands_in_for']}"
         scores = ["", "", "", "", row["reason"] or "not measured"]
         if accuracy := row.get("accuracy"):
             low, high = map(text.points, accuracy["difference_interval"])
@@ -78,7 +80,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _plain(words: str) -> str:
-    """One line that renders as `words`, in a paragraph, a list or a table."""
+    """Returns one line that renders as `words`, in a paragraph, a list or a table."""
     if len(words) > _MOST_CHARACTERS:
         words = words[:_MOST_CHARACTERS] + "…"
     escaped = _MARKUP.sub(r"\\\g<0>", text.visible(words).strip())

@@ -1,18 +1,19 @@
-"""A cache page as stretches of bytes, for drawing it in a terminal or a browser."""
+"""Cuts a cache page into stretches of bytes, for drawing it in a terminal or a browser."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from hybridkv.probe.cache_plan.records import CachePlan, Group, Page, PagePart
+from hybridkv_checks.report.evidence import Evidence
 
 _TITLES = {"prefill": "Prefill", "decode": "Decode", "engine": "Engine"}
 
 
 class Stretch(NamedTuple):
-    """Bytes `[start, stop)`. Several parts alternate in it."""
+    """A stretch is the bytes `[start, stop)`. Several parts may alternate in it."""
 
     parts: tuple[PagePart, ...]
     start: int
@@ -44,7 +45,7 @@ def conv_stretches(page: Page) -> list[Stretch]:
     return stretches([part for part in page.parts if part.name.startswith("conv.")])
 
 
-def titled_plans(evidence: dict[str, Any]) -> dict[str, CachePlan]:
+def titled_plans(evidence: Evidence) -> dict[str, CachePlan]:
     """Engines with the same plan share a title."""
     plans = msgspec.convert(evidence.get("engines", {}), dict[str, CachePlan])
     if len(plans) == 2 and plans["prefill"] == plans["decode"]:
@@ -57,7 +58,7 @@ def largest_page(plans: dict[str, CachePlan]) -> int:
 
 
 def distinct_pages(plan: CachePlan) -> dict[Page, list[int]]:
-    """Each shape of page, with the groups that have it."""
+    """Returns each shape of page, with the groups that have it."""
     owners: dict[Page, list[int]] = {}
     for index, group in enumerate(plan.groups):
         for page in group.pages:

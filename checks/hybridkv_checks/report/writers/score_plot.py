@@ -1,11 +1,11 @@
-"""The axes on which a sweep's intervals are drawn. All rows share them."""
+"""Computes the axes on which a sweep's intervals are drawn. All rows share them."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
+from hybridkv_checks.report.evidence import Evidence
 from hybridkv_checks.report.sweep_results import RowResult
 
 _STEPS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5, 1.0)
@@ -17,12 +17,12 @@ class Axis:
     ticks: list[float]
 
     def at(self, value: float) -> float:
-        """As a share of the axis's length."""
+        """Returns the value's place as a share of the axis's length."""
         low, high = self.ticks[0], self.ticks[-1]
         return min(max((value - low) / (high - low), 0), 1)
 
 
-def rows(evidence: dict[str, Any]) -> list[RowResult]:
+def rows(evidence: Evidence) -> list[RowResult]:
     return msgspec.convert(evidence.get("rows", []), list[RowResult])
 
 

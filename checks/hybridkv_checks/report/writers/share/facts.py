@@ -1,4 +1,8 @@
-"""The keys of a report that may be shared, each with its rule."""
+"""Lists the keys of a report that may be shared, each with the rule that its value must pass.
+
+`report.where` and `report.evidence` declare the keys and their types. A type would let any string
+through, so a key is shared only once it is listed here as well.
+"""
 
 from typing import Any
 
@@ -43,7 +47,7 @@ COUNTS: dict[str, Rule] = keys(
     "distinct_prompts faults_caught false_alarms shots",
     whole,
 )
-# Not largest_error: beside a zero, it is a value of the user's state.
+# largest_error is left out: beside a zero, it is a value of the user's state.
 WHERE: dict[str, Rule] = {
     "route": rules.route,
     "via_router": rules.truth,
@@ -80,39 +84,6 @@ _CHECKS = (
     *("errors", "recovery", "blocks", "memory", "threads", "file descriptors", "aborts"),
     *("preemptions", "prefix hits", "transfers", "cuts", "kills"),
 )
-MEANINGS = {
-    "transfer-mismatch": "D's state is not what P computed.",
-    "overwritten-after-arrival": "The state arrived right, and changed before D's first step.",
-    "reported-before-arrival": "A load was reported done before all its bytes were written.",
-    "state-step-count": "D resumed at one token from the recurrent state of another.",
-    "recompute-mismatch": "The bytes moved faithfully, but P computes other state afresh.",
-    "continuation-mismatch": "D's first step differs from a run with no transfer.",
-    "engines-disagree": "P and D compute different state from the same tokens.",
-    "kv-scales-differ": "The two sides have other scales for the same quantized bytes.",
-    "transfer-bypassed": "D prefilled a prompt whose state P had.",
-    "load-failed": "A load failed, while others worked.",
-    "connector-refused": "No load worked in this set-up.",
-    "state-not-finite": "The state holds NaN or infinity.",
-    "state-differs": "Two captures of state differ.",
-    "live-entry-null": "A block table has the null block where the model reads live state.",
-    "live-entry-freed": "A step needs a block that its request no longer holds.",
-    "live-entry-foreign": "A step needs a block of another request or column.",
-    "stale-window-entry": "A kernel's table names a block below the sliding window.",
-    "block-two-owners": "A block has two owners.",
-    "block-leak": "Blocks stayed held, and by no request.",
-    "lease-never-released": "A finished request's blocks still wait for the connector.",
-    "state-column-wrong": "Recurrent state is read from or carried to the wrong column.",
-    "state-position-wrong": "A request resumed from the state of another number of tokens.",
-    "drafts-in-state": "Recurrent state absorbed rejected drafts or placeholders.",
-    "accuracy-drop": "The pair answers worse than one plain engine.",
-    "output-mismatch": "D's logprobs differ from those of a run with no transfer.",
-    "wrong-answer": "Under load or after a failure, an answer was wrong and no error was given.",
-    "blocks-lost": "Blocks did not come back to the pool.",
-    "request-hung": "A request got neither an answer nor an error.",
-    "resource-grows": "An engine's memory, threads or file descriptors kept growing.",
-    "engine-died": "An engine died.",
-    "engine-error": "An engine did not start, died or refused a request.",
-}
 
 
 def check_name(name: Any) -> str | None:

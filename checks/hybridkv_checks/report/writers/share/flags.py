@@ -1,4 +1,6 @@
-"""The `vllm serve` flags that may be shared: those that shape the cache, with plain values."""
+"""Declares the `vllm serve` flags that may be shared: those that shape the cache, with plain
+values.
+"""
 
 import json
 from collections.abc import Iterator
@@ -116,7 +118,7 @@ _nameable = one_of(
 class SharedFlags(NamedTuple):
     flags: Flags
     withheld: list[str]
-    """The flags that are left out, or part of whose value is. An unlisted name is "others"."""
+    """These flags are left out, wholly or in part. An unlisted name is given as "others"."""
 
 
 def shared_flags(words: Any, draft_model: Any = None) -> SharedFlags:

@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from hybridkv_checks.report.catalogue import meaning_of
 from hybridkv_checks.report.records import Finding, Report
 from hybridkv_checks.report.writers import text
 from hybridkv_checks.report.writers.share import facts, rules
 from hybridkv_checks.report.writers.share.reproducer import CONNECTOR, MODEL, reproducers
-from hybridkv_checks.report.writers.share.setups import Setup, setup_of, setups
+from hybridkv_checks.report.writers.share.setups import SharedSetup, setup_of, setups
 from hybridkv_checks.wording import counted, listed, spanned
 
 # GitHub takes 65,536 characters in an issue.
@@ -39,7 +40,7 @@ def share(report: Report) -> str:
 def _blocks(report: Report) -> Iterator[str]:
     codes = [_code(f) for f in report.findings if f.severity == "error" or f.gap]
     title = f"## hybridkv {facts.code(report.command) or 'check'}: {report.verdict}"
-    yield title + f" ({listed(dict.fromkeys(codes), 4)})" * bool(codes)
+    yield f"{title} ({listed(dict.fromkeys(codes), 4)})" if codes else title
     yield "P is the prefill engine and D the decode engine. Heads are numbered over all ranks."
     yield "### Reproducer"
     yield from _reproducers(report)
@@ -80,7 +81,7 @@ def _reproducers(report: Report) -> Iterator[str]:
     yield " ".join(notes)
 
 
-def _setup(setup: Setup) -> Iterator[str]:
+def _setup(setup: SharedSetup) -> Iterator[str]:
     yield f"**Row {setup.row}**" if setup.row else ""
     yield _listing(setup.facts)
     alike: dict[tuple[str, str], list[str]] = {}
@@ -97,7 +98,9 @@ def _setup(setup: Setup) -> Iterator[str]:
 def _finding(report: Report, finding: Finding) -> Iterator[str]:
     row = setup_of(report, finding).row if "row" in finding.where else None
     title = f"**{text.label(finding).capitalize()} `{_code(finding)}`**"
-    yield f"{title}{f', in row {row}' * bool(row)}. {facts.MEANINGS.get(finding.code, '')}".rstrip()
+    if row:
+        title += f", in row {row}"
+    yield f"{title}. {meaning_of(finding.code)}".rstrip()
     where = rules.picked(finding.where, facts.WHERE)
     lines = []
     if route := where.pop("route", None):

@@ -1,4 +1,4 @@
-"""Commands that launch the failing set-up afresh, and send it seeded random tokens."""
+"""Writes commands that launch the failing set-up afresh, and send it seeded random tokens."""
 
 import json
 import shlex
@@ -10,10 +10,10 @@ from hybridkv.roles import ENGINE_ROLES, role_of
 from hybridkv.transfer_config import KV_TRANSFER_FLAG
 from hybridkv_checks.report.records import Finding, Report
 from hybridkv_checks.report.writers.share import facts, rules
-from hybridkv_checks.report.writers.share.setups import EngineSetup, Setup, setup_of, setups
+from hybridkv_checks.report.writers.share.setups import EngineSetup, SharedSetup, setup_of, setups
 
 MODEL, CONNECTOR = "MODEL", "MODULE:CLASS"
-"""In place of what may not be shared."""
+"""These stand in for what may not be shared."""
 
 _MOST_COMMANDS = 3
 _MOST_LENGTHS = 16
@@ -24,14 +24,14 @@ Line = list[str]
 
 
 def reproducers(report: Report) -> list[str]:
-    """One for each set-up that has an error, up to a few. With no error, one for the run."""
+    """Returns a command for each of the first set-ups with an error, or else one for the run."""
     errors = [finding for finding in report.findings if finding.severity == "error"]
     if report.command == "doctor":
         return ["hybridkv doctor"]
     if report.command == "selftest":
         faults = rules.each(rules.fault)([finding.where.get("fault") for finding in errors]) or []
         return ["hybridkv selftest" + "".join(f" --plant {name}" for name in dict.fromkeys(faults))]
-    groups: dict[tuple[int | None, tuple[str, ...]], tuple[Setup, list[Finding]]] = {}
+    groups: dict[tuple[int | None, tuple[str, ...]], tuple[SharedSetup, list[Finding]]] = {}
     for finding in errors:
         setup = setup_of(report, finding)
         key = (setup.row, tuple(rules.route(finding.where.get("route")) or ENGINE_ROLES))
@@ -41,7 +41,9 @@ def reproducers(report: Report) -> list[str]:
     return list(dict.fromkeys(commands))[:_MOST_COMMANDS]
 
 
-def _command(report: Report, route: tuple[str, ...], setup: Setup, errors: list[Finding]) -> str:
+def _command(
+    report: Report, route: tuple[str, ...], setup: SharedSetup, errors: list[Finding]
+) -> str:
     name, workload = _workload(report, errors)
     engines = {role_of(name): setup.engines.get(name, EngineSetup()) for name in route}
     flags = {role: _flags(engine) for role, engine in engines.items()}
@@ -60,7 +62,8 @@ def _command(report: Report, route: tuple[str, ...], setup: Setup, errors: list[
         options += ["--plant", f"{fault}@{role_of(engine_name)}" if engine_name else fault]
 
     model = setup.facts.get("model", MODEL)
-    lines = [["hybridkv", name, *["--model"] * (name == "sweep"), model], options, workload]
+    target = ["--model", model] if name == "sweep" else [model]
+    lines = [["hybridkv", name, *target], options, workload]
     common = Flags(f for f in next(iter(flags.values())) if all(f in [*o] for o in flags.values()))
     for role, own in flags.items():
         if words := Flags(flag for flag in own if flag not in [*common]).words():
@@ -78,8 +81,8 @@ def _flags(engine: EngineSetup) -> Flags:
     return flags.without(TP_FLAG) if engine.facts.get("tp", 1) > 1 else flags
 
 
-def _connector(setup: Setup, flags: dict[str, Flags]) -> Line:
-    """One that --connector has no name for is added to `flags` instead."""
+def _connector(setup: SharedSetup, flags: dict[str, Flags]) -> Line:
+    """A connector that --connector has no name for is added to `flags` instead."""
     name = setup.facts.get("connector")
     if all("kv_connector" in own.json_object(KV_TRANSFER_FLAG) for own in flags.values()):
         return []
@@ -127,12 +130,13 @@ def _workload(report: Report, errors: list[Finding]) -> tuple[str, Line]:
 
 def _scan_options(report: Report, counts: dict[str, Any]) -> Line:
     given = rules.picked(report.evidence, rules.keys("requests_asked pool_blocks", rules.whole))
-    return [
-        *_option("--requests", given.get("requests_asked") or counts.get("requests")),
-        *_option("--pool-blocks", given.get("pool_blocks")),
-        *["--poison"] * (report.evidence.get("poison") is True),
-        *["--whole-tiles"] * (_WHOLE_TILES in str(report.environment.get("kernels"))),
-    ]
+    words = _option("--requests", given.get("requests_asked") or counts.get("requests"))
+    words += _option("--pool-blocks", given.get("pool_blocks"))
+    if report.evidence.get("poison") is True:
+        words.append("--poison")
+    if _WHOLE_TILES in str(report.environment.get("kernels")):
+        words.append("--whole-tiles")
+    return words
 
 
 def _option(name: str, value: object) -> Line:

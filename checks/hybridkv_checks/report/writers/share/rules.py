@@ -1,4 +1,7 @@
-"""The kinds of value that may be shared. A rule gives what to show, or None to leave it out."""
+"""Declares the kinds of value that may be shared.
+
+A rule gives what to show, or None to leave it out.
+"""
 
 import math
 import os
@@ -43,7 +46,7 @@ def one_of(words: str) -> Rule:
 
 
 def shaped(pattern: str) -> Rule:
-    """Only for patterns that leave no room for a word of the user's choice."""
+    """Use this only for patterns that leave no room for a word of the user's choice."""
     shape = re.compile(pattern, re.ASCII)
     return lambda value: value if isinstance(value, str) and shape.fullmatch(value) else None
 
@@ -80,7 +83,7 @@ def version(value: Any) -> str | None:
 
 
 def model(value: Any) -> str | None:
-    """A toy or a hub name. A folder's name is the user's own."""
+    """Returns a toy or a hub name. A folder's name is the user's own."""
     if not isinstance(value, str):
         return None
     if value.startswith(TOY_PREFIX):
@@ -118,7 +121,7 @@ connector_class = one_of(
 
 
 def route(value: Any) -> list[str] | None:
-    """The two engines, out of a list or a sentence. Their names are hybridkv's own."""
+    """Returns the two engines, out of a list or a sentence. Their names are hybridkv's own."""
     names = [name[0] for name in _ENGINE.finditer(str(value))]
     return names if len(names) == 2 else None
 

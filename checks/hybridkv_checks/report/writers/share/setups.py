@@ -1,4 +1,4 @@
-"""A report's engines, as far as they may be shared, and the pair that a finding was made on."""
+"""Finds what may be shared of a report's engines, and the pair that a finding was made on."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,15 +18,15 @@ class EngineSetup:
 
 
 @dataclass(frozen=True)
-class Setup:
+class SharedSetup:
     facts: dict[str, Any]
     engines: dict[str, EngineSetup]
     row: int | None = None
-    """In a sweep, counted from 1. A row's name is the user's."""
+    """A sweep's rows are counted from 1, since a row's name is the user's."""
 
 
-def setups(report: Report) -> list[Setup]:
-    """One for each row of a sweep, and else one."""
+def setups(report: Report) -> list[SharedSetup]:
+    """Returns a set-up for each row of a sweep, and a single one for any other command."""
     given = report.environment
     if rows := _mapping(given.get("rows")):
         # The row of running engines has their served name, which is the user's own.
@@ -39,13 +39,13 @@ def setups(report: Report) -> list[Setup]:
     return [_setup(_mapping(given.get("b")) | given)]
 
 
-def setup_of(report: Report, finding: Finding) -> Setup:
+def setup_of(report: Report, finding: Finding) -> SharedSetup:
     names = list(_mapping(report.environment.get("rows")))
     row = finding.where.get("row")
     return setups(report)[names.index(row) if row in names else 0]
 
 
-def _setup(given: dict[str, Any], row: int | None = None) -> Setup:
+def _setup(given: dict[str, Any], row: int | None = None) -> SharedSetup:
     named = _mapping(given.get("engines")) or {role: given.get(role) for role in ENGINE_ROLES}
     drafters = _mapping(given.get("draft_models"))
     engines = {
@@ -59,7 +59,7 @@ def _setup(given: dict[str, Any], row: int | None = None) -> Setup:
     if given.get("attached") and given.get("device") == "unknown" and not given.get("toy"):
         # With no probe there is only the served name, which may be a folder's on another host.
         given = {key: value for key, value in given.items() if key != "model"}
-    return Setup(rules.picked(given, facts.SETUP), engines, row)
+    return SharedSetup(rules.picked(given, facts.SETUP), engines, row)
 
 
 def _mapping(value: Any) -> dict[str, Any]:
