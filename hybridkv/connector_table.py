@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from hybridkv.errors import UsageError
@@ -24,18 +24,26 @@ class Connector:
     """vllm-router's name for the way a request's legs are sent. None: a cache within one engine."""
     lease_seconds: float = 30.0
     """How long P holds state that nobody fetches, unless the extra config says."""
+    short_timers: Mapping[str, float] = field(default_factory=dict)
+    """The extra config that makes each of its leases and time-outs last seconds, for a soak."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     cpu_defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
+_BUNDLED = Connector(
+    class_name="HybridKVConnector",
+    module="hybridkv.connector",
+    short_timers={"lease_seconds": 6, "peer_timeout_seconds": 4, "read_timeout_seconds": 5},
+)
+# NIXL's lease is in whole seconds, and is renewed at a sixth of that.
+_NIXL = Connector(class_name="NixlConnector", short_timers={"kv_lease_duration": 6})
+
 # The connectors, by the name that --connector has for each.
 CONNECTORS = {
-    "bundled": Connector(class_name="HybridKVConnector", module="hybridkv.connector"),
-    "bundled-push": Connector(
-        class_name="HybridKVConnector", module="hybridkv.connector", marks={"transfer_mode": "push"}
-    ),
-    "nixl": Connector(class_name="NixlConnector"),
-    "nixl-push": Connector(class_name="NixlPushConnector"),
+    "bundled": _BUNDLED,
+    "bundled-push": replace(_BUNDLED, marks={"transfer_mode": "push"}),
+    "nixl": _NIXL,
+    "nixl-push": replace(_NIXL, class_name="NixlPushConnector"),
     "mooncake": Connector(
         class_name="MooncakeConnector",
         protocol="mooncake",
@@ -57,6 +65,15 @@ _OTHERS = (
         Connector(class_name=name, protocol=None)
         for name in ("ExampleConnector", "FlexKVConnectorV1", "HF3FSKVConnector")
     ),
+    *(
+        Connector(class_name=name)
+        for name in ("LMCacheConnectorV1", "LMCacheMPConnector", "MoRIIOConnector")
+    ),
+)
+# NixlPullConnector is another name of NixlConnector.
+CLASS_NAMES = (
+    *(MULTI, "NixlPullConnector"),
+    *(connector.class_name for connector in (*CONNECTORS.values(), *_OTHERS)),
 )
 
 CARRIERS = tuple(name for name, connector in CONNECTORS.items() if connector.protocol)

@@ -72,7 +72,9 @@ class Pusher:
                         writer.advance(orders.pushes, None, layer)
                 if after_layer:
                     after_layer(layer)
-        for cache, writer, publisher in zip(self.caches, self.writers, self.publishers, strict=True):
+        for cache, writer, publisher in zip(
+            self.caches, self.writers, self.publishers, strict=True
+        ):
             if stop == self.end:
                 cache.put(self.state, self.table, self.end, self.end)
             writer.advance(orders.pushes, None)

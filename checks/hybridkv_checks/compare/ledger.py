@@ -259,7 +259,9 @@ def outcome_of(evidence: RequestEvidence, fault: RequestFault | None) -> str:
 
 def ruling_out(one_in: int | None, where: str = "") -> str:
     if one_in and one_in > 1:
-        return f"That rules out a fault in 1 request of {one_in:,}{where}, at 95% confidence."
+        return (
+            f"A fault in 1 of every {one_in:,} requests{where} would have shown, at 95% confidence."
+        )
     return "That is too few requests to rule out a fault that comes and goes."
 
 

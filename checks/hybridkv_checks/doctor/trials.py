@@ -93,7 +93,7 @@ def judge_internals(trial: Trial) -> CheckBuilder:
         outcome.add("vllm-broken", message, hint, details=trial.last_lines())
         return outcome
     fitting = result["features"] - len(result["problems"])
-    outcome.summary = f"this vLLM has all that {fitting} of {result['features']} features need"
+    outcome.summary = f"{fitting} of {result['features']} features fit this vLLM"
     for area, problems in result["problems"].items():
         outcome.add(
             "vllm-internals-missing",

@@ -114,7 +114,9 @@ class SampleLedger:
             passed += f" with {counted(prompts, 'distinct prompt')}"
         passed += f": the digests of {counted(self._bytes, 'byte')} agree. "
         if one_in and one_in > 1:
-            passed += f"That rules out a fault in 1 request of {one_in:,}, at 95% confidence."
+            passed += (
+                f"A fault in 1 of every {one_in:,} requests would have shown, at 95% confidence."
+            )
         else:
             passed += "That is too few prompts to rule out a fault that comes and goes."
         if lost:

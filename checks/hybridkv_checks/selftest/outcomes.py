@@ -58,7 +58,7 @@ class Outcomes:
         )
         self.rows.append(row)
         if own is None:
-            found = f"found {listed(row.codes)}" if errors else f"ended in {report.verdict}"
+            found = f"found {listed(row.codes)}" if errors else f"gave the verdict {report.verdict}"
             wanted = fault.code
             if fault.pattern:
                 wanted += f" with the pattern {fault.pattern}"

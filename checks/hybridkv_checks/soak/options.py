@@ -20,13 +20,6 @@ DEFAULT_PATIENCE = 60.0
 
 _LONG_RUN = 2000
 _REQUESTS_PER_CYCLE = 5000
-# A cut must outlast these, and a rest must wait for them, so the defaults would take minutes.
-_SHORT_TIMERS = {
-    "HybridKVConnector": {"lease_seconds": 6, "peer_timeout_seconds": 4, "read_timeout_seconds": 5},
-    # The lease is in whole seconds, and is renewed at a sixth of that.
-    "NixlConnector": {"kv_lease_duration": 6},
-    "NixlPushConnector": {"kv_lease_duration": 6},
-}
 _UNKNOWN_TIMER_SECONDS = 30.0
 
 
@@ -89,7 +82,8 @@ def plan_soak(config: PairConfig, options: SoakOptions) -> PairPlan:
         transfer = first.transfer_of(role)
         member = carrier(transfer)
         assert isinstance(member, dict)
-        member[EXTRA] = {**_SHORT_TIMERS.get(kind_of(member).class_name, {}), **extra_of(member)}
+        # A cut must outlast the timers, and a rest waits for them, so the defaults take minutes.
+        member[EXTRA] = {**kind_of(member).short_timers, **extra_of(member)}
         flags = _own_flags(config, role).without(KV_TRANSFER_FLAG)
         flags |= Flags.parse([KV_TRANSFER_FLAG, json.dumps(transfer)])
         config = _with_flags(config, role, flags)
@@ -100,7 +94,7 @@ def longest_timer(plan: PairPlan) -> float:
     """Returns the seconds after which every lease and time-out of the connector has run out."""
     timers = []
     for member in (carrier(plan.transfer_of(role)) for role in ENGINE_ROLES):
-        names = _SHORT_TIMERS.get(kind_of(member).class_name, {})
+        names = kind_of(member).short_timers
         timers += [extra_of(member).get(name) for name in names] or [None]
     return max(t if isinstance(t, int | float) else _UNKNOWN_TIMER_SECONDS for t in timers)
 

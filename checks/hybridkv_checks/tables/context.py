@@ -85,7 +85,7 @@ class ScanContext:
         tokens = f"the entry for tokens {first:,} to {first + table.block_size - 1:,}"
         entry = "the entry for its recurrent state" if table.kind == "state" else tokens
         has = "the null block" if owned == NULL_BLOCK else f"block {owned}"
-        details = [f"The scheduler has {has} in that column, {column}."]
+        details = [f"The scheduler has {has} there, in column {column}."]
         if code in ("live-entry-freed", "live-entry-foreign"):
             is_free = block in owners.free
             details.append(f"Block {block} {'is free' if is_free else owners.text(block)}.")

@@ -48,8 +48,7 @@ def selftest(
     test = SelfTest(plant or (), healthy, device)
 
     def cut_short(error: EngineError | KeyboardInterrupt) -> None:
-        gap = gap_for(error)
-        test.outcomes.add_gap(gap.code, gap.message, gap.hint)
+        test.outcomes.findings.append(gap_for(error))
 
     def check(run: Run) -> Report:
         with run.ending_early(cut_short):

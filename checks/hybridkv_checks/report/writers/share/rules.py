@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hybridkv.connector_table import CARRIERS, OFFLOAD_SUFFIX
+from hybridkv.connector_table import CARRIERS, CLASS_NAMES, OFFLOAD_SUFFIX
 from hybridkv.faults import FAULTS
 from hybridkv.launch.planning.models import TOY_PREFIX
 from hybridkv.toys import TOY_NAMES
@@ -113,11 +113,7 @@ dtype = shaped(
     r"(_e4m3(fn)?|_e5m2|_inc|_ds_mla|_per_token_head)?"
 )
 connector_option = one_of(" ".join(f"{name} {name}{OFFLOAD_SUFFIX}" for name in CARRIERS))
-connector_class = one_of(
-    "HybridKVConnector NixlConnector NixlPullConnector NixlPushConnector MooncakeConnector "
-    "MooncakeStoreConnector MultiConnector OffloadingConnector SimpleCPUOffloadConnector "
-    "LMCacheConnectorV1 LMCacheMPConnector MoRIIOConnector FlexKVConnectorV1 HF3FSKVConnector"
-)
+connector_class = one_of(" ".join(CLASS_NAMES))
 
 
 def route(value: Any) -> list[str] | None:
