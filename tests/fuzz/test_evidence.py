@@ -126,11 +126,23 @@ def test_a_trace_with_an_odd_value_is_judged_or_refused(folder, data):
     name, bodies = frames_of(folder / "trace")
     events = [msgspec.msgpack.decode(body) for body in bodies]
     events[0]["environment"] = dict(transfer().environment)
-    events[-1]["checksum"] = None
     index = data.draw(st.integers(0, len(events) - 1))
     events[index] = data.draw(damaged_values(events[index]))
+    if index < len(events) - 1:
+        # The end's checksum is made to fit, so that the odd value reaches the judge.
+        earlier = map(msgspec.msgpack.encode, events[:-1])
+        heads = (struct.pack("<II", len(body), zlib.crc32(body)) for body in earlier)
+        events[-1]["checksum"] = zlib.crc32(b"".join(heads))
     with suppress(UsageError):
         render(scan_trace(framed(folder / "odd", name, map(msgspec.msgpack.encode, events))))
+
+
+def test_a_trace_whose_end_has_no_checksum_is_refused(folder):
+    name, (*bodies, last) = frames_of(folder / "trace")
+    end = msgspec.msgpack.decode(last)
+    del end["checksum"]
+    with pytest.raises(UsageError, match="missing or out of place"):
+        scan_trace(framed(folder / "odd", name, [*bodies, msgspec.msgpack.encode(end)]))
 
 
 def test_a_trace_that_lost_a_whole_frame_is_refused(folder):

@@ -19,16 +19,19 @@ from hybridkv_checks.sweep.sources import Running
 
 KEY = {"the model": "a", "the flags": "b"}
 ANSWERS = [Answer(question=n, request=f"r{n}", text=f"é\u2028\n{n}") for n in range(3)]
-VERSION_1 = b"""\
-{"format":"hybridkv-answers","version":1,"key":{"the model":"a","the flags":"b"}}
-{"type":"remark","finding":{"code":"state-opaque","severity":"warning","message":"m"}}
-{"type":"answer","question":0,"request":"r","text":"t","drafts":[1,2],"moved":"pass","state":"pass","bytes_compared":8}
-{"type":"answer","question":1,"request":"s","error":"HTTP 500","blind":["why"],"cached":false}
+JOURNAL = b"""\
+{"format":"hybridkv-answers","version":2,"key":{"the model":"a","the flags":"b"}}
+{"type":"remark","finding":{"code":"state-opaque","severity":"warning","message":"m"},\
+"crc":1179164156}
+{"type":"answer","question":0,"request":"r","text":"t","drafts":[1,2],"moved":"pass","state":"pass",\
+"bytes_compared":8,"crc":4284999341}
+{"type":"answer","question":1,"request":"s","error":"HTTP 500","blind":["why"],"cached":false,\
+"crc":920037351}
 """
 
 
-def test_version_1_opens_whole(tmp_path):
-    (tmp_path / "j").write_bytes(VERSION_1)
+def test_a_journal_opens_whole(tmp_path):
+    (tmp_path / "j").write_bytes(JOURNAL)
     remark, good, bad = Journal(tmp_path / "j", KEY).entries()
     assert (remark.finding.code, good.drafts, good.bytes_compared) == ("state-opaque", (1, 2), 8)
     assert (bad.text, bad.error, bad.blind) == (None, "HTTP 500", ["why"])
@@ -49,12 +52,14 @@ def test_a_journal_cut_at_any_byte_keeps_its_whole_lines_and_goes_on(tmp_path):
     ("old", "new", "message"),
     [
         (b'"question":0', b'"question":', "line 3: damaged"),
-        (b'"version":1', b'"version":3', "version 3"),
+        (b'"version":2', b'"version":3', "version 3"),
+        (b'"version":2', b'"version":1', "version 1"),
+        (b'"crc"', b'"other"', "line 2: damaged"),
         (b'"the flags":"b"', b'"the flags":"c"', "the flags changed"),
     ],
 )
 def test_a_journal_that_cannot_be_trusted_is_refused(tmp_path, old, new, message):
-    (tmp_path / "j").write_bytes(VERSION_1.replace(old, new))
+    (tmp_path / "j").write_bytes(JOURNAL.replace(old, new))
     with pytest.raises(UsageError, match=message):
         Journal(tmp_path / "j", KEY)
 
@@ -119,6 +124,7 @@ def test_running_engines_keep_the_key_that_stored_answers_have():
     stored = "708c5eceabbd9caf209f1bf3a38b3e2b"
     assert key() == key(drafts_from_hidden_states=True) == stored
     assert stored not in (key(tp=1), key(draft_model="org/draft"))
+    assert key(draft_model="org/draft") == "fbf04dd7ea267bd71cd761ad8c38e843"
 
 
 def test_the_key_follows_whatever_changes_answers(tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
-"""One arm's answers, a line each, written as they come.
+"""A journal holds one arm's answers, a line each, written as they come.
 
-From version 2 on, each entry has a `crc` of its content and of all before it. Without one, a
-changed letter in a key would turn a finding into an absent field, and a resumed row into a pass.
+Each entry has a `crc` of its content and of all before it. Without one, a changed letter in a key
+would turn a finding into an absent field, and a resumed row into a pass.
 """
 
 import os
@@ -23,9 +23,9 @@ FORMAT = "hybridkv-answers"
 VERSION = 2
 MAX_JOURNAL_BYTES = 1 << 30
 SHARED_PREFIX = -1
-"""In place of a question's number: the request that brings the start of every prompt."""
+"""This question number marks the request that brings the start of every prompt."""
 Key = dict[str, str]
-"""A digest of each thing that affects the answers, under that thing's name."""
+"""A key has a digest of each thing that affects the answers, under that thing's name."""
 
 
 class Answer(msgspec.Struct, tag="answer", kw_only=True, omit_defaults=True):
@@ -36,7 +36,7 @@ class Answer(msgspec.Struct, tag="answer", kw_only=True, omit_defaults=True):
     text: str | None = None
     error: str | None = None
     drafts: tuple[int, int] | None = None
-    """Draft tokens accepted, and drafted."""
+    """The first number counts the accepted draft tokens, and the second all that were drafted."""
     cached: bool = False
     moved: Status = "not-checked"
     state: Status = "not-checked"
@@ -44,11 +44,11 @@ class Answer(msgspec.Struct, tag="answer", kw_only=True, omit_defaults=True):
     blind: list[str] = []
     finding: Finding | None = None
     route: tuple[str, str] | None = None
-    """The prefill and the decode engine that the probe saw it on."""
+    """The probe saw the request on this prefill and this decode engine."""
 
 
 class Remark(msgspec.Struct, tag="remark", kw_only=True):
-    """What a launch showed of the engines, which a resumed row must still report."""
+    """Keeps what a launch showed of the engines, which a resumed row must still report."""
 
     finding: Finding
 
@@ -63,7 +63,7 @@ class _Header(msgspec.Struct):
 
 
 class Journal:
-    """Safe to add to from several threads. The file appears with the first entry."""
+    """Several threads may add to it at once. The file appears with the first entry."""
 
     def __init__(self, path: Path, key: Key) -> None:
         self.path, self._key = path, key
@@ -83,7 +83,7 @@ class Journal:
             if self._is_open:
                 self._append(entries)
             else:
-                # Written anew, which drops a last line that a crash tore.
+                # The file is written anew, which drops a last line that a crash tore.
                 self._crc = write_journal(self.path, self._key, [*self._entries, *entries])
                 self._is_open = True
             self._entries += entries
@@ -116,7 +116,7 @@ class Journal:
                     if header is None:
                         self._check(header := msgspec.convert(fields, _Header))
                     else:
-                        crc = _checked(fields, crc, header.version)
+                        crc = _checked(fields, crc)
                         self._entries.append(msgspec.convert(fields, Entry))
                 except (msgspec.ValidationError, ValueError) as error:
                     raise self._damaged(number, error) from None
@@ -134,10 +134,10 @@ class Journal:
         )
 
     def _check(self, header: _Header) -> None:
-        if header.format != FORMAT or not 1 <= header.version <= VERSION:
+        if header.format != FORMAT or header.version != VERSION:
             raise UsageError(
                 f"{self.path} is {header.format} version {header.version}, and this release reads "
-                f"{FORMAT} up to version {VERSION}."
+                f"{FORMAT} version {VERSION}."
             )
 
 
@@ -158,15 +158,15 @@ def _lines(entries: Iterable[Entry], crc: int) -> tuple[bytes, int]:
     return b"".join(lines), crc
 
 
-def _checked(fields: dict[str, Any], previous: int, version: int) -> int:
+def _checked(fields: dict[str, Any], previous: int) -> int:
     if is_too_deep(fields):
         raise ValueError("it is nested too deeply")
     stated = fields.pop("crc", None)
-    if stated != (crc := _crc(fields, previous)) and (version > 1 or stated is not None):
+    if stated != (crc := _crc(fields, previous)):
         raise ValueError("it is not as it was written, or a line before it is gone")
     return crc
 
 
 def _crc(fields: dict[str, Any], previous: int) -> int:
-    """Of the values and not of their spelling, so that an editor or jq may save the file again."""
+    """Covers the values and not their spelling, so that an editor or jq may save the file again."""
     return zlib.crc32(msgspec.json.encode(fields, order="sorted"), previous)

@@ -1,4 +1,4 @@
-"""Where a row's engines come from: a launch for each arm, or a deployment that runs already."""
+"""A row's engines come from a launch for each arm, or from a deployment that runs already."""
 
 import secrets
 import threading
@@ -38,7 +38,7 @@ class EngineSource(Protocol):
     def place(self, gpus: Sequence[str]) -> None: ...
 
     def key(self, arm: str, settings: dict[str, Any]) -> Key:
-        """All that can change the arm's answers."""
+        """Digests all that can change the arm's answers."""
 
     def open(
         self, arm: str, logs: Path, sampled: Collection[int], settings: Settings
@@ -70,7 +70,7 @@ class LaunchedEngines:
     def open(
         self, arm: str, logs: Path, sampled: Collection[int], settings: Settings
     ) -> Iterator["Arm"]:
-        from hybridkv_checks.sweep.arm import Arm, PairArm  # Imports torch.
+        from hybridkv_checks.sweep.arm import Arm, PairArm  # This imports torch.
 
         def slow_news(line: str) -> None:
             if line.startswith(("still waiting", "building")):
@@ -87,10 +87,13 @@ class LaunchedEngines:
 
 
 def _spelled(engine_info: EngineInfo) -> str:
-    """Stored answers hold a digest of this text. A fact that is added must leave it as it was."""
+    """Writes the text whose digest is in the key of each journal of attached engines.
+
+    No character may change, not even the name Sighting, or stored answers could not be resumed.
+    """
     facts = "None"
     if it := engine_info.facts:
-        names = _KEYED_FACTS + ("draft_model",) * bool(it.draft_model)
+        names = (*_KEYED_FACTS, "draft_model") if it.draft_model else _KEYED_FACTS
         facts = f"EngineFacts({', '.join(f'{name}={getattr(it, name)!r}' for name in names)})"
     return f"Sighting(models={engine_info.models!r}, vllm={engine_info.vllm!r}, facts={facts})"
 
@@ -110,7 +113,7 @@ class Running:
         self._engines, self._device = engines, device
 
     def place(self, gpus: Sequence[str]) -> None:
-        """They have their own."""
+        """Running engines have their GPUs already."""
 
     def key(self, arm: str, settings: dict[str, Any]) -> Key:
         # An engine makes up a new engine_id at each start.

@@ -1,4 +1,4 @@
-"""A trace's events, and its file.
+"""Defines a trace's events, and writes and reads its file.
 
 The file is a line with the format's name and version, and then frames: a length and a CRC-32, each
 four bytes and little-endian, and one event in MessagePack. `Begin` is first and `End` is last.
@@ -46,26 +46,26 @@ class Steps(msgspec.Struct, tag=True):
 
 
 class Resumed(msgspec.Struct, tag=True, kw_only=True):
-    """A request's state after a prefix hit, against that of the same tokens computed afresh."""
+    """Compares a request's state after a prefix hit with that of its tokens computed afresh."""
 
     role: str
     request: str
     tokens: int
     bytes_compared: int
     where: dict[str, Any] | None = None
-    """The first place that differs by more than two fresh runs do."""
+    """This is the first place that differs by more than two fresh runs do."""
     account: list[str] = []
     unjudged: str | None = None
-    """Why some or all of its state could not be judged."""
+    """This says why some or all of the state could not be judged."""
 
 
 class End(msgspec.Struct, tag=True, kw_only=True):
     requests: int = 0
     outputs_digest: str | None = None
     gaps: list[Finding] = []
-    """Why the workload did not run as planned."""
-    checksum: int | None = None
-    """A CRC-32 of the earlier frames' lengths and CRCs, so that no whole frame can go missing."""
+    """These say why the workload did not run as planned."""
+    checksum: int = 0
+    """This CRC-32 covers the earlier frames' lengths and CRCs, so that none can go missing."""
 
 
 Event = Begin | Engine | Steps | Resumed | End
@@ -90,7 +90,8 @@ class TraceWriter:
         except OSError as error:
             self._remove_draft()
             raise HybridKVError(f"Could not write {path}: {error.strerror}.") from None
-        # The file's size and `End.checksum` after each whole frame. An interrupt may leave more.
+        # This lists the file's size and `End.checksum` after each whole frame. An interrupt may
+        # leave further bytes in the file.
         self._whole = [(len(name), 0)]
 
     def add(self, event: Event) -> None:
@@ -196,7 +197,7 @@ def _events(path: Path, file: BinaryIO) -> Iterator[Event]:
             raise damaged("a trace begins once, with its first frame")
         if isinstance(event, End) and file.read(1):
             raise damaged("more follows the trace's end")
-        if isinstance(event, End) and event.checksum not in (None, so_far):
+        if isinstance(event, End) and event.checksum != so_far:
             raise damaged("some frame before it is missing or out of place")
         yield event
         if isinstance(event, End):

@@ -1,4 +1,4 @@
-"""Bounds on what a trace may declare. A few bytes of it can ask the judge for gigabytes."""
+"""Bounds what a trace may declare. A few bytes of it can ask the judge for gigabytes."""
 
 from collections.abc import Iterator
 
@@ -6,12 +6,12 @@ from hybridkv.probe.tables.records import Edit, Forward, Layout, Schedule, StepR
 
 MAX_ENGINES = 1024
 MAX_TABLES = 1 << 16
-"""Of one engine, over all its ranks."""
+"""This counts the tables of one engine, over all its ranks."""
 MAX_KERNEL_BLOCKS = 1 << 16
-"""In one block."""
+"""This counts the kernel blocks in one block."""
 MAX_ROW_ENTRIES = 1 << 20
 MAX_HELD_ENTRIES = 1 << 25
-"""In the tables of all requests that hold blocks at one time."""
+"""This counts the entries in the tables of all requests that hold blocks at one time."""
 
 
 class TraceLimits:
