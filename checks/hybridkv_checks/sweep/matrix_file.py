@@ -8,7 +8,9 @@ import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import msgspec
 
 from hybridkv.errors import UsageError
 from hybridkv.inputs import is_too_deep
@@ -26,15 +28,18 @@ MAX_ROWS = 1000
 # tomllib takes time and memory by the square of a dotted key's length.
 MAX_DOTS_IN_A_LINE = 256
 
-_KINDS: dict[str, tuple[type, ...]] = {
-    "text": (str,),
-    "a whole number": (int,),
-    "a number": (int, float),
-    "flags, as one string or a list": (str, list),
-    "a table of variables": (dict,),
-    "a list of [[row]] tables": (list,),
-}
-_TEXT, _WHOLE, _NUMBER, _FLAGS, _TABLE, _ROWS = _KINDS
+
+class _Kind(NamedTuple):
+    type: Any
+    description: str
+
+
+_TEXT = _Kind(str, "text")
+_WHOLE = _Kind(int, "a whole number")
+_NUMBER = _Kind(int | float, "a number")
+_FLAGS = _Kind(str | list[str | int | float], "flags, as one string or a list of text and numbers")
+_TABLE = _Kind(dict[str, str | int | float], "a table of variables, each text or a number")
+_ROWS = _Kind(list[dict[str, Any]], "a list of [[row]] tables")
 _SHARED_KEYS = {
     **dict.fromkeys(("model", "stand_in", "connector"), _TEXT),
     **dict.fromkeys(("prefill_tp", "decode_tp"), _WHOLE),
@@ -53,7 +58,7 @@ _ROW_HEADER = re.compile(r"\s*\[\[\s*rows?\s*\]\]", re.IGNORECASE)
 
 
 def load_suite(name: str) -> Matrix:
-    """A built-in matrix: "hybrid-ssm", "sliding-window" or "tp"."""
+    """Loads a built-in matrix: "hybrid-ssm", "sliding-window" or "tp"."""
     if name not in SUITES:
         raise UsageError(f"There is no suite {name!r}.", f"The suites are {listed(SUITES)}.")
     return _MatrixFile(Path(__file__).with_name("suites") / f"{name}.toml").read(name)
@@ -111,10 +116,7 @@ class _MatrixFile:
             number = line[1] if line else len(self._text.rstrip().split("\n"))
             raise UsageError(f"{self._path}, line {number}: not TOML ({reason}).") from None
 
-    def _checked(self, table: Any, index: int | None) -> dict[str, Any]:
-        if not isinstance(table, dict):
-            with self._blaming(None, "row"):
-                raise UsageError(f"row must be {_ROWS}.")
+    def _checked(self, table: dict[str, Any], index: int | None) -> dict[str, Any]:
         known = _TOP_KEYS if index is None else _ROW_KEYS
         checked: dict[str, Any] = {}
         for written, value in table.items():
@@ -127,8 +129,6 @@ class _MatrixFile:
                     raise UsageError(f"unknown key {written!r}.", hint)
                 if key in checked:
                     raise UsageError(f"{key} is given twice.")
-                if type(value) not in _KINDS[known[key]]:
-                    raise UsageError(f"{key} must be {known[key]}, not {_quoted(value)}.")
                 checked[key] = _normal(key, known[key], value)
         return checked
 
@@ -186,7 +186,8 @@ class _MatrixFile:
             sections.insert(0, range(edges[index], edges[index + 1]))
         spelling = "[-_]".join(map(re.escape, re.split("[-_]", key)))
         pattern = re.compile(rf"""(^|[\s{{,\[."']){spelling}["']?\s*[=.\]]""", re.IGNORECASE)
-        for section in [*sections, *[range(len(self._lines))] * (index is None)]:
+        anywhere = [range(len(self._lines))] if index is None else []
+        for section in [*sections, *anywhere]:
             for number in section:
                 if pattern.search(self._lines[number].partition("#")[0]):
                     return number + 1
@@ -200,7 +201,11 @@ def _quoted(value: Any) -> str:
         return "a number of thousands of digits"
 
 
-def _normal(key: str, kind: str, value: Any) -> Any:
+def _normal(key: str, kind: _Kind, value: Any) -> Any:
+    try:
+        msgspec.convert(value, kind.type)
+    except msgspec.ValidationError:
+        raise UsageError(f"{key} must be {kind.description}, not {_quoted(value)}.") from None
     items = value.values() if isinstance(value, dict) else value if kind == _FLAGS else ()
     for item in (value, *items):
         if isinstance(item, str) and "\0" in item:
@@ -215,8 +220,4 @@ def _normal(key: str, kind: str, value: Any) -> Any:
             return shlex.split(value.replace("\xa0", " "))
         except ValueError as error:
             raise UsageError(f"cannot split {key} into words: {str(error).lower()}.") from None
-    if kind in (_FLAGS, _TABLE):
-        for item in value.values() if kind == _TABLE else value:
-            if type(item) not in (str, int, float):
-                raise UsageError(f"{key} may hold only text and numbers, not {_quoted(item)}.")
     return value

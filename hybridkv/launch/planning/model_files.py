@@ -1,9 +1,11 @@
-"""Find the missing or cut-off file in a model's folder, without loading the model."""
+"""Finds the missing or cut-off file in a model's folder, without loading the model."""
 
 import json
 import zipfile
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from hybridkv.errors import UsageError
 from hybridkv.launch.planning.flags import Flags
@@ -12,12 +14,10 @@ _FETCH_AGAIN = "Download or copy the file again."
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
 _TOKENIZERS = ("tokenizer*", "vocab*", "tekken.json", "*.model", "*.tiktoken")
 _LFS_POINTER = b"version https://git-lfs"
-# The safetensors format's own limit.
-_LARGEST_HEADER = 100_000_000
 
 
 def check_model_folder(folder: Path, flags: Flags, complete: bool = True) -> dict[str, Any]:
-    """Return the model's config. A hub cache is not `complete`: vLLM fetches what it lacks."""
+    """Returns the model's config. A hub cache is not `complete`: vLLM fetches what it lacks."""
     if (folder / "config.json").exists():
         config = read_json_object(folder / "config.json")
     elif (folder / "params.json").exists():
@@ -68,28 +68,16 @@ def _check_weights(folder: Path, complete: bool) -> None:
             _refuse_lfs_pointer(shard)
             (_check_safetensors if shard.suffix == ".safetensors" else _check_archive)(shard)
         except OSError as error:
-            raise UsageError(f"Cannot read {shard}: {error.strerror}.") from None
+            raise UsageError(f"Cannot read {shard}: {error.strerror or error}.") from None
 
 
 def _check_safetensors(path: Path) -> None:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        expected = 8 + header_size
-        if header_size > _LARGEST_HEADER:
-            raise UsageError(f"{path} is not a safetensors file.", _FETCH_AGAIN)
-        if size >= expected:
-            try:
-                tensors = json.loads(file.read(header_size))
-                tensors.pop("__metadata__", None)
-                expected += max((t["data_offsets"][1] for t in tensors.values()), default=0)
-            except (AttributeError, LookupError, TypeError, ValueError):
-                raise UsageError(f"{path} is not a safetensors file.", _FETCH_AGAIN) from None
-    if size < expected:
-        raise UsageError(
-            f"{path} is cut off: it has {size:,} bytes, and needs at least {expected:,}.",
-            _FETCH_AGAIN,
-        )
+    # Opening reads the header, and holds it to the file's size. The tensors stay on the disk.
+    try:
+        safe_open(path, "numpy")
+    except SafetensorError as error:
+        message = f"{path} is cut off, or is not a safetensors file ({error})."
+        raise UsageError(message, _FETCH_AGAIN) from None
 
 
 def _check_archive(path: Path) -> None:
