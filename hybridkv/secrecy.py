@@ -14,7 +14,7 @@ _NAME = (
     r"|(?<![\w-])token)"
 )
 _SECRET_NAME = re.compile(rf"{_NAME}$", re.IGNORECASE)
-# With the starts of names that vLLM's parser takes for the whole.
+# vLLM's parser takes the start of a flag's name for the whole, so those starts match too.
 _FLAG = rf"--(?:api[-_]ke?|hf[-_]t(?:o|ok|oke)?|watermark[-_]c[a-z]*\.key|[\w.-]{{0,99}}{_NAME})"
 _SECRET_FLAG = re.compile(_FLAG, re.IGNORECASE)
 _QUOTED = r""""(?:[^"\\]|\\.)+"?|'[^']+'?"""
@@ -24,14 +24,14 @@ _IN_TEXT = [
     for pattern in (
         rf"(?<![\w-])({_FLAG}(?:=|\s+))(?:{_QUOTED}|[^\s-]\S*|(?<==)\S+)",
         rf"""({_NAME}\\?["']\s*:\s*\\?)(?:{_QUOTED})""",
-        # JSON whose quotes a shell has taken, a variable, or a URL's query.
+        # This matches JSON whose quotes a shell has taken, a variable, or a URL's query.
         rf"""((?<=[{{,])\s*\w{{0,99}}{_NAME}\s*:\s*|{_NAME}=)(?!None\b)(?:{_QUOTED}|[^\s,}}&"']+)""",
         r"""(\bBearer\s+)[^\s"']{8,}""",
         r"""(://[^\s/:@"']*:)[^\s/"']+(?=@)""",
         r"""(https?://)[^\s/:@"']+(?=@)""",
     )
 ]
-# Their URL may leave its scheme out.
+# The URL after these flags may leave its scheme out.
 _URL_FLAGS = ("--prefill", "--decode", "--router")
 _BARE_USER = re.compile(r"^(--\w+=)?[^/]+(?=@)")
 _TOKEN_VARIABLE = re.compile(r"(?<!PER|EOS|BOS|PAD|UNK)_TOKEN$")
@@ -44,7 +44,7 @@ def is_secret_variable(name: str, value: str) -> bool:
 
 
 def masked(text: str) -> str:
-    """With stars for each secret that a flag, JSON, a variable, a header or a URL names as one."""
+    """Puts stars for each secret that a flag, JSON, a variable, a header or a URL names as one."""
     for pattern in _IN_TEXT:
         text = pattern.sub(_starred, text)
     return _WATERMARK_KEY.sub(_starred, text) if "watermark" in text else text
@@ -57,7 +57,7 @@ def _starred(match: re.Match[str]) -> str:
 
 
 def masked_words(words: Sequence[str]) -> list[str]:
-    """As `masked`, for a command line. JSON stays JSON, unless a secret in it is a number."""
+    """Masks a command line. JSON stays JSON, unless a secret in it is a number."""
     shown, flag = [], ""
     for word in words:
         if word.startswith("--"):
@@ -75,7 +75,7 @@ def masked_words(words: Sequence[str]) -> list[str]:
 
 
 def refuse_secrets(words: Sequence[str]) -> None:
-    """For an engine's command line, which other users can read and which vLLM logs."""
+    """Checks an engine's command line, which other users can read and which vLLM logs."""
     flag = ""
     for word, shown in zip(words, masked_words(words), strict=True):
         flag = word.partition("=")[0] if word.startswith("--") else flag
@@ -89,7 +89,7 @@ def refuse_secrets(words: Sequence[str]) -> None:
 
 
 def hide_secrets_in_title() -> None:
-    """Takes them out of this process's line in `ps`. `sys.argv` keeps them."""
+    """Takes the secrets out of this process's line in `ps`. `sys.argv` keeps them."""
     if (shown := masked_words(sys.argv[1:])) != sys.argv[1:]:
         from setproctitle import setproctitle
 

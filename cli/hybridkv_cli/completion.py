@@ -1,4 +1,4 @@
-"""`hybridkv completion`: scripts that hand the line to hybridkv, and the answers to them.
+"""`hybridkv completion` prints scripts that hand the line to hybridkv, and answers them.
 
 Typer's own script for bash cannot complete a word with a colon, such as toy:granite.
 """
@@ -46,7 +46,7 @@ function __hybridkv_complete
 end
 complete --command hybridkv --no-files --arguments '(__hybridkv_complete)'""",
 }
-# By a parameter's metavar or name, in whichever command has it.
+# A key is a parameter's metavar or name, and holds in whichever command has that parameter.
 _VALUES: dict[str, Iterable[str]] = {
     **dict.fromkeys(("model", "--model"), tuple(TOY_PREFIX + name for name in TOY_NAMES)),
     "--plant": FAULTS,
@@ -97,7 +97,7 @@ def _split(line: str) -> list[str]:
 
 
 def _candidates(root: Any, earlier: list[str], begun: str) -> dict[str, str]:
-    """What may follow the words `earlier`, each with its description."""
+    """Returns what may follow the words `earlier`, each with its description."""
     commands = {name: c for name, c in root.command.commands.items() if not c.hidden}
     if not earlier and not begun.startswith("-"):
         return {name: command.get_short_help_str(80) for name, command in commands.items()}

@@ -11,7 +11,7 @@ MAX_CONFIG_BYTES = 256 << 10
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
-    """Only what JSON can hold. No message quotes the file, which may have a key in it."""
+    """Returns only what JSON can hold. No message quotes the file, which may have a key in it."""
     import yaml
 
     with open_regular(path, MAX_CONFIG_BYTES) as file:
