@@ -1,5 +1,6 @@
-"""Limits on the files that users name, which may be endless, silent or built to explode."""
+"""Limits the files that users name, which may be endless, silent or built to explode."""
 
+import io
 import os
 import select
 import stat
@@ -16,16 +17,16 @@ _CHUNK_BYTES = 1 << 20
 
 
 def read_limited(path: Path, limit: int) -> bytes:
-    """All of a file or a pipe. Raises `UsageError` past `limit` bytes, or if a pipe goes silent."""
-    content = bytearray()
+    """Reads a file or a pipe. Raises `UsageError` past `limit` bytes, or if a pipe goes silent."""
+    content = io.BytesIO()
     with _opened(path, limit) as file:
         poller = select.poll()
         poller.register(file, select.POLLIN)
         while poller.poll(PIPE_SECONDS * 1000):
             if not (chunk := os.read(file.fileno(), _CHUNK_BYTES)):
-                return bytes(content)
-            content += chunk
-            if len(content) > limit:
+                return content.getvalue()
+            content.write(chunk)
+            if content.tell() > limit:
                 raise too_large(path, limit)
     raise UsageError(
         f"Nothing came from {path} for {PIPE_SECONDS:g} s.", "Save its content to a file first."
@@ -34,7 +35,7 @@ def read_limited(path: Path, limit: int) -> bytes:
 
 @contextmanager
 def open_regular(path: Path, limit: int) -> Iterator[BinaryIO]:
-    """For a format that is read in pieces or more than once, as no pipe or device can be."""
+    """Refuses a pipe or a device, since neither can be read out of order or more than once."""
     with _opened(path, limit) as file:
         if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             raise UsageError(f"{path} is a pipe or a device.", "Save its content to a file first.")

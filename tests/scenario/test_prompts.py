@@ -2,13 +2,19 @@ import json
 
 import pytest
 
-from hybridkv.errors import UsageError
+from hybridkv.errors import HybridKVError, UsageError
 from hybridkv_checks import load_prompts
+from hybridkv_checks.scenario.prompts import PromptFile
 
 CHAT = [{"role": "user", "content": "Grüß dich"}]
 RECORDS = [{"prompt": "two\nlines"}, {"messages": CHAT}, {"token_ids": [5, 6]}, {"prompt": [7]}]
 CONTENTS = ["two\nlines", CHAT, [5, 6], [7]]
 JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+@pytest.fixture(autouse=True, params=[1, 1 << 20], ids=["by-line", "whole"])
+def chunk_size(request, monkeypatch):
+    monkeypatch.setattr("hybridkv_checks.text_files._CHUNK_CHARACTERS", request.param)
 
 
 def load(tmp_path, name, content):
@@ -26,6 +32,10 @@ def load(tmp_path, name, content):
         JSONL.replace("\n{", "\n\ufeff{"),
         JSONL.encode("utf-8-sig"),
         JSONL.encode("utf-16"),
+        JSONL.encode("utf-32"),
+        ("\ufeff" + JSONL).encode("utf-16-be"),
+        ("\ufeff" + JSONL).encode("utf-32-be"),
+        "\n \n" + json.dumps(RECORDS, indent=1),
         JSONL.replace('"prompt"', '"id": 1, "messages": null, "Prompt"'),
         json.dumps(RECORDS),
         "\n".join(json.dumps(record, indent=2) for record in RECORDS).replace("{\n ", "{"),
@@ -59,6 +69,9 @@ def test_text_lines_stay_text(tmp_path):
         ('{"token_ids": [true]}', "whole numbers from 0 up"),
         ('{"messages": ["hi"]}', "each with a"),
         ('"a"\n"é"'.encode("cp1252"), "line 2: not UTF-8"),
+        (('"a"\n' * 9999 + '"é"\n"a"').encode("cp1252"), "line 10000: not UTF-8"),
+        ('"a"\n"b"'.encode("utf-16")[:-1], "line 2: not UTF-16"),
+        ('"a"\n\n{\n"prompt":\n\n', "line 3: cut off"),
         ('"a"'.encode("utf-16-le"), "zero bytes"),
         ('{"prompt": "\\ud83d"}', "half of a character"),
         ("[" * 100_000, "too deep"),
@@ -68,6 +81,23 @@ def test_text_lines_stay_text(tmp_path):
 def test_bad_files_are_refused_with_the_place_and_the_cause(tmp_path, content, words):
     with pytest.raises(UsageError, match=words):
         load(tmp_path, "p.jsonl", content)
+
+
+@pytest.mark.parametrize("in_memory", [1, 1 << 20])
+def test_a_prompt_file_gives_what_load_prompts_does(tmp_path, monkeypatch, in_memory):
+    monkeypatch.setattr("hybridkv_checks.scenario.prompts._MOST_BYTES_IN_MEMORY", in_memory)
+    loaded, prompts = load(tmp_path, "p.jsonl", JSONL), PromptFile(tmp_path / "p.jsonl")
+    (tmp_path / "p.jsonl").write_text('"changed"')
+    assert list(prompts) == list(prompts) == loaded
+    assert (len(prompts), prompts[-1], prompts[1:3]) == (4, loaded[-1], loaded[1:3])
+
+
+def test_a_temporary_folder_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("hybridkv_checks.scenario.prompts._MOST_BYTES_IN_MEMORY", 1)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
+    (tmp_path / "p.jsonl").write_text(JSONL)
+    with pytest.raises(HybridKVError, match="in a temporary file"):
+        PromptFile(tmp_path / "p.jsonl")
 
 
 def test_a_missing_file_is_named(tmp_path):

@@ -1,63 +1,118 @@
-"""Prompts that the user brings."""
+"""Reads the prompts that the user brings."""
 
+import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
-from hybridkv.errors import UsageError
-from hybridkv_checks.text_files import json_values, read_text, up_to_the_limit
+from hybridkv.errors import HybridKVError, UsageError
+from hybridkv_checks.text_files import json_values, read_chunks, up_to_the_limit
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _KEYS = ("prompt", "messages", "token_ids", "prompt_token_ids")
 _FORMS = 'Each line needs one of "prompt" (text or token ids), "messages" or "token_ids".'
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_MOST_BYTES_IN_MEMORY = 32 << 20
 # A bracket alone starts indented JSON, as jq writes it.
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*\{|(\[[\d\s,]+\]|[{[])\s*$)')
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """Text, chat messages or token ids. Reports show the label, and never the content."""
+    """The content is text, chat messages or token ids. Reports show only the label."""
 
     label: str
     content: str | list[dict[str, Any]] | list[int]
 
     @property
     def token_ids(self) -> list[int] | None:
+        if isinstance(self.content, str):
+            return None
         ids = [token for token in self.content if isinstance(token, int)]
         return ids or None
 
 
+class PromptFile(Sequence[Prompt]):
+    """Checks a whole file, and builds each prompt only when it is asked for, by one thread.
+
+    As Python's objects, prompts take several times the file's size. So they wait as JSON, which
+    moves to a nameless temporary file once it is large. The user's file may be a pipe, or change.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._offsets = array("Q")
+        try:
+            for prompt in _prompts(path):
+                self._offsets.append(self._file.tell())
+                self._file.write(json.dumps([prompt.label, prompt.content]).encode() + b"\n")
+            self._file.flush()
+        except OSError as error:
+            with suppress(OSError):
+                self._file.close()
+            raise HybridKVError(
+                f"Could not keep the prompts of {path} in a temporary file: {error.strerror}.",
+                "Set TMPDIR to a folder with more room.",
+            ) from None
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    @overload
+    def __getitem__(self, index: int) -> Prompt: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Prompt]: ...
+
+    def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
+        if isinstance(index, slice):
+            return [self[number] for number in range(len(self))[index]]
+        self._file.seek(self._offsets[index])
+        return Prompt(*json.loads(self._file.readline()))
+
+
 def load_prompts(path: str | os.PathLike[str]) -> list[Prompt]:
-    """One prompt for each line that is not blank: plain text, or JSON Lines.
+    """Reads one prompt from each line that is not blank: plain text, or JSON Lines.
 
     The name decides for .txt, .jsonl, .ndjson and .json, and otherwise the first line does.
     """
-    path = Path(path)
-    text = read_text(path)
-    if not text.strip():
+    return list(_prompts(Path(path)))
+
+
+def _prompts(path: Path) -> Iterator[Prompt]:
+    place = None
+    for place, value in up_to_the_limit(path, _records(path)):
+        yield Prompt(f"{path.name}, {place}", _content(value, f"{path}, {place}"))
+    # With no prompts, the run would fall back on random ones, and pass without the user's.
+    if place is None:
         raise UsageError(f"{path} holds no prompts.")
-    suffix = path.suffix.lower()
-    first_line = text.lstrip().partition("\n")[0]
+
+
+def _records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yields each record, unchecked, with its place in the file."""
+    chunks, start = read_chunks(path), ""
+    while not start.strip() and (chunk := next(chunks, None)) is not None:
+        start += chunk
+    chunks = itertools.chain([start], chunks)
+    suffix, first_line = path.suffix.lower(), start.lstrip().partition("\n")[0]
     if suffix in _JSON_SUFFIXES or (suffix != ".txt" and _JSON_START.match(first_line)):
-        # With none, the run would fall back on random prompts, and pass without the user's.
-        if not (records := up_to_the_limit(path, _records(path, text))):
-            raise UsageError(f"{path} holds no prompts.")
-        return [
-            Prompt(f"{path.name}, {place}", _content(value, f"{path}, {place}"))
-            for place, value in records
-        ]
-    lines = (pair for pair in enumerate(text.split("\n"), 1) if pair[1].strip())
-    return [Prompt(f"{path.name}, line {n}", line) for n, line in up_to_the_limit(path, lines)]
+        return _json_records(path, chunks)
+    lines = (line for chunk in chunks for line in chunk.removesuffix("\n").split("\n"))
+    return ((f"line {number}", line) for number, line in enumerate(lines, 1) if line.strip())
 
 
-def _records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+def _json_records(path: Path, chunks: Iterator[str]) -> Iterator[tuple[str, Any]]:
     """An array of records reads as its items do."""
-    for line, value in json_values(path, text, _FORMS):
+    for line, value in json_values(path, chunks, _FORMS):
         if isinstance(value, list) and value and not _are_ids(value) and not _are_messages(value):
             yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
         else:

@@ -1,19 +1,21 @@
-"""What to send: which prompts, how many at once, and for how long."""
+"""A workload says which prompts to send, how many at once, and for how long."""
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from hybridkv.errors import UsageError
 from hybridkv.launch import PairPlan
 from hybridkv_checks.scenario.prompts import Prompt
 
-# Toys and most real vocabularies keep special tokens at one end or the other.
-# For the captures that the probe holds in each engine.
+# The probe's captures may take this many bytes in each engine.
 DEFAULT_MEMORY_BUDGET = 4 << 30
+# Toys and most real vocabularies keep special tokens at one end or the other.
 _SPECIAL_SHARE = 0.05
 
 
@@ -49,17 +51,18 @@ class Workload:
         """Refuses what is known not to fit, before any engine starts."""
         for length in self.lengths:
             check_length("--lengths", length, plan.max_model_len)
-        texts = [prompt for prompt in self.prompts if prompt.token_ids is None]
-        for prompt, least in zip(texts, _least_tokens(texts, plan), strict=False):
-            check_length(prompt.label, least, plan.max_model_len, at_least=True)
+        limit, tokenizer = plan.max_model_len, cache(lambda: _local_tokenizer(plan))
         for prompt in self.prompts:
             if tokens := prompt.token_ids:
-                check_tokens(prompt.label, tokens, plan.max_model_len, plan.vocab_size)
+                check_tokens(prompt.label, tokens, limit, plan.vocab_size)
+            elif limit is not None:
+                least = _least_tokens(_plain_text(prompt), limit, tokenizer)
+                check_length(prompt.label, least, limit, at_least=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Edges:
-    """The sizes at which a pair's behaviour changes."""
+    """A pair's behaviour changes at these sizes."""
 
     block_sizes: frozenset[int]
     windows: frozenset[int]
@@ -77,8 +80,9 @@ class Case:
 
 def check_length(label: str, length: int, limit: int | None, *, at_least: bool = False) -> None:
     if limit is not None and length >= limit:
+        count = f"at least {length:,}" if at_least else f"{length:,}"
         raise UsageError(
-            f"{label}: a prompt of {'at least ' * at_least}{length:,} tokens does not fit "
+            f"{label}: a prompt of {count} tokens does not fit "
             f"the context of {limit:,}, which must also hold one new token.",
             "Shorten it, or raise the context with `-- --max-model-len N`.",
         )
@@ -100,7 +104,7 @@ def random_tokens(rng: random.Random, length: int, vocab_size: int) -> list[int]
 
 
 def edge_cases(edges: Edges, rng: random.Random) -> tuple[list[Case], list[str]]:
-    """The default prompts, and the labels of those that the context is too short for."""
+    """Returns the default prompts, and the labels of those that the context is too short for."""
     labels = {1: "one token", 2: "two tokens"}
 
     def around(length: int, name: str) -> None:
@@ -132,11 +136,19 @@ def edge_cases(edges: Edges, rng: random.Random) -> tuple[list[Case], list[str]]
     return fitting, [case.label for case in cases if len(case.tokens) >= edges.max_model_len]
 
 
-def _least_tokens(prompts: list[Prompt], plan: PairPlan) -> list[int]:
-    """Lower bounds from the model's tokenizer.json, or nothing where that is not at hand."""
-    flags = {word for command in plan.commands for word in command.argv}
-    if not prompts or plan.max_model_len is None or "--tokenizer" in flags:
-        return []
+def _least_tokens(text: str, limit: int, tokenizer: Callable[[], Any]) -> int:
+    """Returns a lower bound on the text's tokens, which is 0 unless it may reach `limit`."""
+    # A token holds a byte or more, and a tokenizer may put a space before the text.
+    if len(text.encode(errors="replace")) + 1 >= limit and (loaded := tokenizer()) is not None:
+        with suppress(Exception):
+            return len(loaded.encode(text, add_special_tokens=False))
+    return 0
+
+
+def _local_tokenizer(plan: PairPlan) -> Any:
+    """Loads the model's tokenizer.json. Returns None where that is not at hand, or not used."""
+    if any("--tokenizer" in command.argv for command in plan.commands):
+        return None
     from tokenizers import Tokenizer
 
     if plan.config.model.startswith("toy:"):
@@ -153,9 +165,8 @@ def _least_tokens(prompts: list[Prompt], plan: PairPlan) -> list[int]:
         )
         tokenizer.no_padding()
         tokenizer.no_truncation()
-        texts = [_plain_text(prompt) for prompt in prompts]
-        return [len(e.ids) for e in tokenizer.encode_batch(texts, add_special_tokens=False)]
-    return []
+        return tokenizer
+    return None
 
 
 def _plain_text(prompt: Prompt) -> str:

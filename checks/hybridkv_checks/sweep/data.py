@@ -1,4 +1,8 @@
-"""A task's questions: from a folder of files, or from the hub."""
+"""Reads a task's questions from a folder of files, or from the hub.
+
+`datasets` does not read the folder. It must be told a file's encoding and delimiter, turns the
+answer 007 into 7, and holds no file to the size limits.
+"""
 
 import csv
 import io
@@ -19,7 +23,7 @@ from hybridkv_checks.text_files import (
 from hybridkv_checks.wording import listed
 
 MAX_PARQUET_BYTES = 1 << 30
-"""On disk, and again once it is unpacked."""
+"""The limit holds on disk, and again once the file is unpacked."""
 MAX_VALUES = 1 << 25
 
 _PARQUET_BATCH = 32
@@ -28,7 +32,7 @@ _LOCAL_BUILDERS = ("json", "csv", "parquet", "text", "arrow")
 _HUB_SECONDS = 5
 Record = dict[str, Any]
 Fields = Mapping[str, bool]
-"""The keys that a task uses, and whether every record needs them."""
+"""Maps each key that a task uses to whether every record needs it."""
 
 
 class FolderSplits(dict[str, Any]):
@@ -46,7 +50,7 @@ class FolderSplits(dict[str, Any]):
 
         files = split_files(self._folder, self._subset, split)
         every = (record for file in files for record in read_records(file, self._fields))
-        records = up_to_the_limit(self._folder, every)
+        records = list(up_to_the_limit(self._folder, every))
         keys = dict.fromkeys(key for record in records for key in record)
         _check_values(files[0], len(keys) * len(records))
         try:
@@ -58,7 +62,7 @@ class FolderSplits(dict[str, Any]):
 
 
 def split_files(folder: Path, subset: str | None, split: str) -> list[Path]:
-    """SPLIT.jsonl and the like, or the shards of a hub repository's own layout."""
+    """Finds SPLIT.jsonl and the like, or the shards of a hub repository's own layout."""
     name = re.escape(split)
     shard = re.compile(rf"{name}-\d+-of-(\d+)(-\w+)?", re.IGNORECASE)
     patterns = (re.compile(name, re.IGNORECASE), shard, re.compile(rf".+[-_.]{name}", re.I))
@@ -132,7 +136,7 @@ def _json(path: Path) -> Iterator[tuple[str, Any]]:
             line = text.rstrip().count("\n") + 1
             raise UsageError(f"{path}, line {line}: cut off, for the list has no end.")
         text = text.replace("[", " ", 1).rstrip()[:-1]
-    for line, value in json_values(path, text, "Each record is one JSON object."):
+    for line, value in json_values(path, [text], "Each record is one JSON object."):
         yield f"line {line}", value
 
 

@@ -17,7 +17,7 @@ from hybridkv_checks.report.records import Report
 from hybridkv_checks.scenario.engines import Engines, Probes, Sent
 from hybridkv_checks.scenario.replicas import Replicas, turns
 from hybridkv_checks.scenario.workload import Case
-from hybridkv_checks.transfer.driver import Driver, Route, RunSettings, encode
+from hybridkv_checks.transfer.driver import Driver, Route, RunSettings, TokenizedPrompts
 from hybridkv_checks.transfer.examine import Examiner
 
 # Under load a round is longer than the number in flight, so that requests end as others begin.
@@ -79,18 +79,16 @@ class DirectDriver(Driver):
 
     def _requests(self, engines: Engines) -> Iterator[_Request]:
         edges, prefill = engines.edges, engines.probes["prefill"].engine
-        given = [
-            encode(prompt, prefill, edges.max_model_len, edges.vocab_size)
-            for prompt in self.settings.workload.prompts
-        ]
+        prompts = self.settings.workload.prompts
+        given = TokenizedPrompts(prompts, prefill, edges.max_model_len, edges.vocab_size)
         next_way = turns(*(probe.replicas for probe in engines.probes.values())).__next__
         first_p, first_d = (probe.replicas[0] for probe in engines.probes.values())
         for cases, salt in self.laps(edges, given):
             # Prompts that begin with the same block go the same way, or they could not hit.
-            ways: dict[tuple[int, ...], Replicas] = defaultdict(next_way)
+            ways: dict[int, Replicas] = defaultdict(next_way)
             for case in cases:
                 # One token moves nothing, so it must not use up a replica's turn.
-                start = tuple(case.tokens[: min(edges.block_sizes)])
+                start = hash(tuple(case.tokens[: min(edges.block_sizes)]))
                 way = ways[start] if len(case.tokens) > 1 else (first_p, first_d)
                 yield _Request(next(self.settings.numbers), case, salt, way)
 

@@ -1,4 +1,4 @@
-"""What the ways of sending a workload have in common. Pure: it needs no engine."""
+"""Holds what the ways of sending a workload have in common. It starts no engine."""
 
 import itertools
 import random
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from hybridkv.client.engine import EngineClient, RequestFailed
-from hybridkv.errors import UsageError
+from hybridkv.errors import HybridKVError, UsageError
 from hybridkv_checks.report.records import Finding, Report
 from hybridkv_checks.scenario.prompts import Prompt
 from hybridkv_checks.scenario.workload import (
@@ -30,10 +30,12 @@ R = TypeVar("R")
 
 _PROGRESS_SECONDS = 5.0
 _PROGRESS_REQUESTS = 40
+# So many of the user's tokens are prepared before the first request. They take about 40 MB.
+_TOKENS_AHEAD = 1 << 20
 
 
 class Route(NamedTuple):
-    """A prefill and a decode engine, by name. Both are "" where only the router knows."""
+    """Names a prefill and a decode engine. Both names are "" where only the router knows."""
 
     prefill: str
     decode: str
@@ -41,11 +43,11 @@ class Route(NamedTuple):
 
     def __str__(self) -> str:
         ends = f"{self.prefill} to {self.decode}" if self.prefill else "any route"
-        return ends + " through the router" * self.via_router
+        return f"{ends} through the router" if self.via_router else ends
 
 
 class RunSettings:
-    """The settings of one run, and the numbering of its requests over all routes."""
+    """Holds the settings of one run, and numbers its requests over all routes."""
 
     def __init__(
         self,
@@ -63,7 +65,7 @@ class RunSettings:
         now = time.monotonic()
         if number <= _PROGRESS_REQUESTS or now > self._last_progress + _PROGRESS_SECONDS:
             self._last_progress = now
-            way = f", {route}" * self.names_routes
+            way = f", {route}" if self.names_routes else ""
             self._progress(f"request {number}{way}: {counted(tokens, 'token')}, {label}: {outcome}")
 
     def together(self, send: Callable[[T], R], batch: Iterable[T]) -> list[R]:
@@ -76,7 +78,7 @@ class RunSettings:
 
 
 class Driver(ABC):
-    """One way of sending the workload. Its reports can be had at any time."""
+    """A driver sends the workload in one way. Its reports can be had at any time."""
 
     def __init__(self, settings: RunSettings) -> None:
         self.settings = settings
@@ -95,9 +97,12 @@ class Driver(ABC):
     def reports(self, environment: dict[str, Any]) -> dict[Route, Report]: ...
 
     def laps(
-        self, edges: Edges, given: Sequence[Case], *, endless: bool = False
-    ) -> Iterator[tuple[list[Case], str]]:
-        """Each lap's prompts, and a salt: they can hit each other's cache, and nobody else's."""
+        self, edges: Edges, given: Iterable[Case], *, endless: bool = False
+    ) -> Iterator[tuple[Iterator[Case], str]]:
+        """Yields each lap's prompts, and a salt with which they hit only each other's cache.
+
+        `given` stands for the workload's own prompts, and is gone through once in each lap.
+        """
         workload = self.settings.workload
         for length in workload.lengths:
             check_length("--lengths", length, edges.max_model_len)
@@ -106,8 +111,8 @@ class Driver(ABC):
             cases = [
                 Case("random tokens", random_tokens(rng, length, edges.vocab_size))
                 for length in workload.lengths
-            ] + [*given]
-            if not cases:
+            ]
+            if not cases and not workload.prompts:
                 cases, too_long = edge_cases(edges, rng)
                 if too_long and lap == 0:
                     message = f"The context is too short to try {listed(too_long)}."
@@ -115,15 +120,41 @@ class Driver(ABC):
                     self.notes.append(note)
                 if not cases:
                     return
-            yield cases, secrets.token_hex(8)
+            yield itertools.chain(cases, given), secrets.token_hex(8)
 
 
-def encode(prompt: Prompt, engine: EngineClient, limit: int, vocab_size: int | None) -> Case:
-    try:
-        tokens = prompt.token_ids or engine.tokenize(prompt.content)
-    except RequestFailed as failure:
-        if failure.status not in (400, 422):
-            raise
-        raise UsageError(f"{prompt.label} cannot be tokenized. {failure.message}") from None
-    check_tokens(prompt.label, tokens, limit, vocab_size)
-    return Case(prompt.label, tokens)
+class TokenizedPrompts:
+    """Gives the user's prompts as tokens, and holds only the first ones in memory.
+
+    A bad prompt among those raises `UsageError` before any request. The rest are tokenized as they
+    are sent. A bad one there ends the route with a gap, so that the run keeps what it has found.
+    """
+
+    def __init__(
+        self, prompts: Sequence[Prompt], engine: EngineClient, limit: int, vocab_size: int | None
+    ) -> None:
+        self._prompts, self._engine = prompts, engine
+        self._limit, self._vocab_size = limit, vocab_size
+        self._first: list[Case] = []
+        held = 0
+        for prompt in prompts:
+            self._first.append(case := self._tokenized(prompt))
+            if (held := held + len(case.tokens)) >= _TOKENS_AHEAD:
+                break
+
+    def __iter__(self) -> Iterator[Case]:
+        yield from self._first
+        try:
+            yield from map(self._tokenized, itertools.islice(self._prompts, len(self._first), None))
+        except UsageError as error:
+            raise HybridKVError(error.message, error.hint) from None
+
+    def _tokenized(self, prompt: Prompt) -> Case:
+        try:
+            tokens = prompt.token_ids or self._engine.tokenize(prompt.content)
+        except RequestFailed as failure:
+            if failure.status not in (400, 422):
+                raise
+            raise UsageError(f"{prompt.label} cannot be tokenized. {failure.message}") from None
+        check_tokens(prompt.label, tokens, self._limit, self._vocab_size)
+        return Case(prompt.label, tokens)

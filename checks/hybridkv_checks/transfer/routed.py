@@ -12,7 +12,6 @@ from hybridkv_checks.compare.ledger import Ledger, outcome_of
 from hybridkv_checks.report.records import Finding, Report, warning
 from hybridkv_checks.scenario.engines import Probes
 from hybridkv_checks.scenario.prompts import Prompt
-from hybridkv_checks.scenario.workload import Case
 from hybridkv_checks.transfer.driver import Driver, Route, RunSettings
 from hybridkv_checks.wording import counted
 
@@ -94,12 +93,11 @@ class RoutedDriver(Driver):
 
     def _requests(self, audit: TransferAudit) -> Iterator[tuple[int, Prompt, str]]:
         # A front end may have no /tokenize, so the user's prompts go as they are.
-        prompts = list(self.settings.workload.prompts)
-        marks = [Case(prompt.label, []) for prompt in prompts]
-        for lap, (cases, salt) in enumerate(self.laps(audit.edges, marks, endless=True), 1):
-            drawn = [Prompt(case.label, case.tokens) for case in cases if case.tokens]
+        prompts = self.settings.workload.prompts
+        for lap, (cases, salt) in enumerate(self.laps(audit.edges, (), endless=True), 1):
+            drawn = [Prompt(case.label, case.tokens) for case in cases]
             self._longest_drawn = max([self._longest_drawn, *(len(it.content) for it in drawn)])
-            for prompt in (*drawn, *prompts):
+            for prompt in itertools.chain(drawn, prompts):
                 yield next(self.settings.numbers), prompt, salt
             is_done = lap >= _LAPS_FOR_EACH_ROUTE * len(self._due)
             is_done |= all(map(self._is_covered, self._due))

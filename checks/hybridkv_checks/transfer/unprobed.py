@@ -16,7 +16,7 @@ from hybridkv.launch import Attached
 from hybridkv_checks.compare.counters import Counters, for_counting, judge_reply, probe_absent
 from hybridkv_checks.report.records import Report, Status
 from hybridkv_checks.scenario.workload import Case, Edges, random_tokens
-from hybridkv_checks.transfer.driver import Driver, Route, RunSettings, encode
+from hybridkv_checks.transfer.driver import Driver, Route, RunSettings, TokenizedPrompts
 from hybridkv_checks.transfer.outputs import Answered, Logprobs, OutputLedger, distance
 from hybridkv_checks.wording import listed
 
@@ -71,7 +71,7 @@ class UnprobedDriver(Driver):
             self._counters = Counters(decodes, self._route.via_router)
             self._edges = edges = self._guess_edges()
             prompts = self.settings.workload.prompts
-            given = [encode(one, self._prefill, edges.max_model_len, None) for one in prompts]
+            given = TokenizedPrompts(prompts, self._prefill, edges.max_model_len, None)
             cases = (case for cases, _ in self.laps(edges, given) for case in cases)
             for case in itertools.islice(cases, self.settings.workload.requests):
                 self._judge(case)

@@ -7,8 +7,9 @@ import typer
 
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.launch import plan_pair
-from hybridkv_checks import Workload, load_prompts
+from hybridkv_checks import Workload
 from hybridkv_checks.report.files import remove_report
+from hybridkv_checks.scenario.prompts import PromptFile
 from hybridkv_checks.scenario.workload import DEFAULT_MEMORY_BUDGET
 from hybridkv_cli import attaching, options, quantities
 from hybridkv_cli.console import print_dry_run, progress_printer
@@ -97,7 +98,7 @@ def verify_transfer(
         raise UsageError(f"--sample is a share above 0 and up to 1, not {sample:g}.")
     workload = Workload(
         lengths=() if lengths is None else quantities.whole_numbers("--lengths", lengths),
-        prompts=() if prompts is None else load_prompts(prompts),
+        prompts=() if prompts is None else PromptFile(prompts),
         concurrency=concurrency,
         requests=requests,
         duration=None if duration is None else quantities.seconds("--duration", duration),
