@@ -1,0 +1,40 @@
+"""Each Python name that the first release's manual showed still imports, and takes the same."""
+
+import inspect
+import json
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.released.names import ATTRIBUTES, BUILT_BY_VLLM, all_names, signature_of
+
+RELEASED = json.loads(Path(__file__).with_name("signatures.json").read_text())
+
+
+@pytest.mark.parametrize("name", all_names())
+def test_a_name_keeps_its_signature(name):
+    assert signature_of(name) == RELEASED[name]
+
+
+def has_attribute(cls, name):
+    """An instance would need an engine, so its attributes are looked for in the constructors."""
+    if hasattr(cls, name) or name in getattr(cls, "__dataclass_fields__", ()):
+        return True
+    constructors = (vars(base).get("__init__") for base in cls.__mro__)
+    written = [c for c in constructors if inspect.isfunction(c) and "<" not in inspect.getfile(c)]
+    return any(re.search(rf"self\.{name}\b", inspect.getsource(c)) for c in written)
+
+
+@pytest.mark.parametrize("name", ATTRIBUTES)
+def test_a_class_keeps_its_attributes(name):
+    cls = pkgutil.resolve_name(name)
+    assert [each for each in ATTRIBUTES[name].split() if not has_attribute(cls, each)] == []
+    assert not has_attribute(cls, "no_such_attribute")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BUILT_BY_VLLM)
+def test_a_class_that_engines_are_told_of_still_imports(name):
+    assert inspect.isclass(pkgutil.resolve_name(name))
