@@ -2,12 +2,16 @@
 
 import inspect
 import json
+import os
 import pkgutil
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from hybridkv.host import host_environment
 from tests.released.names import ATTRIBUTES, BUILT_BY_VLLM, all_names, signature_of
 
 RELEASED = json.loads(Path(__file__).with_name("signatures.json").read_text())
@@ -35,6 +39,8 @@ def test_a_class_keeps_its_attributes(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", BUILT_BY_VLLM)
-def test_a_class_that_engines_are_told_of_still_imports(name):
-    assert inspect.isclass(pkgutil.resolve_name(name))
+def test_the_classes_that_engines_are_told_of_still_import():
+    # Some of them patch vLLM as they are imported, so they get a process of their own.
+    script = "import pkgutil, sys; [*map(pkgutil.resolve_name, sys.argv[1:])]"
+    command = [sys.executable, "-c", script, *BUILT_BY_VLLM]
+    subprocess.run(command, env=os.environ | host_environment(), check=True)
