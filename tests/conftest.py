@@ -30,6 +30,7 @@ WITHOUT_ENGINES = (
     "tests/layout/test_command.py",
     "tests/layout/test_large_models.py",
     "tests/release/*",
+    "tests/released/*",
     "tests/report/test_browser.py",
     "tests/state/*",
     "tests/sweep/test_eval_task.py",

@@ -7,7 +7,8 @@ from typing import Annotated
 
 from hybridkv.errors import UsageError
 from hybridkv.launch import Attached, plan_pair
-from hybridkv_checks import Report, Workload, load_prompts
+from hybridkv_checks import Report, Workload
+from hybridkv_checks.scenario.prompts import PromptFile
 from hybridkv_checks.scenario.workload import DEFAULT_MEMORY_BUDGET
 from hybridkv_cli.check import Run, run_check
 from hybridkv_cli.options import (
@@ -84,7 +85,7 @@ class WorkloadOptions(OptionGroup):
         lengths, duration = self.lengths, self.duration
         return Workload(
             lengths=() if lengths is None else quantities.whole_numbers("--lengths", lengths),
-            prompts=() if self.prompts is None else load_prompts(self.prompts),
+            prompts=() if self.prompts is None else PromptFile(self.prompts),
             concurrency=self.concurrency,
             requests=self.requests,
             duration=None if duration is None else quantities.seconds("--duration", duration),
