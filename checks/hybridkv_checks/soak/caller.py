@@ -63,6 +63,7 @@ class FirstLeg(EngineClient):
     """P's client for `hand_over`. It raises `LegFailed`, which tells a failure as `Caller` does."""
 
     def post(self, path: str, body: bytes, headers: Mapping[str, str] | None = None) -> bytes:
+        assert not headers, "only calls to the probe have headers, and they take another client"
         exchange = self.exchange(path, body)
         if not httpx.codes.is_success(exchange.status):
             raise LegFailed(_reply_of(exchange, 1))

@@ -133,7 +133,7 @@ class TraceWriter:
         gaps = list(end.gaps)
         if self.problem:
             message = f"The saved trace lacks its later steps: {self.problem}."
-            gaps.append(Finding(code="trace-incomplete", severity="warning", message=message))
+            gaps.append(Finding.of("trace-incomplete", message))
         end = msgspec.structs.replace(end, gaps=gaps, checksum=self._whole[-1][1])
         self._file.truncate(self._whole[-1][0])
         return len(self._whole) > 1 and self._write(msgspec.msgpack.encode(end))
