@@ -8,6 +8,8 @@ import pytest
 from hybridkv.client.engine import EngineClient
 from hybridkv.client.probe import ProbeClient
 from hybridkv.client.sample_probe import SampleProbe
+from hybridkv.compat.known_bugs import KNOWN_BUGS
+from hybridkv.compat.releases import installed_vllm
 from hybridkv.errors import EngineError
 from hybridkv.faults import FaultSwitch
 from hybridkv.launch import PairConfig, attach, launch_pair, plan_pair
@@ -127,6 +129,10 @@ def test_other_healthy_deployments_pass(model, connector, fields):
         # vLLM's own connectors cannot serve every one of the extras.
         for seed in range(3):
             send(pair, mixed(seed)[: None if connector.startswith("bundled") else -2])
+    if connector == "nixl-push" and KNOWN_BUGS["nixl-push-router"].may_be_in(installed_vllm()):
+        # Behind vllm-router nothing moves on this release, and the watch must say so.
+        assert outcome(watch.report) == ("fail", ["transfer-bypassed"]), watch.report.to_json()
+        return
     assert outcome(watch.report) == ("pass", []), watch.report.to_json()
     routes = 2 if fields.keys() & {"prefills", "decode_args"} else 1
     assert len(watch.report.evidence["by_route"]) == routes

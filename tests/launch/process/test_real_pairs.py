@@ -159,9 +159,10 @@ def test_a_flag_that_vllm_refuses_is_bad_usage(tmp_path):
 
 @pytest.mark.matrix
 def test_an_engine_core_that_cannot_start_gives_its_own_reason(tmp_path):
-    layout = {"VLLM_SSM_CONV_STATE_LAYOUT": "SD"}
-    plan = plan_pair(PairConfig(device="cpu", connector="nixl", decode_env=layout, router=False))
-    message = "The decode engine exited .* while starting: .*requires DS conv state layout"
+    # The connector reads its options in the engine core, beneath the server that is watched.
+    flags = ("--kv-transfer-config", '{"kv_connector_extra_config": {"side_channel_host": "::"}}')
+    plan = plan_pair(PairConfig(device="cpu", decode_args=flags, router=False))
+    message = "The decode engine exited .* while starting: .*side_channel_host is '::'"
     with pytest.raises(EngineError, match=message), launch_pair(plan, tmp_path):
         pass
 
