@@ -31,14 +31,15 @@ def _wait_for_nobody(group):
         _barrier(group)
 
 
-def _write_nothing(worker, read_spec, dst_engine_id, remote_request_id, **others):
+def _write_nothing(worker, **given):
     """D is told that its state has come."""
     if not _is_on("lost-write"):
-        return _xfer_blocks(
-            worker, read_spec, dst_engine_id, remote_request_id=remote_request_id, **others
-        )
-    agent = worker._remote_agents[dst_engine_id][0, read_spec.remote_rank]
-    worker.nixl_wrapper.send_notif(agent, f"{remote_request_id}:{worker.world_size}".encode())
+        return _xfer_blocks(worker, **given)
+    # vLLM 0.35 keeps the rank in a record.
+    rank = given["read_spec"].remote_rank if "read_spec" in given else given["remote_rank"]
+    agent = worker._remote_agents[given["dst_engine_id"]][0, rank]
+    note = f"{given['remote_request_id']}:{worker.world_size}"
+    worker.nixl_wrapper.send_notif(agent, note.encode())
     return None
 
 
