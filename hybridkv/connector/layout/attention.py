@@ -54,8 +54,11 @@ class AttentionLayer:
             return {}
         heads, facts = shard(self._total_heads(), rank, self._tp), {}
         for side in "kv":
-            scale = getattr(self._module, f"_{side}_scale")
-            if scale.numel() in (1, len(heads)):
+            scale = getattr(self._module, f"_{side}_scale", None)
+            # Other kinds of layer may have no scales. Were these renamed, any peer would match.
+            if scale is None and type(self._module).__name__ in ("Attention", "MLAAttention"):
+                raise Unsupported(f"an fp8 cache whose scales it cannot find ({self._name})")
+            if scale is not None and scale.numel() in (1, len(heads)):
                 values = scale.flatten().expand(len(heads)).tolist()
                 for head, value in zip(heads, values, strict=True):
                     facts[f"{self._name} {side.upper()} scale of head {head}"] = f"{value:.9g}"

@@ -5,6 +5,7 @@ from types import SimpleNamespace as Bag
 import pytest
 import torch
 
+from hybridkv.errors import UsageError
 from tests.host.forking import on_host
 
 pytestmark = pytest.mark.slow
@@ -13,7 +14,16 @@ NAME, BLOCKS, BLOCK = "model.layers.0.attn", 3, 32
 
 
 def rank_of(
-    backend="FLASH_ATTN", *, tp=1, rank=0, heads=2, cache="auto", layout="LBHNC", scale=1.0, **spec
+    backend="FLASH_ATTN",
+    *,
+    tp=1,
+    rank=0,
+    heads=2,
+    cache="auto",
+    layout="LBHNC",
+    scale=1.0,
+    layer_class=Bag,
+    **spec,
 ):
     """One rank's memory and facts. `heads` is the whole model's, and None stands for MLA."""
     from vllm.v1 import kv_cache_interface as kv
@@ -38,7 +48,7 @@ def rank_of(
     placement = kv.KVCacheTensor(size, [NAME], size, spec.page_size_bytes)
     raw = torch.zeros(size, dtype=torch.int8)
     (view,) = kv.create_kv_cache_views(raw, spec, BLOCKS, KVCacheLayout[layout], placement, 16)
-    module = Bag(
+    module = layer_class(
         get_attn_backend=lambda: Bag(get_name=lambda: backend),
         is_draft_layer=False,
         kv_cache_dtype=cache,
@@ -119,12 +129,16 @@ def test_an_opaque_block_is_covered_whole():
     assert page.kernel_blocks * part.positions * part.cell == page.block_stride
 
 
+def test_an_fp8_cache_whose_scales_vllm_has_renamed_is_refused():
+    with pytest.raises(UsageError, match="scales it cannot find"):
+        rank_of(cache="fp8", layer_class=type("Attention", (Bag,), {}))
+
+
 @on_host
 def test_vllms_own_checksums_are_refused_by_name():
     from unittest.mock import MagicMock
 
     from hybridkv.connector.layout.geometry import check_engine
-    from hybridkv.errors import UsageError
 
     config = MagicMock()
     for axis in ("pipeline", "decode_context", "prefill_context"):
