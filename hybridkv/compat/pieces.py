@@ -69,7 +69,10 @@ Inspector = Callable[[Piece], str | None]
 def problems_of(need: Need, inspector: Inspector) -> list[str]:
     """Where no form fits, those of the form that comes closest."""
     forms = need.forms if isinstance(need, Either) else ((need,),)
-    return min((list(filter(None, map(inspector, form))) for form in forms), key=len)
+    absences = {piece.absence for form in forms for piece in form}
+    by_form = (list(filter(None, map(inspector, form))) for form in forms)
+    # A form whose pieces have changed is closer than one whose pieces are gone.
+    return min(by_form, key=lambda found: (len(absences.intersection(found)), len(found)))
 
 
 def pieces_of(need: Need) -> list[Piece]:
