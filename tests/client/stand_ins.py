@@ -64,6 +64,6 @@ def stand_in(probe=None, models=("m",), key=None, certificate=None, junk=False):
             server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
         try:
-            yield f"http{'s' * bool(certificate)}://127.0.0.1:{server.server_port}"
+            yield f"http{'s' if certificate else ''}://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()

@@ -24,7 +24,7 @@ BYPASSED = request(first_query=0, transfer=None, recompute=None, continuation=No
 
 
 def joined(failing=(), **others):
-    reports = {r: transfer(*[request()] * 9, *[BYPASSED] * (r in failing)) for r in ROUTES}
+    reports = {r: transfer(*[request()] * 9, *([BYPASSED] if r in failing else [])) for r in ROUTES}
     return join_routes(reports | {ROUTES[int(key[1:])]: one for key, one in others.items()})
 
 

@@ -67,7 +67,7 @@ def test_the_printed_flags_make_a_plain_vllm_serve_checkable(certificate, tmp_pa
         stack.callback(tree.close)
         urls = []
         for role in ROLES:
-            probe = ["--probe"] * (role == "prefill")
+            probe = ["--probe"] if role == "prefill" else []
             assert (
                 main(["serve", "--role", role, *probe, "--device=cpu", "--dry-run", "--json"]) == 0
             )

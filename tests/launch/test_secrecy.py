@@ -105,7 +105,7 @@ def test_an_engine_out_of_reach_costs_no_key(tmp_path, capsys, command):
         for role, closed in (("prefill", prefill), ("decode", decode)):
             closed.bind(("127.0.0.1", 0))
             urls += [f"--{role}", f"http://user:{CANARY}@127.0.0.1:{closed.getsockname()[1]}"]
-        only = ["--only", "engines"] * (command == "doctor")
+        only = ["--only", "engines"] if command == "doctor" else []
         options = [*urls, *only, "--api-key", CANARY, "--out", str(tmp_path)]
         assert main([command, *options]) in (1, 3)
     written = "".join(path.read_text() for path in tmp_path.iterdir())

@@ -33,7 +33,8 @@ def run(words, folder):
     try:
         while process.poll() is None:
             with suppress(psutil.Error):
-                for each in [process, *process.children(recursive=True)] * bool(log.read_text()):
+                processes = [process, *process.children(recursive=True)] if log.read_text() else []
+                for each in processes:
                     lines.add(" ".join(each.cmdline()))
                     tokens.add(each.environ().get(TOKEN_VARIABLE))
             time.sleep(0.5)

@@ -87,7 +87,10 @@ def test_the_limit_changes_no_shots_and_fixed_shots_are_shared(sums):
     [
         ("#" * (17 << 20), "16 MiB"),
         ("a: " + "[" * 100, "nested too deeply"),
-        ("".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9 * bool(n)}x]\n" for n in range(9)), "aliases"),
+        (
+            "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * (9 if n else 0)}x]\n" for n in range(9)),
+            "aliases",
+        ),
         ("task: [", "could not build"),
     ],
     ids=["large", "deep", "aliased", "cut"],
