@@ -60,11 +60,11 @@ def send_one_lap(path: Path) -> None:
     from hybridkv.launch import PairConfig, plan_pair
     from hybridkv_checks import Workload
     from hybridkv_checks.scenario.prompts import PromptFile
-    from hybridkv_checks.transfer.driver import TokenizedPrompts
+    from hybridkv_checks.verify.driver import TokenizedPrompts
 
     workload = Workload(prompts=PromptFile(path))
     workload.check_against(plan := plan_pair(PairConfig(model="toy:granite", device="cpu")))
-    import hybridkv_checks.transfer.run  # noqa: F401
+    import hybridkv_checks.verify.run  # noqa: F401
 
     cases = TokenizedPrompts(workload.prompts, StandInEngine(), plan.max_model_len, None)
     assert sum(1 for _ in cases) == len(workload.prompts)

@@ -73,7 +73,7 @@ class Study:
         with launch_pair(plan_pair(config), folder, say) as pair:
             result: dict[str, Any] = {"launch_seconds": time.monotonic() - started}
             if config.probe:
-                importlib.import_module("hybridkv_checks.transfer.run")
+                importlib.import_module("hybridkv_checks.verify.run")
                 started = time.monotonic()
                 report = verify_transfer(pair, Workload(until_fail=True))
                 result["verify"] = {"seconds": time.monotonic() - started, "report": report}

@@ -61,7 +61,7 @@ def verify_transfer(
     Captures go into the folder `save_to`. Each engine holds at most `memory_budget` bytes of them.
     Raises `UsageError` for bad input; trouble with an engine makes the report inconclusive.
     """
-    from hybridkv_checks.transfer.run import TransferRun
+    from hybridkv_checks.verify.run import TransferRun
 
     folder = None if save_to is None else Path(save_to)
     run = TransferRun(environment_of(pair), workload or Workload(), folder, memory_budget, progress)

@@ -81,7 +81,9 @@ def print_report(report: Report) -> None:
     if report.checks:
         stdout.print()
         _print_checks(report)
-    if closing := list(filter(None, [text.tolerance(report), text.setting(report)])):
+    if closing := list(
+        filter(None, [text.paths_taken(report), text.tolerance(report), text.setting(report)])
+    ):
         stdout.print()
         stdout.paragraph("\n".join(closing))
 

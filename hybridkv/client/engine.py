@@ -1,22 +1,27 @@
 """Requests to an engine or a router, with no retries: a retry would hide a failed transfer."""
 
+import functools
 import json
 import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, NamedTuple
 
 import httpx
 
 from hybridkv.client import logs
+from hybridkv.client.completion import Completion
 from hybridkv.client.deployment import Deployment, Endpoint
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.roles import ENGINE_ROLES
 
+Prompt = Sequence[int] | str | Sequence[Mapping[str, Any]]
+"""Token ids, text or chat messages."""
+
 COMPLETIONS = "/v1/completions"
+_CHAT = "/v1/chat/completions"
 DEFAULT_REQUEST_TIMEOUT = 600.0
 _JSON = {"Content-Type": "application/json"}
 _DEATH_NOTICE_SECONDS = 2.0
@@ -40,16 +45,6 @@ class RequestFailed(EngineError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
-
-
-@dataclass(frozen=True)
-class Completion:
-    token_ids: list[int]
-    first_logprobs: dict[str, float]
-    kv_transfer_params: dict[str, Any] | None
-    last_logprobs: dict[str, float]
-    cached_tokens: int | None
-    """The prompt tokens that the engine did not compute, if it was started to report them."""
 
 
 class Exchange(NamedTuple):
@@ -92,10 +87,10 @@ class EngineClient:
         with self._understanding():
             return list(json.loads(self.post("/tokenize", self._encode(body)))["tokens"])
 
-    def completion_body(self, tokens: Sequence[int], max_tokens: int, **fields: Any) -> bytes:
+    def completion_body(self, tokens: Prompt, max_tokens: int, **fields: Any) -> bytes:
         """Asks for a greedy completion of exactly `max_tokens`, with `fields` on top."""
         body = {
-            "prompt": list(tokens),
+            "messages" if _path(tokens) == _CHAT else "prompt": tokens,
             "max_tokens": max_tokens,
             "temperature": 0,
             "ignore_eos": True,
@@ -104,22 +99,32 @@ class EngineClient:
         }
         return self._encode(body | fields)
 
-    def complete(self, tokens: Sequence[int], max_tokens: int = 1, **fields: Any) -> Completion:
-        """A greedy completion of exactly `max_tokens`. `fields` go into the request's body."""
-        with self._understanding():
-            body = self.completion_body(tokens, max_tokens, **fields)
-            reply = json.loads(self.post(COMPLETIONS, body))
-            choice = reply["choices"][0]
-            logprobs = (choice.get("logprobs") or {}).get("top_logprobs") or [{}]
-            return Completion(
-                token_ids=choice.get("token_ids") or [],
-                first_logprobs=logprobs[0],
-                kv_transfer_params=reply.get("kv_transfer_params"),
-                last_logprobs=logprobs[-1],
-                cached_tokens=cached_tokens(reply),
-            )
+    def complete(
+        self,
+        tokens: Prompt,
+        max_tokens: int = 1,
+        *,
+        on_first_token: Callable[[], None] | None = None,
+        **fields: Any,
+    ) -> Completion:
+        """A greedy completion of exactly `max_tokens`. `fields` go into the request's body.
 
-    def prefill(self, tokens: Sequence[int], **fields: Any) -> dict[str, Any] | None:
+        With `on_first_token`, the answer is streamed.
+        """
+        with self._understanding():
+            if on_first_token is None:
+                body = self.completion_body(tokens, max_tokens, **fields)
+                return Completion.of([json.loads(self.post(_path(tokens), body))])
+            body = self.completion_body(tokens, max_tokens, stream=True, **fields)
+            send = functools.partial(self._post_for_stream, on_first_token)
+            lines = self._request(send, _path(tokens), content=body, headers=_JSON).splitlines()
+            events = [json.loads(line[5:]) for line in lines if line.startswith(b"data: {")]
+            for error in filter(None, (event.get("error") for event in events)):
+                message = f"The {self._title} answered HTTP {error['code']}: {error['message']}"
+                raise RequestFailed(message, error["code"])
+            return Completion.of(events)
+
+    def prefill(self, tokens: Prompt, **fields: Any) -> dict[str, Any] | None:
         """Has the engine compute a prompt and hold its state. Returns what D needs to fetch it."""
         asked = {**_ASK_FOR_STATE, **fields.pop("kv_transfer_params", {})}
         return self.complete(tokens, kv_transfer_params=asked, **fields).kv_transfer_params
@@ -167,15 +172,25 @@ class EngineClient:
         except httpx.HTTPError as error:
             return Exchange("lost", text=f"Lost the {self._title}: {error}")
 
-    def hang_up(self, tokens: Sequence[int], max_tokens: int, **fields: Any) -> None:
+    def hang_up(self, tokens: Prompt, max_tokens: int, **fields: Any) -> None:
         """Aborts a completion once its answer has begun."""
         body = self.completion_body(tokens, max_tokens, stream=True, **fields)
-        ending, status, text = self.exchange(COMPLETIONS, body, first_event_only=True)
+        ending, status, text = self.exchange(_path(tokens), body, first_event_only=True)
         if ending != "responded":
             self._raise_if_dying()
             raise EngineError(text)
         if not httpx.codes.is_success(status) or '"choices"' not in text:
-            raise RequestFailed(f"The {self._title} answered: {text[:300]}")
+            raise RequestFailed(f"The {self._title} answered: {text[:300]}", _status(status, text))
+
+    def _post_for_stream(
+        self, on_event: Callable[[], None], path: str, **request: Any
+    ) -> httpx.Response:
+        with self._http.stream("POST", path, **request) as response:
+            chunks = []
+            for chunk in response.iter_bytes():
+                on_event()
+                chunks.append(chunk)
+        return httpx.Response(response.status_code, content=b"".join(chunks))
 
     def _request(self, send: Callable[..., httpx.Response], path: str, **request: Any) -> bytes:
         try:
@@ -232,9 +247,15 @@ class EngineClient:
             time.sleep(_POLL_SECONDS)
 
 
-def cached_tokens(reply: Mapping[str, Any]) -> int | None:
-    details = (reply.get("usage") or {}).get("prompt_tokens_details") or {}
-    return details.get("cached_tokens")
+def _path(prompt: Prompt) -> str:
+    return _CHAT if prompt and isinstance(prompt[0], Mapping) else COMPLETIONS
+
+
+def _status(status: int, event: str) -> int:
+    """A stream has its status before it begins, so a later error carries its own."""
+    with suppress(ValueError, LookupError, TypeError):
+        return int(json.loads(event)["error"]["code"])
+    return status
 
 
 def http_client(endpoint: Endpoint, timeout: float) -> httpx.Client:

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import httpx
 
-from hybridkv.client.engine import EngineClient, http_client
+from hybridkv.client.engine import EngineClient, Prompt, http_client
 from hybridkv.connector_table import CONNECTORS, carrier, extra_of, kind_of
 from hybridkv.errors import EngineError
 from hybridkv.transfer_config import BOOTSTRAP_PORT_VARIABLE, router_protocol
@@ -29,7 +29,7 @@ _pushers: WeakKeyDictionary[EngineClient, Ticket] = WeakKeyDictionary()
 
 def hand_over(
     prefill: EngineClient,
-    tokens: Sequence[int],
+    tokens: Prompt,
     fields: Mapping[str, Any],
     decode_leg: Callable[[Ticket | None], T],
 ) -> T:
@@ -50,9 +50,7 @@ def hand_over(
     return decode_leg(_push_ticket(prefill, fields) or reply)
 
 
-def _prefill(
-    prefill: EngineClient, tokens: Sequence[int], fields: Mapping[str, Any]
-) -> Ticket | None:
+def _prefill(prefill: EngineClient, tokens: Prompt, fields: Mapping[str, Any]) -> Ticket | None:
     """Sends P its leg, and remembers P's address if the reply says that P pushes."""
     try:
         reply = prefill.prefill(tokens, **fields)
@@ -88,7 +86,7 @@ def _at_once(prefill_leg: Callable[[], object], decode_leg: Callable[[], T]) -> 
 
 
 def _prefill_for_mooncake(
-    prefill: EngineClient, tokens: Sequence[int], fields: Mapping[str, Any]
+    prefill: EngineClient, tokens: Prompt, fields: Mapping[str, Any]
 ) -> Ticket:
     """Mooncake's P returns no ticket: the client names the transfer, and tells D where P is."""
     address = _look_up(prefill)

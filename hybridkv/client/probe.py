@@ -5,6 +5,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -24,8 +25,11 @@ from hybridkv.probe.capture.messages import (
     RankTrace,
     Release,
     Step,
+    SumWeights,
+    WeightSum,
 )
 from hybridkv.probe.capture.watch import WATCH_ARGUMENT, Stage, Watch
+from hybridkv.probe.history.records import History
 from hybridkv.probe.protocol import ROUTE
 from hybridkv.state.snapshot import Digest, Slice, Snapshot
 from hybridkv.state.values import DTYPES, from_bytes
@@ -50,9 +54,12 @@ class Trace:
     load_failed: bool = False
     reported_hit: int = 0
     snapshots: dict[Stage, Snapshot] = field(default_factory=dict)
+    histories: list[History] = field(default_factory=list)
+    """One for each rank, or none unless every rank has one."""
 
 
 def merged_trace(replica: int, ranks: list[RankTrace]) -> Trace:
+    histories = [rank.history for rank in ranks if rank.history and rank.history.stints]
     return Trace(
         request_id=ranks[0].request_id,
         replica=replica,
@@ -64,6 +71,7 @@ def merged_trace(replica: int, ranks: list[RankTrace]) -> Trace:
         load=ranks[0].load,
         load_failed=any(rank.load_failed for rank in ranks),
         reported_hit=ranks[0].reported_hit,
+        histories=histories if len(histories) == len(ranks) else [],
     )
 
 
@@ -92,6 +100,13 @@ class ProbeClient:
         self.replicas = list(dict.fromkeys(self._owners))
         self.ranks: list[RankInfo] = self.of_replica(self.replicas[0], ranks)
         """The ranks of the first data-parallel replica. The other replicas are alike."""
+        self.facts = self.ranks[0].engine
+
+    @cached_property
+    def weights(self) -> dict[int, list[dict[str, WeightSum]]]:
+        """Each replica's sums, by rank. The engine reads all of its weights for them, once."""
+        sums = self.call(SumWeights(), dict[str, WeightSum])
+        return {replica: self.of_replica(replica, sums) for replica in self.replicas}
 
     def of_replica(self, replica: int, answers: list[Any]) -> list[Any]:
         return [a for owner, a in zip(self._owners, answers, strict=True) if owner == replica]

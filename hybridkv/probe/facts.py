@@ -1,4 +1,4 @@
-"""What an engine says of itself to a check that did not launch it. Imports nothing heavy."""
+"""What an engine says of itself to a check. Imports nothing heavy."""
 
 import os
 from typing import Any
@@ -35,6 +35,16 @@ class EngineFacts(msgspec.Struct, kw_only=True):
     draft_model: str | None = None
     """The draft model's name, if it has a checkpoint of its own."""
     drafts_from_hidden_states: bool = False
+    dtype: str
+    max_model_len: int
+    max_batched_tokens: int
+    vocab_size: int
+    prefix_caching: bool
+    async_scheduling: bool
+    draft_tokens: int
+    has_experts: bool
+    is_quantized: bool
+    """Whether its weights are."""
 
 
 def _name(model: str) -> str:
@@ -48,8 +58,9 @@ def describe_engine(config: Any) -> EngineFacts:
     from vllm.platforms import current_platform
 
     model, cache, scheduler = config.model_config, config.cache_config, config.scheduler_config
+    dtype = str(model.dtype).removeprefix("torch.")
     settings = {
-        "--dtype": str(model.dtype).removeprefix("torch."),
+        "--dtype": dtype,
         "--quantization": model.quantization,
         "--max-model-len": model.max_model_len,
         "--block-size": cache.block_size,
@@ -79,4 +90,13 @@ def describe_engine(config: Any) -> EngineFacts:
         transfer={name: value for name, value in transfer.items() if value},
         draft_model=None if draft_model == model.model else _name(draft_model),
         drafts_from_hidden_states=bool(drafts and drafts.uses_target_hidden_states),
+        dtype=dtype,
+        max_model_len=model.max_model_len,
+        max_batched_tokens=scheduler.max_num_batched_tokens,
+        vocab_size=model.get_vocab_size(),
+        prefix_caching=cache.enable_prefix_caching,
+        async_scheduling=bool(scheduler.async_scheduling),
+        draft_tokens=config.num_speculative_tokens,
+        has_experts=bool(model.is_moe),
+        is_quantized=bool(model.quantization),
     )

@@ -45,6 +45,7 @@ class Guard:
         *,
         before: Hook | None = None,
         after: Hook | None = None,
+        skip_if: Hook | None = None,
         even_when_off: bool = False,
         lists_iterators: bool = False,
     ) -> Callable[[], None]:
@@ -52,8 +53,9 @@ class Guard:
 
         `before` is given the call's arguments. `after` is given the result and then the arguments,
         and whatever it returns but None takes the result's place. The method itself is called once
-        whatever the hooks do, and its own errors remain vLLM's. A hook that reads an argument
-        which may be an iterator needs `lists_iterators`, or it would leave nothing for vLLM.
+        whatever they do, and its own errors remain vLLM's. Only `skip_if`, by returning true, makes
+        the call return None instead. A hook that reads an argument which may be an iterator needs
+        `lists_iterators`, or it would leave nothing for vLLM.
         """
         original, place = getattr(owner, name), f"its hook on {name}"
 
@@ -62,6 +64,8 @@ class Guard:
             if lists_iterators:
                 args = tuple(map(_rereadable, args))
                 kwargs = {key: _rereadable(value) for key, value in kwargs.items()}
+            if skip_if and not self.problem and self._attempt(place, skip_if, args, kwargs):
+                return None
             if before and (even_when_off or not self.problem):
                 self._attempt(place, before, args, kwargs)
             result = original(*args, **kwargs)

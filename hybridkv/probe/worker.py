@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from hybridkv.connector_table import MULTI
-from hybridkv.probe.capture.messages import Call, Describe, DescribeCache
+from hybridkv.probe.capture.messages import Call, Describe, DescribeCache, SumWeights
 from hybridkv.probe.facts import DescribeEngine, describe_engine
 from hybridkv.probe.guard import Refusal, guard
 from hybridkv.probe.protocol import answered, refuse_unless_supported
@@ -40,6 +40,10 @@ class ProbeExtension:
                 from hybridkv.probe.cache_plan.reader import describe_running
 
                 return describe_running(self.model_runner)
+            if isinstance(asked, SumWeights):
+                from hybridkv.probe.capture.weights import weight_sums
+
+                return weight_sums(self.model_runner.get_model())
             probe = _probe_of(self)
             return probe.describe() if isinstance(asked, Describe) else probe.store.answer(asked)
 

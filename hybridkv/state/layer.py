@@ -48,8 +48,6 @@ class Layer:
         """`segments` gives each run of channels its heads over all ranks, and lanes per head."""
         if self.taps_last:
             conv = conv.transpose(1, 2)
-        # Further taps are scratch for draft tokens.
-        conv = conv[:, : kernel_size - 1]
         widths = [self.site.own_heads(heads) * lanes for heads, lanes in segments.values()]
         if sum(widths) != conv.shape[2]:
             raise ValueError(f"its conv has {conv.shape[2]} channels here, not {sum(widths)}")
@@ -60,6 +58,8 @@ class Layer:
                 channels.unflatten(2, (-1, lanes)).transpose(1, 2).unsqueeze(1),
                 page_start=self.tensors[0],
                 total_heads=heads,
+                # Further taps are scratch for draft tokens.
+                live_taps=kernel_size - 1,
             )
             for (name, (heads, lanes)), channels in zip(
                 segments.items(), conv.split(widths, dim=2), strict=True

@@ -18,6 +18,8 @@ class PagedPart:
     placement: Placement
     pages: torch.Tensor
     """A view of the cache: (block, kernel block, head, position, lane)."""
+    with_scratch: torch.Tensor
+    """The same view. For a convolution it also has the taps that hold drafts."""
 
     def span(self, query: int, stop: int, first_token: int = 0) -> Span:
         """The positions that are live for a query at `query`, once `stop` tokens are computed."""
@@ -46,6 +48,29 @@ class PagedPart:
         by_head = pages.permute(2, 0, 1, 3, 4).flatten(1, 3)
         skip = 0 if self.part.is_recurrent else span[0] % self.placement.block_size
         return by_head[:, skip : skip + span[1] - span[0]].contiguous().view(self.pages.dtype)
+
+    def slots(self, table: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The block, kernel block and slot of each token, by a request's whole table."""
+        size, kernel_size = self.placement.block_size, self.placement.kernel_block_size
+        return table[tokens // size], tokens % size // kernel_size, tokens % kernel_size
+
+    def read_slots(self, slots: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        """A copy of some tokens' bits, as (token, head, lane)."""
+        blocks, kernel_blocks, in_kernel_block = slots
+        return as_bits(self.pages)[blocks, kernel_blocks, :, in_kernel_block]
+
+    def read_states(
+        self, block: torch.Tensor, scratch: torch.Tensor, drafts: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """A copy of a state's bits after each count of `drafts`, as (state, head, row, lane).
+
+        A convolution keeps them all in the request's own `block`, each one tap further on. Any
+        other part keeps each in a block of its own, which `scratch` gives.
+        """
+        if self.part.axis != "tap" or drafts is None:
+            return as_bits(self.pages)[scratch, 0]
+        windows = as_bits(self.with_scratch).unfold(3, self.pages.shape[3], 1)
+        return windows[block, 0, :, drafts].transpose(2, 3)
 
     def poison(self, blocks: list[int], span: Span) -> None:
         """Fills `span` with a telltale, so that a write that never comes cannot pass for one.
@@ -93,7 +118,9 @@ class LayerSite:
         total_heads: int,
         scales: tuple[float, ...] = (),
         packing: str | None = None,
+        live_taps: int | None = None,
     ) -> PagedPart:
+        with_scratch, pages = pages, pages[:, :, :, :live_taps]
         _, _, heads, positions, lanes = pages.shape
         if heads != self.own_heads(total_heads):
             raise ValueError(f"{name} has {heads} heads here, of {total_heads} at TP {self.tp}")
@@ -121,4 +148,4 @@ class LayerSite:
             scales=scales,
             packing=packing,
         )
-        return PagedPart(part, placement, pages)
+        return PagedPart(part, placement, pages, with_scratch)

@@ -17,6 +17,8 @@ class Scope(msgspec.Struct, frozen=True, kw_only=True):
     recurrent: bool = True
     known_tokens: int | None = None
     """If set, a draft layer's slots that depend on any token past this count are left out."""
+    any_replica: bool = False
+    """A head need equal only one of its replicas. On a GPU those may differ in rounding."""
 
     def of(self, shard: Shard) -> Span:
         part, span = shard.part, (shard.start, shard.stop)
@@ -39,14 +41,14 @@ class Pairing:
     span: Span
     sources: list[int]
     unequal: dict[int, int]
-    """By head, an expected shard with another digest. A head must equal all of its replicas."""
+    """By head, an expected shard with another digest."""
 
 
 class Pairings:
     """Names the slices that each side must digest. `compare` takes the digests in that order."""
 
     def __init__(self, expected: Sequence[Shard], actual: Sequence[Shard], scope: Scope) -> None:
-        self._expected = expected
+        self._expected, self._any_replica = expected, scope.any_replica
         self.uncovered: list[str] = []
         self.non_finite: list[Part] = []
         self.rescaled: list[Part] = []
@@ -67,14 +69,20 @@ class Pairings:
         for pairing, digest in zip(self.pairings, actual, strict=True):
             own_heads = pairing.shard.part.head_range
             ours = dict(zip(own_heads, digest.heads, strict=True))
+            matched: set[int] = set()
             for source in pairing.sources:
                 heads = self._expected[source].part.head_range
                 hashes = by_slice[source, pairing.span].heads
                 if (heads, hashes) == (own_heads, digest.heads):
+                    matched.update(heads)
                     continue
                 for head, theirs in zip(heads, hashes, strict=True):
                     if ours.get(head, theirs) != theirs:
                         pairing.unequal.setdefault(head, source)
+                    else:
+                        matched.add(head)
+            if self._any_replica:
+                pairing.unequal = {h: s for h, s in pairing.unequal.items() if h not in matched}
 
     def _pair(self, actual: Sequence[Shard], scope: Scope) -> list[Pairing]:
         by_name = defaultdict(list)

@@ -5,14 +5,14 @@ import math
 
 import msgspec
 import pytest
+from hybridkv_checks.verify.outputs import Answered, OutputLedger, distance
 
 from hybridkv_checks.compare.counters import Sources, judge_reply, judge_sources, probe_absent
 from hybridkv_checks.report.records import warning
 from hybridkv_checks.tables.summary import TraceJudge
 from hybridkv_checks.tables.trace import Begin
-from hybridkv_checks.transfer.driver import Route
-from hybridkv_checks.transfer.outputs import Answered, OutputLedger, distance
-from hybridkv_checks.transfer.routes import join_routes
+from hybridkv_checks.verify.driver import Route
+from hybridkv_checks.verify.routes import join_routes
 from tests.report.samples import request, transfer
 from tests.tables.engine_model import PaperEngine
 from tests.transfer.support import outcome

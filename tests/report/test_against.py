@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from hybridkv.errors import UsageError
 from hybridkv.state.capture_file import save_capture
 from hybridkv_checks import Finding, judge_against, load_report, write_report
-from hybridkv_checks.transfer.driver import Route
-from hybridkv_checks.transfer.routes import join_routes
+from hybridkv_checks.verify.driver import Route
+from hybridkv_checks.verify.routes import join_routes
 from hybridkv_cli.main import main
 from tests.report.samples import SAME, compared, request, row, scan, selftest, sweep, transfer
 from tests.state.pools import damaged, healthy

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 import typer
+from hybridkv_checks.verify.outputs import Answered, OutputLedger
 from markdown_it import MarkdownIt
 from rich.table import Table
 from rich.text import Text
@@ -15,9 +16,8 @@ from hybridkv_checks import Finding, load_report, write_report
 from hybridkv_checks.report.writers.heat_map import by_head
 from hybridkv_checks.report.writers.markdown import markdown
 from hybridkv_checks.report.writers.share import share
-from hybridkv_checks.transfer.driver import Route
-from hybridkv_checks.transfer.outputs import Answered, OutputLedger
-from hybridkv_checks.transfer.routes import join_routes
+from hybridkv_checks.verify.driver import Route
+from hybridkv_checks.verify.routes import join_routes
 from hybridkv_cli.console import stdout
 from hybridkv_cli.verdict import finish
 from tests.report.samples import HOSTILE, SHOWN, hostile, request, row, sweep, transfer

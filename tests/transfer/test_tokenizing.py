@@ -9,15 +9,15 @@ from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.launch import PairConfig, plan_pair
 from hybridkv_checks import Prompt, Workload
 from hybridkv_checks.scenario.workload import Edges
-from hybridkv_checks.transfer.driver import Route, RunSettings, TokenizedPrompts
-from hybridkv_checks.transfer.routed import RoutedDriver
+from hybridkv_checks.verify.driver import Route, RunSettings, TokenizedPrompts
+from hybridkv_checks.verify.routed import RoutedDriver
 
 CONTEXT = 10
 
 
 @pytest.fixture
 def engine(monkeypatch):
-    monkeypatch.setattr("hybridkv_checks.transfer.driver._TOKENS_AHEAD", 4)
+    monkeypatch.setattr("hybridkv_checks.verify.driver._TOKENS_AHEAD", 4)
     asked = []
     return SimpleNamespace(
         asked=asked, tokenize=lambda text: asked.append(text) or [*map(ord, text)]

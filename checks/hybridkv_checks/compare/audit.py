@@ -1,6 +1,7 @@
-"""Judges requests that someone else sends through a router, while the pair is busy."""
+"""Follows requests through the probes, and judges what needs no reference, however busy."""
 
 import secrets
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,23 +12,20 @@ from hybridkv.client.engine import RequestFailed
 from hybridkv.client.probe import ProbeClient, Trace
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.launch import Deployment
-from hybridkv.probe.capture.watch import Watch
+from hybridkv.probe.capture.watch import Stage, Watch
 from hybridkv.roles import ENGINE_ROLES
 from hybridkv_checks.compare.coverage import Coverage
-from hybridkv_checks.compare.delivery import compare_transfer, note_load
+from hybridkv_checks.compare.delivery import Save, compare_transfer, note_load
 from hybridkv_checks.compare.differences import null_entries
 from hybridkv_checks.compare.evidence import RequestEvidence
 from hybridkv_checks.compare.findings import FindingGroup
+from hybridkv_checks.compare.history import Leg, judge_kept
 from hybridkv_checks.compare.judge import blind_spots, first_fault, statuses
+from hybridkv_checks.compare.paths import possible_paths
+from hybridkv_checks.compare.weights import differing_weights
 from hybridkv_checks.report.records import Finding, Status
-from hybridkv_checks.scenario.engines import (
-    Probes,
-    Run,
-    budget_share,
-    edges_of,
-    may_have_padded,
-    refusal,
-)
+from hybridkv_checks.scenario.budget import capture_bytes
+from hybridkv_checks.scenario.engines import Probes, Run, edges_of, refusal
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class AuditOutcome(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     moved: Status = "not-checked"
     state: Status = "not-checked"
-    """This is the transfer comparison.
+    """This is the transfer comparison, and `kept`.
 
     A request that moved and was only counted is "not-checked".
     """
@@ -70,38 +68,122 @@ class Seen:
 
 
 class TransferAudit:
-    """Makes the `moved` and `transfer` comparisons alone. Safe to use from several threads.
+    """Makes the comparisons `moved`, `transfer` and `kept`. Safe to use from several threads.
 
     Build it before the first request: that installs the probe's hooks. No outcome repeats what
     `coverage` says of the engines as a whole.
     """
 
-    def __init__(self, engines: Deployment | Probes, memory_budget: int) -> None:
+    def __init__(
+        self, engines: Deployment | Probes, memory_budget: int, route: Sequence[str] = ()
+    ) -> None:
+        """Requests may take any route, unless one is given."""
         self._pool = engines if isinstance(engines, Probes) else Probes(engines)
-        self._memory_budget = memory_budget
-        deployment = self._pool.deployment
-        self._sides = [[self._pool[name] for name in deployment.names(r)] for r in ENGINE_ROLES]
+        self.memory_budget = memory_budget
+        names = [[name] for name in route] or map(self._pool.deployment.names, ENGINE_ROLES)
+        self._sides = [[self._pool[name] for name in side] for side in names]
         if not all(self._sides):
             raise UsageError("One engine alone has no transfer to verify.")
         self._probes = [probe for side in self._sides for probe in side]
+        self.ranks = [probe.ranks for probe in self._probes]
         self.edges = edges_of(self._probes)
-        self.coverage = Coverage.of([rank for probe in self._probes for rank in probe.ranks])
+        self.coverage = Coverage.of([rank for ranks in self.ranks for rank in ranks])
+        self.possible_paths = possible_paths(self.ranks[0][0], self.ranks[-1][0])
+        self._weights = {probe.engine.name: probe.weights for probe in self._probes}
 
     def close(self) -> None:
         self._pool.close()
 
     def budget_share(self, tokens: int) -> float:
-        return budget_share(self._probes, self._memory_budget, tokens)
+        """At most this much of the memory budget goes to one capture of so many tokens."""
+        return capture_bytes(self.ranks, tokens) / self.memory_budget
 
-    def watch(self, *, capture: bool) -> Audited:
-        """Without `capture` the request is only counted: no state is copied or poisoned."""
+    def watch(
+        self,
+        *,
+        capture: bool,
+        tag: str = "",
+        history: bool = False,
+        finished: bool = False,
+        preempt_at: int = 0,
+    ) -> Audited:
+        """Without `capture` no state is copied or poisoned. With it, `history` is implied."""
+        stages: list[Stage] = ["arrived", "resumed"] if capture else []
+        if finished:
+            stages += ["stepped", "finished"] if capture else ["finished"]
         watch = Watch(
-            tag=secrets.token_hex(8),
-            stages=("arrived", "resumed") if capture else (),
+            tag=tag or secrets.token_hex(8),
+            stages=tuple(stages),
             first_leg_stages=("prefilled",) if capture else (),
-            memory_budget=self._memory_budget // max(len(probe.ranks) for probe in self._probes),
+            history=history or capture,
+            preempt_at=preempt_at,
+            memory_budget=self.memory_budget // max(map(len, self.ranks)),
         )
         return Audited(watch.tag, capture, self._probes[0].arguments(watch))
+
+    def find(self, tag: str) -> tuple[Leg, Leg] | None:
+        """Returns None unless the request ran on exactly one engine of each role."""
+        sides = [
+            [
+                leg
+                for leg in (_leg(probe, tag, partial=True) for probe in side)
+                if leg.trace.request_id
+            ]
+            for side in self._sides
+        ]
+        # After a router's retry, nothing tells which try of P gave D its state.
+        if any(len(found) != 1 or found[0].trace.repeated for found in sides):
+            return None
+        (prefill,), (decode,) = sides
+        # A request that was given up during a sound load is no fault of the connector.
+        if not prefill.trace.steps or not (decode.trace.steps or decode.trace.load_failed):
+            return None
+        return prefill, decode
+
+    def on_the_one_route(self, tag: str) -> tuple[Leg, Leg]:
+        """Raises `EngineError` if the captures did not fit the budget."""
+        (prefill,), (decode,) = self._sides
+        return _leg(prefill, tag, partial=False), _leg(decode, tag, partial=False)
+
+    def release(self, tags: list[str]) -> None:
+        for probe in self._probes:
+            with suppress(EngineError):  # A dead engine holds nothing.
+                probe.release(tags)
+
+    def evidence(
+        self,
+        legs: tuple[Leg, Leg],
+        number: int,
+        label: str,
+        failure: RequestFailed | None,
+        *,
+        captured: bool,
+        save: Save = lambda *_: None,
+    ) -> RequestEvidence:
+        prefill, decode = legs
+        p, d = self._pool[prefill.engine], self._pool[decode.engine]
+        weights = (self._weights[leg.engine][leg.trace.replica] for leg in legs)
+        evidence = RequestEvidence(
+            number=number,
+            label=label,
+            # The worker of a D whose load has failed may never have heard of the request.
+            prompt_tokens=decode.trace.prompt_tokens or prefill.trace.prompt_tokens,
+            prefilled=prefill.trace.steps[-1].stop,
+            largest_block=max(self.edges.block_sizes),
+            prefill_padded=_was_padded(prefill),
+            decode_padded=_was_padded(decode),
+            hit_on_prefill=bool(prefill.trace.first_query),
+            other_weights=differing_weights(p.ranks[0], d.ranks[0], *weights),
+            kept=judge_kept(legs),
+        )
+        if len(p.replicas) > 1 or len(d.replicas) > 1:
+            evidence.replicas = prefill.trace.replica, decode.trace.replica
+        request_id = decode.trace.request_id or prefill.trace.request_id.rpartition("-")[0]
+        run = Run("decode", decode.trace, failure, refusal(d, decode.trace, request_id))
+        note_load(evidence, run)
+        if captured and not (prefill.trace.over_budget or decode.trace.over_budget):
+            _compare(evidence, prefill.trace, run, save)
+        return evidence
 
     def judge(
         self, audited: Audited, number: int, label: str, failure: RequestFailed | None = None
@@ -121,56 +203,43 @@ class TransferAudit:
 
         Raises `EngineError` if an engine is lost.
         """
-        holders: list[ProbeClient] = []
-
-        def find(side: list[ProbeClient]) -> list[tuple[ProbeClient, Trace]]:
-            found = []
-            for probe in side:
-                holders.append(probe)
-                trace = probe.trace(audited.tag, release=not audited.captured, partial=True)
-                if trace.request_id:
-                    found.append((probe, trace))
-                if not (audited.captured and trace.request_id):
-                    holders.pop()
-            return found
-
         try:
-            sides = [find(side) for side in self._sides]
-            # After a router's retry, nothing tells which try of P gave D its state.
-            if any(len(found) != 1 or found[0][1].repeated for found in sides):
+            if (legs := self.find(audited.tag)) is None:
                 return None
-            (p, prefill), (d, decode) = (found[0] for found in sides)
-            # A request that was given up during a sound load is no fault of the connector.
-            if not prefill.steps or not (decode.steps or decode.load_failed):
-                return None
-            run = Run("decode", decode, None, failure, refusal(d, decode, decode.request_id))
-            evidence = RequestEvidence(
-                number=number,
-                label=label,
-                prompt_tokens=decode.prompt_tokens,
-                prefilled=prefill.steps[-1].stop,
-                largest_block=max(self.edges.block_sizes),
-                prefill_padded=may_have_padded(p, prefill),
-            )
-            if len(p.replicas) > 1 or len(d.replicas) > 1:
-                evidence.replicas = prefill.replica, decode.replica
-            note_load(evidence, run)
-            dropped = prefill.over_budget or decode.over_budget
-            if audited.captured and decode.steps and not dropped:
-                _compare(evidence, prefill, run)
-            return Seen((p.engine.name, d.engine.name), evidence, self.coverage, dropped)
+            evidence = self.evidence(legs, number, label, failure, captured=audited.captured)
+            dropped = any(leg.trace.over_budget for leg in legs)
+            return Seen((legs[0].engine, legs[1].engine), evidence, self.coverage, dropped)
         finally:
-            for probe in holders:
-                with suppress(EngineError):  # A dead engine holds nothing.
-                    probe.release([audited.tag])
+            self.release([audited.tag])
 
 
-def _compare(evidence: RequestEvidence, prefill: Trace, decode: Run) -> None:
+def _leg(probe: ProbeClient, tag: str, *, partial: bool) -> Leg:
+    engine = probe.engine
+    return Leg(engine.name, engine.endpoint.role, probe.ranks, probe.trace(tag, partial=partial))
+
+
+def _was_padded(leg: Leg) -> bool:
+    """vLLM pads a lone token with drafts where it joins a batch that decodes."""
+    if not leg.trace.steps or not leg.ranks[0].recurrent_bytes:
+        return False
+    if leg.stints:
+        first = leg.stints[0].steps[0]
+        return first.start == 0 and first.drafts > 0
+    last = leg.trace.steps[-1]
+    return bool(leg.ranks[0].engine.draft_tokens) and last.stop == 1 and not last.alone
+
+
+def _compare(evidence: RequestEvidence, prefill: Trace, decode: Run, save: Save) -> None:
     prefilled = Run("prefill", prefill).snapshot("prefilled")
+    save("prefill", prefilled)
     evidence.null_entries = null_entries("P", prefilled)
-    evidence.null_entries += null_entries("D", decode.snapshot("resumed"))
+    if not decode.trace.steps:
+        return
+    if (resumed := decode.snapshot("resumed")).shards:
+        save("decode", resumed)
+    evidence.null_entries += null_entries("D", resumed)
     if evidence.moved:
-        compare_transfer(evidence, prefilled, decode)
+        compare_transfer(evidence, prefilled, decode, save)
 
 
 def _outcome(seen: Seen) -> AuditOutcome:

@@ -49,7 +49,7 @@ class Coverage:
         if self.opaque_blocks:
             finding.details.append(
                 "Of opaque attention, only wholly live blocks are compared, and never by "
-                "tolerance. Only the output of D's first step vouches for the rest."
+                "tolerance or at later steps. The answer's logprobs vouch for the rest."
             )
         return [finding]
 

@@ -42,9 +42,10 @@ def compare_transfer(
     resumed = decode.snapshot("resumed")
     # P's recurrent state is that of its last token, and says nothing about any other.
     in_step = prefilled.tokens == resumed.tokens
-    scope = Scope(tokens=(evidence.local_hit, resumed.tokens), recurrent=in_step)
+    scope = Scope(tokens=(evidence.local_hit, resumed.tokens), recurrent=in_step, any_replica=True)
     if not in_step and any(shard.part.is_recurrent for shard in resumed.shards):
-        evidence.holds_final_state = Differ(prefilled, resumed, Scope(tokens=(0, 0))).identical
+        states = Scope(tokens=(0, 0), any_replica=True)
+        evidence.holds_final_state = Differ(prefilled, resumed, states).identical
     diff = Differ(prefilled, resumed, scope).diff()
     evidence.transfer = Comparison(rule="exact", diff=diff)
     if arrived := decode.trace.snapshots.get("arrived"):

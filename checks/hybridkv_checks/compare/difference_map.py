@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from hybridkv_checks.report.where import DifferingHeads, ShardCounts
 
 if TYPE_CHECKING:
+    from hybridkv.state.address import Part
     from hybridkv.state.diff import Diff
 
 _MOST_BINS = 64
@@ -38,7 +39,7 @@ def difference_map(diff: "Diff") -> list[ShardCounts]:
     return entries
 
 
-class WrongHeads:
+class DifferingHeadSet:
     """Gathers every head that has differed, by comparison, so that no fault hides behind
     another.
     """
@@ -48,8 +49,11 @@ class WrongHeads:
 
     def add(self, comparison: str, diff: "Diff") -> None:
         for difference in diff.differences:
-            part, counts = difference.part, enumerate(difference.by_head, difference.heads[0])
-            self._heads[comparison, part.layer, part.name, part.rank] |= {h for h, n in counts if n}
+            counts = enumerate(difference.by_head, difference.heads[0])
+            self.add_heads(comparison, difference.part, [head for head, count in counts if count])
+
+    def add_heads(self, comparison: str, part: "Part", heads: list[int]) -> None:
+        self._heads[comparison, part.layer, part.name, part.rank].update(heads)
 
     def entries(self) -> list[DifferingHeads]:
         return [

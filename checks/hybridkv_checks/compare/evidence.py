@@ -1,11 +1,16 @@
 """Holds what was seen of one request, as plain records."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
+from hybridkv.state.address import Part, Span
 from hybridkv.state.diff import Diff
 from hybridkv_checks.compare.differences import NullEntry
+from hybridkv_checks.report.evidence import Status
+
+Source = Literal["load", "hit", "resumption"]
+"""A request begins from a transfer, from a cache, or again after its preemption."""
 
 
 class Comparison(msgspec.Struct, kw_only=True):
@@ -15,6 +20,48 @@ class Comparison(msgspec.Struct, kw_only=True):
     """Healthy runs of these layers differ so much that no tolerance could tell right from wrong."""
     coarse: list[str] = []
     """These are layers that routing makes as noisy, and that stayed within the widest limit."""
+
+
+class WrongHeads(NamedTuple):
+    part: Part
+    heads: list[int]
+    tokens: Span
+
+
+class Breach(msgspec.Struct, kw_only=True):
+    """Describes the first step of a stint at which `restored` or `kept` did not hold."""
+
+    role: str
+    step: int
+    position: int
+    """The step began at this token."""
+    places: list[WrongHeads]
+    source: Source | None = None
+    """This is set for `restored`."""
+    right_at: int | None = None
+    """For `kept`, this is the last step that found the state right, or that wrote it."""
+    absorbed: int | None = None
+    """Recurrent state had absorbed so many tokens, where that is not `position`."""
+
+
+class RuleCheck(msgspec.Struct, kw_only=True):
+    """Holds the outcome of `restored` or `kept`, with P's breaches before D's."""
+
+    bytes_compared: int = 0
+    breaches: list[Breach] = []
+    blind: list[str] = []
+
+
+class OutputCheck(msgspec.Struct, kw_only=True):
+    """It is not checked where it is beyond the limit, and noise could yet explain that."""
+
+    status: Status
+    tokens: int
+    limit: float
+    first_wrong: int | None = None
+    """This is the place in the answer of the first token whose logprobs are beyond the limit."""
+    step: int | None = None
+    """This is D's step that generated that token, if the probe saw it."""
 
 
 class RequestEvidence(msgspec.Struct, kw_only=True):
@@ -49,15 +96,34 @@ class RequestEvidence(msgspec.Struct, kw_only=True):
     transfer: Comparison | None = None
     recompute: Comparison | None = None
     continuation: Comparison | None = None
+    restored: RuleCheck | None = None
+    kept: RuleCheck | None = None
+    computed: Comparison | None = None
+    """This compares the state that the request ended with."""
+    outputs: OutputCheck | None = None
+    not_due: list[str] = []
+    """These comparisons have nothing to judge in this request."""
+    counted: Status | None = None
+    """With no probe, this is what D's own counts say of whether state moved."""
+    other_weights: list[str] = []
+    """These matrices differ between P and D."""
+    paths: list[str] = []
+    edited_history: bool = False
+    """The prompt holds an earlier turn's answer, but not as it was generated."""
+    decode_padded: bool = False
+    """This is true if D's first step was one token at position 0, padded with drafts."""
     logprob_error: float | None = None
     same_token: bool | None = None
     prefill_padded: bool = False
     """This is true if vLLM may have padded P's only token with drafts, which stay in its state."""
+    hit_on_prefill: bool = False
     prefix: int = 0
     """This is equal for requests that can hit each other's cached state."""
 
     @property
     def moved(self) -> bool:
+        if self.counted:
+            return self.counted == "pass"
         return self.first_query is not None and self.first_query > self.local_hit
 
     @property
@@ -71,6 +137,8 @@ class RequestEvidence(msgspec.Struct, kw_only=True):
 
         A connector may move whole blocks only, and vLLM drops one more for a draft model.
         """
+        if self.counted:
+            return self.counted == "fail"
         if self.prefill_padded:
             return False  # A connector is right to hand over nothing.
         left = min(self.prefilled, self.prompt_tokens - 1) - (self.first_query or 0)

@@ -1,22 +1,25 @@
 """Turns all the requests that share one fault into one finding."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
-from hybridkv.compat.known_bugs import PairFacts, Side, State, matches
+from hybridkv.compat.known_bugs import Match
 from hybridkv.state.address import Part
-from hybridkv_checks.compare.difference_map import WrongHeads, difference_map
+from hybridkv_checks.compare.difference_map import DifferingHeadSet, difference_map
 from hybridkv_checks.compare.differences import (
     affected,
     difference_lines,
     difference_where,
     part_where,
     parts_by_rank,
+    spans_where,
 )
-from hybridkv_checks.compare.judge import RequestFault, comparisons
+from hybridkv_checks.compare.evidence import Breach
+from hybridkv_checks.compare.judge import RequestFault, comparisons, rule_checks
 from hybridkv_checks.report.catalogue import CATALOGUE, Code
 from hybridkv_checks.report.records import Finding
 from hybridkv_checks.report.where import Where
-from hybridkv_checks.wording import counted, listed
+from hybridkv_checks.wording import counted, listed, spanned
 
 _SIDES: dict[Code, tuple[str, str]] = {
     "transfer-mismatch": ("P", "D"),
@@ -24,7 +27,16 @@ _SIDES: dict[Code, tuple[str, str]] = {
     "reported-before-arrival": ("P", "D"),
     "continuation-mismatch": ("D's own run", "the transferred request"),
     "engines-disagree": ("D's own run", "the transferred request"),
+    "final-state-mismatch": ("D's own run", "the request"),
 }
+_ENGINES = {"prefill": "P", "decode": "D"}
+_BEGINNINGS = {
+    "load": "After a load, {} began",
+    "hit": "After a cache hit, {} began",
+    "resumption": "After its preemption, {} resumed",
+}
+# These findings are about the state at D's first step.
+_AT_FIRST_STEP = ("transfer-mismatch", "overwritten-after-arrival", "continuation-mismatch")
 
 
 @dataclass
@@ -32,14 +44,19 @@ class FindingGroup:
     """Holds the first request with a fault in full, and a summary of all that had it."""
 
     first: RequestFault
+    bug: Match | None = None
+    """This is vLLM's known bug that explains every one of them."""
     requests: int = 0
     lengths: set[int] = field(default_factory=set)
     parts: dict[Part, None] = field(default_factory=dict)
-    wrong_heads: WrongHeads = field(default_factory=WrongHeads)
+    wrong_heads: DifferingHeadSet = field(default_factory=DifferingHeadSet)
 
     def add(self, fault: RequestFault) -> None:
         for name, comparison in comparisons(fault.evidence).items():
             self.wrong_heads.add(name, comparison.diff)
+        for name, check in rule_checks(fault.evidence).items():
+            for place in (place for breach in check.breaches for place in breach.places):
+                self.wrong_heads.add_heads(name, place.part, place.heads)
         self.requests += 1
         self.lengths.add(fault.evidence.prompt_tokens)
         if fault.code == self.first.code:
@@ -51,7 +68,7 @@ class FindingGroup:
         all_requests: int | None,
         failed_loads: int,
         compared_all: bool,
-        decode: Side | None = None,
+        allowed: Collection[str] = (),
     ) -> Finding:
         """Without `all_requests`, it does not say how many the fault struck."""
         fault, evidence = self.first, self.first.evidence
@@ -62,6 +79,9 @@ class FindingGroup:
             where |= difference_where(difference) | {"rule": fault.comparison.rule}
             where["map"] = difference_map(fault.comparison.diff)
             details += difference_lines(difference, *_SIDES.get(fault.code, ("P's rerun", "D")))
+        elif fault.breach:
+            where |= breach_where(fault.breach)
+            details += breach_lines(fault.breach)
         elif fault.code == "live-entry-null":
             where |= evidence.null_entries[0].where()
             details.append(f"First in {evidence.null_entries[0].text()}.")
@@ -70,15 +90,22 @@ class FindingGroup:
         elif fault.parts:
             where |= part_where(fault.parts[0])
             details.append(f"First in {fault.parts[0].layer}.")
+        if fault.code in _AT_FIRST_STEP:
+            where["step"] = 1
         if evidence.replicas:
             where["prefill_replica"], where["decode_replica"] = evidence.replicas
             details.append("It went from replica {} of P to {} of D.".format(*evidence.replicas))
         if evidence.refusal_cause:
             where["cause"] = evidence.refusal_cause
-        if evidence.logprob_error:
-            token = "the same" if evidence.same_token else "another"
+        if (outputs := evidence.outputs) and outputs.first_wrong is not None:
+            where["answer_token"] = outputs.first_wrong
+            since = f"From token {outputs.first_wrong + 1} of its {outputs.tokens} on"
+            if outputs.step:
+                where.setdefault("step", outputs.step)
+                since += f", which D's step {outputs.step} generated"
             details.append(
-                f"D's logprobs are off by {evidence.logprob_error:.2g}, with {token} greedy token."
+                f"{since}, the answer's logprobs are off by up to {evidence.logprob_error:.2g}, "
+                f"where noise explains {outputs.limit:.2g}."
             )
         if all_requests is not None:
             details.append(
@@ -87,27 +114,29 @@ class FindingGroup:
             )
         where |= {"lengths": sorted(self.lengths), "affected": affected(self.parts)}
         where["wrong_heads"] = self.wrong_heads.entries()
-        return Finding.of(
-            fault.code,
-            self._message(failed_loads, compared_all),
-            self._hint(decode or Side()),
-            level="error",
-            where=where,
-            details=details,
-        )
-
-    def _hint(self, decode: Side) -> str:
-        # A bug that needs no connector explains the fault only if it explains every length.
-        state = State(recurrent=any(part.is_recurrent for part in self.parts))
-        facts = PairFacts(prefill=decode, decode=decode, state=state)
-        found = [matches(replace(facts, prompt_lengths=[length])) for length in self.lengths]
-        for match in found[0]:
-            if match.bug.finding == self.first.code and all(match in each for each in found):
-                return f"This is no fault of the transfer. {match.text} {match.bug.advice}"
-        return CATALOGUE[self.first.code].hint
+        message, hint = self._message(failed_loads, compared_all), CATALOGUE[fault.code].hint
+        if evidence.counted:
+            wording = CATALOGUE[fault.code].variants["no-probe"]
+            message, hint = wording.message, wording.hint
+            details += filter(None, [evidence.load_failure])
+        if self.bug is None:
+            return Finding.of(
+                fault.code, message, hint, level="error", where=where, details=details
+            )
+        name = where["known_bug"] = self.bug.bug.name
+        details.insert(0, self.bug.message)
+        if name in allowed:
+            message = f"vLLM's known bug {self.bug.label} struck, and is allowed: {message}"
+            where["found"] = [fault.code]
+            return Finding.of("known-bug-allowed", message, where=where, details=details)
+        message = f"This is vLLM's known bug {self.bug.label}: {message}"
+        hint = f"{self.bug.bug.advice} `--allow {name}` makes it a warning."
+        return Finding.of(fault.code, message, hint, level="error", where=where, details=details)
 
     def _account(self) -> str:
         evidence = self.first.evidence
+        if evidence.counted:
+            return counted(evidence.prompt_tokens, "token")
         resumed = evidence.first_query
         start = "never ran it" if resumed is None else f"began at token {resumed:,}"
         return (
@@ -130,6 +159,18 @@ class FindingGroup:
                 return f"D's state differs from P's in {parts}; {rest} is exact{silent}."
             case "kv-scales-differ":
                 return f"D reads P's quantized bytes with other scales than P's: {parts}."
+            case "restored-mismatch" | "state-changed":
+                assert fault.breach is not None
+                return breach_message(fault.breach, parts)
+            case "final-state-mismatch":
+                return (
+                    f"The state that a request ended with differs, {rule}, from a run of the same "
+                    f"tokens with no transfer and no cache: {parts}."
+                )
+            case "output-mismatch":
+                return "An answer's logprobs differ from a run with no transfer and no cache."
+            case "engines-disagree" if evidence.other_weights:
+                return f"P and D have different weights: {listed(evidence.other_weights, 3)}."
             case "engines-disagree":
                 layer = max(evidence.disagreement, key=evidence.disagreement.__getitem__)
                 return (
@@ -156,3 +197,42 @@ class FindingGroup:
                 return f"D computed {what} itself, although P had the state that it lacked."
             case _:
                 return f"The model's state holds NaN or infinity with no transfer too: {parts}."
+
+
+def breach_message(breach: Breach, parts: str) -> str:
+    engine = _ENGINES[breach.role]
+    if breach.source:
+        return (
+            f"{_BEGINNINGS[breach.source].format(engine)} at token {breach.position:,} from state "
+            f"that no engine computed for those tokens: {parts}."
+        )
+    if breach.absorbed is not None:
+        return (
+            f"{engine}'s step {breach.step} began at token {breach.position:,} from a recurrent "
+            f"state that had absorbed {counted(breach.absorbed, 'token')}."
+        )
+    return (
+        f"{engine}'s step {breach.step} did not find the state as the request had left it: {parts}."
+    )
+
+
+def breach_where(breach: Breach) -> Where:
+    part, heads, tokens = breach.places[0]
+    spans = {"head": (heads[0], heads[-1] + 1)} | ({} if part.is_recurrent else {"token": tokens})
+    place = part_where(part) | spans_where(spans)
+    return place | {"side": _ENGINES[breach.role], "step": breach.step, "rule": "exact"}
+
+
+def breach_lines(breach: Breach) -> list[str]:
+    part, heads, tokens = breach.places[0]
+    within = "" if part.is_recurrent else f", within {spanned('token', tokens)}"
+    lines = [
+        f"First in {part.layer}, {part.name}, rank {part.rank}: "
+        f"{'heads' if len(heads) > 1 else 'head'} {listed(heads)}{within}."
+    ]
+    if breach.right_at is not None:
+        lines.append(
+            f"It was last seen in step {breach.right_at}, and step {breach.step} began at token "
+            f"{breach.position:,}."
+        )
+    return lines

@@ -1,11 +1,11 @@
 """Adds up a run, in memory that does not grow with it. It needs no engine."""
 
-import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from hybridkv.compat.known_bugs import Side
+from hybridkv.compat.known_bugs import Match
+from hybridkv_checks.compare.counters import UNDECIDED_HINT
 from hybridkv_checks.compare.coverage import Coverage
 from hybridkv_checks.compare.evidence import RequestEvidence
 from hybridkv_checks.compare.findings import FindingGroup
@@ -15,6 +15,7 @@ from hybridkv_checks.compare.judge import (
     blind_spots,
     comparisons,
     first_fault,
+    rule_checks,
     statuses,
 )
 from hybridkv_checks.compare.tolerance import CEILING
@@ -24,32 +25,51 @@ from hybridkv_checks.report.evidence import Evidence, RequestRow
 from hybridkv_checks.report.records import Check, Finding, Report, Status
 from hybridkv_checks.wording import counted, listed
 
+Explain = Callable[[RequestFault], Match | None]
+"""Returns vLLM's known bug that a fault is, if any."""
+_Cause = tuple[Code, str | None]
+"""This is a finding's code, and the name of its known bug."""
+
+OVER_HTTP = ("moved", "outputs")
+WITHOUT_REFERENCES = ("moved", "transfer", "restored", "kept")
 MAX_ROWS = 1000
-_CONFIDENCE = 0.95
+# A request that hits wrong state that an earlier one left in a cache ends with one of these.
+_INHERITED: tuple[Code, ...] = (
+    *("restored-mismatch", "recompute-mismatch", "continuation-mismatch"),
+    *("final-state-mismatch", "output-mismatch"),
+)
 # One failed load may be an edge that the connector gets wrong, and no refusal of the set-up.
 _TRIES_BEFORE_GIVING_UP = 3
 
 
 class Ledger:
-    def __init__(self, made: Collection[str] = COMPARISONS) -> None:
-        """Comparisons other than those `made` stay out of the counts."""
+    def __init__(
+        self,
+        made: Collection[str] = COMPARISONS,
+        explain: Explain = lambda _: None,
+        allowed: Collection[str] = (),
+    ) -> None:
+        """Only the comparisons `made` are counted. The known bugs `allowed` are warnings."""
         self.requests = 0
-        self._made = made
+        self.possible_paths: Sequence[str] = ()
+        self._made, self._explain, self._allowed = made, explain, allowed
         self._coverage_findings: list[Finding] = []
-        self._causes: dict[str, FindingGroup] = {}
+        self._causes: dict[_Cause, FindingGroup] = {}
+        self._paths: Counter[str] = Counter()
+        self._answer_tokens = self._unsteady = 0
         self._tallies: dict[str, Counter[str]] = {name: Counter() for name in COMPARISONS}
         self._rows: list[RequestRow] = []
         self._moved = self._failed_loads = self._unpinned = self._out_of_step = self._fell_back = 0
         self._blind: dict[str, None] = {}
         self._coarse: dict[str, None] = {}
-        self._tainted: dict[int, Code] = {}
+        self._tainted: dict[int, _Cause] = {}
         self._coverage = Coverage.of([])
         self._unreached: set[str] = set()
         self._untried: dict[str, set[int]] = {}
 
     @property
     def failed(self) -> bool:
-        return bool(self._causes)
+        return any(bug not in self._allowed for _, bug in self._causes)
 
     @property
     def proves_anything(self) -> bool:
@@ -87,10 +107,18 @@ class Ledger:
         self._unpinned += evidence.holds_final_state is False and bool(evidence.recompute)
         self._out_of_step += evidence.holds_final_state is not None
         self._fell_back += evidence.hit_fell_back
+        self._paths.update(set(evidence.paths))
+        fault, is_allowed = self._note_fault(evidence)
         outcome, made = statuses(evidence), comparisons(evidence)
+        if is_allowed:
+            # The request proves nothing either way.
+            outcome = dict.fromkeys(outcome, "not-applicable")
+        elif evidence.outputs:
+            self._answer_tokens += evidence.outputs.tokens
+            self._unsteady += evidence.outputs.status == "not-checked" and not fault
         if evidence.transfer:
             self._unreached &= self._coverage.unreached(evidence.transfer.diff)
-        if evidence.replicas and evidence.transfer:
+        if evidence.replicas and outcome["transfer"] in ("pass", "fail"):
             for untried, replica in zip(self._untried.values(), evidence.replicas, strict=False):
                 untried.discard(replica)
         for name, status in outcome.items():
@@ -101,18 +129,10 @@ class Ledger:
             self._coarse |= dict.fromkeys(comparison.coarse)
             tally["bytes_compared"] += diff.bytes_compared
             tally["differing_bytes"] += sum(difference.bytes for difference in diff.differences)
-        if len(self._blind) < MAX_ROWS:
+        for name, check in rule_checks(evidence).items():
+            self._tallies[name].update(exact=1, bytes_compared=check.bytes_compared)
+        if len(self._blind) < MAX_ROWS and not is_allowed:
             self._blind |= dict.fromkeys(blind_spots(evidence))
-
-        fault = first_fault(evidence)
-        if fault is not None:
-            code = fault.code
-            if code == "continuation-mismatch" and evidence.local_hit:
-                # D caches what it is given, so one bad transfer spoils every later hit on it.
-                code = self._tainted.get(evidence.prefix, code)
-            self._causes.setdefault(code, FindingGroup(fault)).add(fault)
-            if fault.parts and len(self._tainted) < MAX_ROWS:
-                self._tainted.setdefault(evidence.prefix, code)
         if len(self._rows) < MAX_ROWS * (2 if fault else 1):
             row: RequestRow = {
                 "request": evidence.number,
@@ -125,6 +145,10 @@ class Ledger:
                 "transfer": outcome["transfer"],
                 "recompute": outcome["recompute"],
                 "continuation": outcome["continuation"],
+                "restored": outcome["restored"],
+                "kept": outcome["kept"],
+                "computed": outcome["computed"],
+                "outputs": outcome["outputs"],
                 "rules": {name: comparison.rule for name, comparison in made.items()},
                 "logprob_error": evidence.logprob_error,
                 "same_token": evidence.same_token,
@@ -135,6 +159,23 @@ class Ledger:
             self._rows.append(row)
         return fault
 
+    def _note_fault(self, evidence: RequestEvidence) -> tuple[RequestFault | None, bool]:
+        """Returns the request's fault, and whether that is a known bug which is allowed."""
+        if (fault := first_fault(evidence)) is None:
+            return None, False
+        bug = self._explain(fault)
+        cause: _Cause = (fault.code, bug.bug.name if bug else None)
+        if bug:
+            # One bug shows under several codes, by where it strikes.
+            cause = next((known for known in self._causes if known[1] == cause[1]), cause)
+        elif fault.code in _INHERITED and (evidence.local_hit or evidence.hit_on_prefill):
+            # An engine caches what it is given, so one fault spoils every later hit on it.
+            cause = self._tainted.get(evidence.prefix, cause)
+        self._causes.setdefault(cause, FindingGroup(fault, bug)).add(fault)
+        if fault.parts and len(self._tainted) < MAX_ROWS:
+            self._tainted.setdefault(evidence.prefix, cause)
+        return fault, cause[1] in self._allowed
+
     def report(
         self,
         environment: dict[str, Any],
@@ -143,7 +184,7 @@ class Ledger:
     ) -> Report:
         """`remarks` are the gaps, warnings and notes that the sender of the requests has made."""
         causes, remarks = dict(self._causes), [*self._coverage_findings, *remarks]
-        if self.refused and (refusal := causes.pop("load-failed", None)):
+        if self.refused and (refusal := causes.pop(("load-failed", None), None)):
             message = f"No load worked in this set-up. {refusal.first.evidence.load_failure}"
             remarks.insert(0, Finding.of("connector-refused", message))
             if cause := refusal.first.evidence.refusal_cause:
@@ -159,14 +200,12 @@ class Ledger:
         compared_all = not self._out_of_step and all(
             remark.code not in ("state-not-checked", "state-opaque") for remark in remarks
         )
-        draft_tokens = (environment.get("decode") or {}).get("draft_tokens")
-        decode = Side(vllm=environment.get("vllm"), draft_tokens=draft_tokens)
         findings = [
             cause.finding(
                 all_requests=self.requests,
                 failed_loads=self._failed_loads,
                 compared_all=compared_all,
-                decode=decode,
+                allowed=self._allowed,
             )
             for cause in causes.values()
         ]
@@ -193,47 +232,56 @@ class Ledger:
             )
             findings.append(Finding.of("partial-hit-recomputed", message))
 
-        proven = self._tallies["transfer"]["pass"]
+        if undecided := self._tallies["moved"]["not-checked"]:
+            message = f"It is not known whether {counted(undecided, 'request')} moved."
+            remarks.insert(0, Finding.of("transfer-not-seen", message, UNDECIDED_HINT))
+        if self._unsteady:
+            message = f"The outputs of {counted(self._unsteady, 'request')} were off in some tries."
+            remarks.insert(0, Finding.of("outputs-unsteady", message))
+
+        proven = self._tallies["transfer" if "transfer" in self._made else "moved"]["pass"]
         if proven and self.has_untried_replicas:
             untried = [f"{r} of {side}" for side, rs in self._untried.items() for r in sorted(rs)]
             message = f"No transfer went through these replicas: {listed(untried)}."
             hint = "Send more prompts: --requests N."
             remarks.append(Finding.of("replica-not-tried", message, hint))
-        if not proven and not causes and not any(remark.gap for remark in remarks):
+        if not proven and not self.failed and not any(remark.gap for remark in remarks):
             message = "No state was transferred, so nothing was proved."
             hint = "D loads nothing for a prompt of one token, or for a full prefix hit."
-            remarks.append(Finding.of("nothing-compared", message, hint))
+            remarks.insert(0, Finding.of("nothing-compared", message, hint))
         compared, differing = (
             sum(tally[key] for tally in self._tallies.values())
             for key in ("bytes_compared", "differing_bytes")
         )
-        one_in = None if causes or not proven else rarest_fault_ruled_out(proven)
         evidence: Evidence = {
             "requests": self.requests,
             "requests_moved": self._moved,
             "failed_loads": self._failed_loads,
             "bytes_compared": compared,
             "differing_bytes": differing,
-            "rules_out_one_in": one_in,
-            "comparisons": {name: self._counts(name) for name in COMPARISONS},
+            "rules_out_one_in": None,
+            "answer_tokens": self._answer_tokens,
+            "paths": dict.fromkeys(self.possible_paths, 0) | self._paths,
+            "comparisons": {name: self._counts(name) for name in self._made},
             "layers": self._coverage.kinds,
             **extra_evidence,
             "by_request": self._rows,
         }
-        moved_bytes = counted(self._tallies["transfer"]["bytes_compared"], "byte")
-        passed = f"State moved intact in {counted(proven, 'request')}: 0 of {moved_bytes} differ."
         checks = [self._check(name) for name in COMPARISONS]
         builder = ReportBuilder([*findings, *remarks], checks, evidence)
-        passed += f" {ruling_out(one_in)}"
+        passed = passing_summary(evidence, builder.findings)
         return builder.conclude("verify-transfer", environment, passed=passed)
 
     def _counts(self, name: str) -> dict[str, int]:
         keys = ["pass", "fail", "not-applicable", "not-checked"]
-        if name != "moved":
+        if name not in OVER_HTTP:
             keys += ["exact", "tolerance", "bytes_compared", "differing_bytes"]
         return {key.replace("-", "_"): self._tallies[name][key] for key in keys}
 
     def _check(self, name: str) -> Check:
+        if name not in self._made:
+            reason = "no reference run" if "transfer" in self._made else "no probe"
+            return Check(name=name, status="not-checked", summary=reason)
         check = tallied_check(name, self._tallies[name])
         if name == "moved" and self.refused:
             check.status = "not-checked"
@@ -249,22 +297,21 @@ def tallied_check(name: str, tally: Counter[str]) -> Check:
     judged = [f"{tally[rule]:,} {text}" for rule, text in rules.items() if tally[rule]]
     summary = ", ".join(counts) or "no request"
     if judged:
-        summary += f"; judged {', '.join(judged)}"
+        summary += f" ({', '.join(judged)})"
     return Check(name=name, status=status, summary=summary)
 
 
-def outcome_of(evidence: RequestEvidence, fault: RequestFault | None) -> str:
-    return fault.code if fault else "ok" if evidence.moved else "ok, nothing to move"
-
-
-def ruling_out(one_in: int | None, where: str = "") -> str:
-    if one_in and one_in > 1:
-        return (
-            f"A fault in 1 of every {one_in:,} requests{where} would have shown, at 95% confidence."
-        )
-    return "That is too few requests to rule out a fault that comes and goes."
-
-
-def rarest_fault_ruled_out(clean_requests: int) -> int:
-    """Returns the largest N for which a fault in 1 request of N would very likely have shown."""
-    return math.floor(1 / (1 - (1 - _CONFIDENCE) ** (1 / clean_requests)))
+def passing_summary(evidence: Evidence, findings: Sequence[Finding], where: str = "") -> str:
+    """Says what was covered. Chosen prompts are no sample of traffic, so it claims no rate."""
+    moved, tokens = evidence["requests_moved"], evidence["answer_tokens"]
+    requests = f"{counted(evidence['requests'], 'request')}{where}"
+    if evidence["bytes_compared"]:
+        summary = f"State was right at every step of {requests}, and moved in {moved:,}."
+    else:
+        summary = f"State moved in {moved:,} of {requests}. The state itself was not checked."
+    if tokens:
+        summary += f" The logprobs of {counted(tokens, 'generated token')} are right."
+    allowed = [f.where["known_bug"] for f in findings if f.code == "known-bug-allowed"]
+    if allowed:
+        summary += f" That leaves out those struck by {listed(dict.fromkeys(allowed))} (allowed)."
+    return summary

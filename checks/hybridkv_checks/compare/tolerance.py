@@ -1,7 +1,7 @@
 """Measures how far healthy runs of the same tokens lie apart, layer by layer."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -15,8 +15,8 @@ CEILING = 0.5
 # Sums are taken in float32 in an order that varies, and rounded once to the stored type.
 _SUMMING_FLOOR = 64 * torch.finfo(torch.float32).eps
 _ROUNDING_STEPS = 2
-# Another TP rounds at every all-reduce, which no change of chunks on one engine need show.
-_BETWEEN_ENGINES = {"float32": 1e-4, "float16": 2**-6, "bfloat16": 2**-3}
+# Kernels for float32 multiply in TF32 at worst, so more noise than this is no rounding.
+_MOST_FLOAT32_NOISE = 2**-7
 
 
 class Tolerance:
@@ -29,13 +29,27 @@ class Tolerance:
         *,
         first_layer: str = "",
         before_quantized: Iterable[str] = (),
+        model_dtype: str = "float32",
+        rounds_otherwise: Sequence[str] = (),
     ) -> None:
-        """`dtypes` are those of the cache. No expert comes before the state of `first_layer`."""
+        """`dtypes` are those of the cache. No expert comes before the state of `first_layer`.
+
+        `rounds_otherwise` has every layer, in order, if P and D differ in TP, device or kernels.
+        """
+        dtypes = {*dtypes, model_dtype}
+        self._most_noise = _MOST_FLOAT32_NOISE if dtypes <= {"float32", RAW} else CEILING / 2
+        # Each layer rounds two more sums otherwise, and such errors add up as a random walk.
+        step = max(_ROUNDING_STEPS * rounding_step(model_dtype), _SUMMING_FLOOR)
+        self._explained = {
+            layer: step * math.sqrt(1 + 2 * depth) for depth, layer in enumerate(rounds_otherwise)
+        }
+        self._rounding = step
         # Any rounding can tip a quantized value over, and every later layer then feels the step.
         self._quantum = max(map(rounding_step, filter(is_quantized, dtypes)), default=0.0)
         self._before_quantized = set(before_quantized)
-        self._has_experts, self._first_layer = has_experts, first_layer
-        self._reroutes = False
+        self._first_layer = first_layer
+        self.reroutes = has_experts and model_dtype != "float32"
+        """Rounding can then send a token to another expert."""
         self.healthy_runs = 0
         self._noise: dict[str, float] = {}
         self._applied: dict[str, float] = {}
@@ -49,27 +63,33 @@ class Tolerance:
         _raise_to(self._own_noise, errors)
         _raise_to(self._noise, errors)
 
-    def observe_between_engines(self, errors: dict[str, float], model_dtype: str) -> None:
+    def observe_between_engines(self, errors: dict[str, float]) -> None:
         """Other weights or settings on one side must not be learnt as noise."""
-        self._reroutes = self._has_experts and model_dtype != "float32"
 
-        def rounding(layer: str) -> float:
+        def own(layer: str) -> float:
             # A layer that can jump says nothing about the noise of one that cannot.
             jump = self._jump(layer)
-            own = [noise for name, noise in self._own_noise.items() if self._jump(name) <= jump]
-            return max(MARGIN * max(own, default=0), _BETWEEN_ENGINES[model_dtype], jump)
+            alike = [noise for name, noise in self._own_noise.items() if self._jump(name) <= jump]
+            return max(alike, default=0)
+
+        def rounding(layer: str) -> float:
+            explained = self._explained.get(layer, self._rounding)
+            return max(MARGIN * own(layer), explained, self._jump(layer))
 
         if beyond := {layer: error for layer, error in errors.items() if error > rounding(layer)}:
             _raise_to(self.disagreement, beyond)
-        else:
+        elif self._explained:
             _raise_to(self._noise, errors)
+        else:
+            # Engines with the same settings have no more noise between them than within one.
+            _raise_to(self._noise, {name: min(error, own(name)) for name, error in errors.items()})
 
     def _step(self, layer: str) -> float:
         return 0 if layer in self._before_quantized else self._quantum
 
     def _jump(self, layer: str) -> float:
         """Says how far a tipped value can move a layer. Another expert can move it anywhere."""
-        if self._reroutes and layer != self._first_layer:
+        if self.reroutes and layer != self._first_layer:
             return math.inf
         return _ROUNDING_STEPS * self._step(layer)
 
@@ -81,15 +101,16 @@ class Tolerance:
         self._applied[part.layer] = max(self._applied.get(part.layer, 0), limit)
         return limit
 
-    def rerouted(self, wrong: list[str], first_layer: str) -> list[str]:
+    def rerouted(self, wrong: list[str]) -> list[str]:
         """Returns the `wrong` layers, if another choice of experts could explain them all.
 
         No expert comes before the first layer's state, so nothing excuses that.
         """
-        return list(dict.fromkeys(wrong)) if self._reroutes and first_layer not in wrong else []
+        is_explained = self.reroutes and self._first_layer not in wrong
+        return list(dict.fromkeys(wrong)) if is_explained else []
 
     def too_noisy(self) -> list[str]:
-        return [layer for layer, noise in self._noise.items() if not noise <= CEILING / 2]
+        return [layer for layer, noise in self._noise.items() if not noise <= self._most_noise]
 
     def table(self) -> dict[str, dict[str, float]]:
         """Returns for each layer that it judged, the noise measured and the widest limit used."""

@@ -5,16 +5,13 @@ from typing import Literal
 
 import msgspec
 
-from hybridkv.compat.known_bugs import Match, PairFacts, Side, State, matches
+from hybridkv.compat.known_bugs import Match, PairFacts, matches
 from hybridkv.compat.known_bugs.conditions import crosses_window_edge, first_window_edge
-from hybridkv.compat.known_bugs.facts import attention_blocks
+from hybridkv.compat.known_bugs.facts import VLLMS_OWN, attention_blocks
 from hybridkv.probe.cache_plan.records import CachePlan, ConnectorInfo
 from hybridkv_checks.layout.hazards import replicated_groups
 from hybridkv_checks.report.records import Finding
 from hybridkv_checks.wording import listed
-
-# This maps the probe's names to those of --connector.
-_VLLMS_OWN = {"nixl": "nixl", "NixlPushConnector": "nixl-push", "MooncakeConnector": "mooncake"}
 
 
 class TransferOutlook(msgspec.Struct, kw_only=True):
@@ -26,19 +23,7 @@ class TransferOutlook(msgspec.Struct, kw_only=True):
 
 
 def known_bugs(prefill: CachePlan, decode: CachePlan) -> list[Match]:
-    theirs, ours = prefill.connector, decode.connector
-    if theirs is None or ours is None or theirs.name != ours.name:
-        return []
-    # A class of that name in another module may have mended vLLM's faults.
-    if theirs.options.get("module") or ours.options.get("module"):
-        return []
-    facts = PairFacts(
-        prefill=Side.of_plan(prefill),
-        decode=Side.of_plan(decode),
-        connectors=[_VLLMS_OWN.get(ours.name, ours.name)],
-        state=State.of_plan(decode),
-    )
-    return matches(facts)
+    return matches(PairFacts.of_plans(prefill, decode))
 
 
 def pair_up(prefill: CachePlan, decode: CachePlan, bugs: list[Match]) -> TransferOutlook:
@@ -88,7 +73,7 @@ def _refusals(prefill: CachePlan, decode: CachePlan) -> Iterator[str]:
         yield "An engine has no connector."
     elif theirs.name == ours.name == "bundled":
         yield from _bundled_refusals(prefill, decode, theirs, ours)
-    elif theirs.name != ours.name and {theirs.name, ours.name} <= {"bundled", *_VLLMS_OWN}:
+    elif theirs.name != ours.name and {theirs.name, ours.name} <= {"bundled", *VLLMS_OWN}:
         yield "The two connectors do not speak to each other."
 
 

@@ -20,7 +20,6 @@ from hybridkv_checks.layout.hazards import engine_hazards
 from hybridkv_checks.layout.pairing import TransferOutlook, known_bugs, pair_hazards, pair_up
 from hybridkv_checks.layout.planner import NotPlanned, plan_engines
 from hybridkv_checks.layout.prompts import default_lengths, moved_by
-from hybridkv_checks.layout.running import read_plans
 from hybridkv_checks.layout.setup import Setup
 from hybridkv_checks.report.builder import ReportBuilder
 from hybridkv_checks.report.catalogue import Code, Level
@@ -34,6 +33,7 @@ from hybridkv_checks.report.records import (
     environment_of,
     pair_environment,
 )
+from hybridkv_checks.scenario.plans import read_plans
 from hybridkv_checks.scenario.workload import check_length
 from hybridkv_checks.wording import counted, listed
 

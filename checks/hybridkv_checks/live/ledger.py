@@ -1,12 +1,12 @@
 """Adds up a watch, in memory that is bounded however long it runs."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
 from hybridkv_checks.compare.coverage import Coverage
-from hybridkv_checks.compare.ledger import rarest_fault_ruled_out
 from hybridkv_checks.live.findings import SampledFindingGroup
 from hybridkv_checks.live.judge import MAYBE_BYPASSED, SKIPS, SampleOutcome
 from hybridkv_checks.live.matching import Place
@@ -16,6 +16,7 @@ from hybridkv_checks.report.evidence import Evidence
 from hybridkv_checks.report.records import Check, Finding, Report, Status
 from hybridkv_checks.wording import counted, listed
 
+_CONFIDENCE = 0.95
 _MOST_PROMPTS = 1_000_000
 _MOST_REASONS = 20
 _FEWEST_SUSPECTS = 5
@@ -198,3 +199,8 @@ class SampleLedger:
 def _check(name: str, passed: int, failed: int) -> Check:
     status: Status = "fail" if failed else "pass" if passed else "not-checked"
     return Check(name=name, status=status, summary=f"{passed:,} passed, {failed:,} failed")
+
+
+def rarest_fault_ruled_out(clean_requests: int) -> int:
+    """Returns the largest N for which a fault in 1 request of N would very likely have shown."""
+    return math.floor(1 / (1 - (1 - _CONFIDENCE) ** (1 / clean_requests)))

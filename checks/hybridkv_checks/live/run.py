@@ -121,13 +121,13 @@ class LiveRun:
                 self._probes[name] = SampleProbe(engine, self._token, order)
                 stack.callback(_stop, self._probes[name])
         self._ledger.coverage = Coverage.of(ranks)
-        self._draft_tokens = max(rank.draft_tokens for rank in ranks)
+        self._draft_tokens = max(rank.engine.draft_tokens for rank in ranks)
         # Without prefix caching, a state's "block" is the whole context.
         sizes = (
             part.placement.block_size
             for rank in ranks
             for part in rank.parts
-            if part.placement and part.placement.block_size < rank.max_model_len
+            if part.placement and part.placement.block_size < rank.engine.max_model_len
         )
         self._largest_block = max(sizes, default=self._largest_block)
 

@@ -25,6 +25,9 @@ class RequestRow(TypedDict, total=False):
     transfer: Status
     recompute: Status
     continuation: Status
+    restored: Status
+    kept: Status
+    computed: Status
     outputs: Status
     rules: dict[str, str]
     logprob_error: float | None
@@ -111,6 +114,8 @@ class Evidence(ComparedEvidence, TransferTotals, ScanCounts, total=False):
     """Each engine has its `CachePlan` in `layout`, counts in a scan, and versions in `doctor`."""
     # `verify-transfer` gives these.
     rules_out_one_in: int | None
+    answer_tokens: int
+    paths: dict[str, int]
     layers: dict[str, str]
     tolerance: dict[str, dict[str, float]]
     logprob_limit: float

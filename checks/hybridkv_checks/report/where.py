@@ -115,8 +115,10 @@ class Where(ComparedWhere, total=False):
     values: int
     largest_error: float | None
     rule: str
-    # `scan-tables` gives these.
     step: int
+    answer_token: int
+    known_bug: str
+    # `scan-tables` gives these.
     queries: Range
     column: int
     expected_column: int

@@ -1,29 +1,24 @@
-"""Runs watched requests on a pair: through the connector, or afresh on one engine."""
+"""Connects to a deployment's probes, and runs references: watched requests with no transfer."""
 
-import itertools
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from hybridkv.client.engine import Completion, EngineClient, RequestFailed
-from hybridkv.client.handoff import hand_over
+from hybridkv.client.completion import Token
+from hybridkv.client.engine import EngineClient, RequestFailed
 from hybridkv.client.probe import ProbeClient, Trace
 from hybridkv.errors import EngineError
 from hybridkv.launch import Deployment
 from hybridkv.probe.capture.watch import Stage, Watch
 from hybridkv.roles import ENGINE_ROLES
 from hybridkv.state import Snapshot
-from hybridkv_checks.compare.coverage import Coverage
-from hybridkv_checks.compare.tolerance import is_quantized
+from hybridkv_checks.compare.paths import block_sizes
+from hybridkv_checks.scenario.records import Edges
 from hybridkv_checks.scenario.replicas import Replicas
-from hybridkv_checks.scenario.workload import Edges
-
-# D decodes a little, so that under load one request ends while another one's state arrives.
-_NEW_TOKENS = 4
-_LOGPROBS = 5
+from hybridkv_checks.scenario.runner import Way, predict
 
 
 @dataclass(frozen=True)
@@ -32,7 +27,6 @@ class Run:
 
     role: str
     trace: Trace
-    completion: Completion | None = None
     failure: RequestFailed | None = None
     refusal: str | None = None
 
@@ -42,13 +36,11 @@ class Run:
         raise self.failure or EngineError(f"The probe on {self.role} saw no {stage} state.")
 
 
-@dataclass(frozen=True)
-class Sent:
-    """Describes a request that went to P and then to D. Its captures are still inside them."""
+class Ending(NamedTuple):
+    """Holds what a reference made of an answer."""
 
-    tag: str
-    completion: Completion | None
-    failure: RequestFailed | None
+    predicted: list[Token]
+    final: Snapshot
 
 
 class Probes:
@@ -84,44 +76,24 @@ def _settings(probe: ProbeClient) -> dict[str, Any]:
     tokenwise = [part.placement for part in rank.parts if not part.is_recurrent]
     return {
         "block_sizes": sorted({p.block_size for p in tokenwise if p}),
-        "prefix_caching": rank.prefix_caching,
-        "async_scheduling": rank.async_scheduling,
+        "prefix_caching": rank.engine.prefix_caching,
+        "async_scheduling": rank.engine.async_scheduling,
         "replicas": len(probe.replicas),
-        "draft_tokens": rank.draft_tokens,
+        "draft_tokens": rank.engine.draft_tokens,
     }
 
 
 def edges_of(probes: Sequence[ProbeClient]) -> Edges:
     """The first of the probes must be a prefill engine's."""
-    ranks = [rank for probe in probes for rank in probe.ranks]
-    parts = [part for rank in ranks for part in rank.parts]
-    max_model_len = min(rank.max_model_len for rank in ranks)
-    sizes = {part.placement.block_size for part in parts if part.placement}
+    ranks, engines = [rank for p in probes for rank in p.ranks], [p.facts for p in probes]
     return Edges(
-        # Without prefix caching, a state's "block" is the whole context.
-        block_sizes=frozenset({size for size in sizes if size < max_model_len} or {16}),
-        windows=frozenset(part.window for part in parts if part.window),
-        chunk=ranks[0].max_batched_tokens,
-        max_model_len=max_model_len,
-        vocab_size=ranks[0].vocab_size,
-        draft_counts=frozenset(rank.draft_tokens for rank in ranks if rank.draft_tokens),
+        block_sizes=frozenset(set().union(*map(block_sizes, ranks)) or {16}),
+        windows=frozenset(part.window for rank in ranks for part in rank.parts if part.window),
+        chunk=engines[0].max_batched_tokens,
+        max_model_len=min(engine.max_model_len for engine in engines),
+        vocab_size=engines[0].vocab_size,
+        draft_counts=frozenset(engine.draft_tokens for engine in engines if engine.draft_tokens),
     )
-
-
-def budget_share(probes: Iterable[ProbeClient], memory_budget: int, tokens: int) -> float:
-    """At most this much of the memory budget goes to one capture of so many tokens."""
-    most = max(
-        (rank.bytes_per_token * tokens + rank.recurrent_bytes) * len(probe.ranks)
-        for probe in probes
-        for rank in probe.ranks
-    )
-    return most / memory_budget
-
-
-def may_have_padded(prefill: ProbeClient, trace: Trace) -> bool:
-    """vLLM pads a lone token with drafts where it joins a batch that decodes."""
-    rank, last = prefill.ranks[0], trace.steps[-1]
-    return bool(rank.draft_tokens and rank.recurrent_bytes) and last.stop == 1 and not last.alone
 
 
 def refusal(decode: ProbeClient, trace: Trace, request_id: str) -> str | None:
@@ -146,20 +118,15 @@ class Engines:
             if len(probe.replicas) > 1
         }
         self._scopes: list[dict[str, list[str]]] = []
-        ranks = [rank for probe in self.probes.values() for rank in probe.ranks]
-        parts = [part for rank in ranks for part in rank.parts]
-        self.coverage = Coverage.of(ranks)
-        self.first_layer = parts[0].layer if parts else ""
-        self.dtypes = {part.dtype for part in parts}
-        plain = itertools.takewhile(lambda part: not is_quantized(part.dtype), ranks[0].parts)
-        self.before_quantized = {part.layer for part in plain}
-        self.has_experts = any(rank.has_experts for rank in ranks)
+        prefill, decode = (probe.ranks[0] for probe in self.probes.values())
+        self.rounds_otherwise = prefill.arithmetic != decode.arithmetic
+        """P and D differ in TP, in device or in kernels."""
         self.is_data_parallel = bool(self._replicas)
-        self.has_recurrent_state = any(part.is_recurrent for part in parts)
+        self.has_recurrent_state = any(part.is_recurrent for part in decode.parts)
         self.edges = edges_of([*self.probes.values()])
 
-    def budget_share(self, tokens: int) -> float:
-        return budget_share(self.probes.values(), self._memory_budget, tokens)
+    def way(self, replicas: Replicas) -> Way:
+        return Way(self._engine("prefill", replicas), self._engine("decode", replicas))
 
     @contextmanager
     def holding(self) -> Iterator[None]:
@@ -171,27 +138,6 @@ class Engines:
             for role, tags in self._scopes.pop().items():
                 with suppress(EngineError):  # A dead engine holds nothing.
                     self.probes[role].release(tags)
-
-    def transfer(self, tokens: list[int], salt: str, way: Replicas) -> Sent:
-        """Several threads may call this at once."""
-        tag = secrets.token_hex(8)
-        new_tokens = min(_NEW_TOKENS, self.edges.max_model_len - len(tokens))
-        watch = self._watch("decode", tag, ("arrived", "resumed", "stepped"))
-
-        def decode_leg(ticket: dict[str, Any] | None) -> Sent:
-            fields = {"cache_salt": salt, "kv_transfer_params": ticket, **watch}
-            return self._complete(self._engine("decode", way), tag, tokens, new_tokens, **fields)
-
-        fields: dict[str, Any] = {"cache_salt": salt, "request_id": tag}
-        fields |= self._watch("prefill", tag, ("prefilled",))
-        return hand_over(self._engine("prefill", way), tokens, fields, decode_leg)
-
-    def collect(self, role: str, sent: Sent) -> Run:
-        trace = self.probes[role].trace(sent.tag)
-        if role == "prefill":
-            return Run(role, trace)
-        reason = refusal(self.probes[role], trace, sent.tag)
-        return Run(role, trace, sent.completion, sent.failure, reason)
 
     def prefill_afresh(self, way: Replicas, tokens: list[int], cuts: Sequence[int]) -> Run:
         """Returns P's state at the end of `tokens`, with nothing taken from a cache."""
@@ -211,6 +157,25 @@ class Engines:
             step_to=step.stop,
         )
 
+    def finish(
+        self,
+        role: str,
+        way: Replicas,
+        tokens: list[int],
+        start: int,
+        end: int,
+        cuts: Sequence[int] = (),
+    ) -> Ending:
+        """Computes a prompt of `start` tokens and its answer, with no transfer and no cache.
+
+        The final state is that after `end` tokens.
+        """
+        tag = secrets.token_hex(8)
+        plan = {"cuts": (*cuts, end), "step_to": end, "answer_from": start - 1}
+        watch = self._watch(role, tag, ("finished",), **plan)
+        predicted = predict(self._engine(role, way), tokens, start, **watch)
+        return Ending(predicted, Run(role, self.probes[role].trace(tag)).snapshot("finished"))
+
     def _engine(self, role: str, way: Replicas) -> EngineClient:
         return self._replicas.get((role, way[role == "decode"]), self.probes[role].engine)
 
@@ -219,20 +184,8 @@ class Engines:
     ) -> Run:
         tag = secrets.token_hex(8)
         watch = self._watch(role, tag, stages, **plan)
-        sent = self._complete(self._engine(role, way), tag, tokens, 1, cache_salt=tag, **watch)
-        return Run(role, self.probes[role].trace(tag), sent.completion, sent.failure)
-
-    def _complete(
-        self, engine: EngineClient, tag: str, tokens: list[int], new_tokens: int, **fields: Any
-    ) -> Sent:
-        """A failed request is evidence too: NaN logprobs, for one, come back as an HTTP error."""
-        fields = {**fields, "request_id": tag}
-        try:
-            return Sent(
-                tag, engine.complete(tokens, new_tokens, logprobs=_LOGPROBS, **fields), None
-            )
-        except RequestFailed as failure:
-            return Sent(tag, None, failure)
+        self._engine(role, way).complete(tokens, cache_salt=tag, **watch)
+        return Run(role, self.probes[role].trace(tag))
 
     def _watch(self, role: str, tag: str, stages: tuple[Stage, ...], **plan: Any) -> dict[str, Any]:
         probe = self.probes[role]

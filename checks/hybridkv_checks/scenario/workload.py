@@ -1,7 +1,6 @@
 """A workload says which prompts to send, how many at once, and for how long."""
 
 import math
-import random
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,19 +8,19 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from hybridkv.compat.known_bugs import KNOWN_BUGS
 from hybridkv.errors import UsageError
 from hybridkv.launch import PairPlan
 from hybridkv_checks.scenario.prompts import Prompt
+from hybridkv_checks.wording import listed
 
 # The probe's captures may take this many bytes in each engine.
 DEFAULT_MEMORY_BUDGET = 4 << 30
-# Toys and most real vocabularies keep special tokens at one end or the other.
-_SPECIAL_SHARE = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """With neither `lengths` nor `prompts`, the prompts sit on the edges of the pair's layout.
+    """With neither `lengths` nor `prompts`, it is the default scenario.
 
     The prompts are sent once, unless `requests`, `duration` (seconds) or `until_fail` asks for
     more. The run then ends at whichever of those comes first.
@@ -34,8 +33,11 @@ class Workload:
     duration: float | None = None
     until_fail: bool = False
     seed: int = 0
+    allow: Sequence[str] = ()
+    """These known bugs of vLLM are warnings, on the requests that meet their condition."""
 
     def __post_init__(self) -> None:
+        check_allowed(self.allow)
         counts = [("concurrency", self.concurrency), ("requests", self.requests)]
         for name, count in [*counts, *(("lengths", length) for length in self.lengths)]:
             if count is not None and count < 1:
@@ -60,22 +62,14 @@ class Workload:
                 check_length(prompt.label, least, limit, at_least=True)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Edges:
-    """A pair's behaviour changes at these sizes."""
-
-    block_sizes: frozenset[int]
-    windows: frozenset[int]
-    chunk: int
-    max_model_len: int
-    vocab_size: int
-    draft_counts: frozenset[int] = frozenset()
-
-
-@dataclass(frozen=True)
-class Case:
-    label: str
-    tokens: list[int]
+def check_allowed(names: Sequence[str], option: str = "--allow") -> None:
+    allowable = [bug.name for bug in KNOWN_BUGS.values() if bug.effect == "wrong-state"]
+    for name in names:
+        if name not in allowable:
+            raise UsageError(
+                f"{option} {name} is no known bug that delivers wrong state.",
+                f"Those are {listed(allowable, len(allowable))}.",
+            )
 
 
 def check_length(label: str, length: int, limit: int | None, *, at_least: bool = False) -> None:
@@ -96,44 +90,6 @@ def check_tokens(label: str, tokens: list[int], limit: int | None, vocab_size: i
         raise UsageError(
             f"{label}: token id {max(tokens)} is outside the vocabulary of {vocab_size:,}."
         )
-
-
-def random_tokens(rng: random.Random, length: int, vocab_size: int) -> list[int]:
-    margin = int(vocab_size * _SPECIAL_SHARE)
-    return rng.choices(range(margin, vocab_size - margin), k=length)
-
-
-def edge_cases(edges: Edges, rng: random.Random) -> tuple[list[Case], list[str]]:
-    """Returns the default prompts, and the labels of those that the context is too short for."""
-    labels = {1: "one token", 2: "two tokens"}
-
-    def around(length: int, name: str) -> None:
-        for shift, side in ((-1, "one below"), (0, "exactly"), (1, "one above")):
-            labels.setdefault(length + shift, f"{side} {name}")
-
-    for size in sorted(edges.block_sizes):
-        around(size, f"a block of {size}")
-    for drafts in sorted(edges.draft_counts):
-        # A prefill of this length has the shape of a step that verifies drafts.
-        around(drafts + 1, f"a draft count of {drafts} plus one")
-    for window in sorted(edges.windows):
-        around(window, f"a window of {window}")
-        for size in sorted(edges.block_sizes):
-            around(window + size, f"a window of {window} plus a block of {size}")
-    block = max(edges.block_sizes)
-    labels.setdefault(2 * edges.chunk + block // 2 + 1, "several prefill chunks")
-
-    def draw(length: int) -> list[int]:
-        return random_tokens(rng, length, edges.vocab_size)
-
-    cases = [Case(label, draw(length)) for length, label in sorted(labels.items()) if length]
-    # One token past a block's end, a repeat can be a full hit; its extension is a partial one.
-    first = draw(2 * block + 1)
-    extended = first + draw(block + block // 2)
-    cases += [Case("a prompt to repeat", first), Case("a repeated prompt", first)]
-    cases += [Case("an extended prompt", extended), Case("an extended prompt, again", extended)]
-    fitting = [case for case in cases if len(case.tokens) < edges.max_model_len]
-    return fitting, [case.label for case in cases if len(case.tokens) >= edges.max_model_len]
 
 
 def _least_tokens(text: str, limit: int, tokenizer: Callable[[], Any]) -> int:

@@ -2,17 +2,16 @@
 
 import random
 import secrets
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from typing import Any
 
-from hybridkv.client.engine import Completion, EngineClient, RequestFailed
-from hybridkv.client.handoff import hand_over
+from hybridkv.client.engine import EngineClient
 from hybridkv.faults.transfer import TRANSFER_FAULTS
 from hybridkv.launch import Pair, PairConfig
 from hybridkv_checks import verify_transfer
 from hybridkv_checks.report.records import Report
-from hybridkv_checks.scenario.workload import Workload, random_tokens
+from hybridkv_checks.scenario.records import Request, Round, random_tokens
+from hybridkv_checks.scenario.runner import Way, run_round
+from hybridkv_checks.scenario.workload import Workload
 from hybridkv_checks.selftest.cases import FaultCase, FaultSetup, drafting
 
 _NEEDS_DRAFTS = "draft-layer-skipped"
@@ -34,23 +33,14 @@ def _greedy_answers(pair: Pair, workload: Workload) -> list[list[int] | None]:
     rng = random.Random(workload.seed)
     prompts = [random_tokens(rng, n, pair.plan.vocab_size or 0) for n in workload.lengths]
 
-    def answer(tokens: list[int]) -> list[int] | None:
-        fields = dict.fromkeys(("cache_salt", "request_id"), secrets.token_hex(8))
-
-        def decode_leg(ticket: dict[str, Any] | None) -> Completion:
-            return decode.complete(tokens, _ANSWER_TOKENS, kv_transfer_params=ticket, **fields)
-
-        try:
-            return hand_over(prefill, tokens, fields, decode_leg).token_ids
-        except RequestFailed:
-            return None
-
+    requests = [[Request("", tokens, _ANSWER_TOKENS)] for tokens in prompts]
+    round_ = Round(requests, workload.concurrency, salt=secrets.token_hex(8))
     with (
         closing(EngineClient(pair, "prefill")) as prefill,
         closing(EngineClient(pair, "decode")) as decode,
-        ThreadPoolExecutor(workload.concurrency) as pool,
     ):
-        return list(pool.map(answer, prompts))
+        answers = run_round(round_, lambda _: Way(prefill, decode))
+    return [sent.completion.token_ids if sent.completion else None for sent in answers]
 
 
 _UNEQUAL = FaultSetup(

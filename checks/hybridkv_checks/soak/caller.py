@@ -2,13 +2,13 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import httpx
 
-from hybridkv.client.engine import COMPLETIONS, EngineClient, Exchange
+from hybridkv.client.engine import COMPLETIONS, EngineClient, Exchange, Prompt
 from hybridkv.errors import EngineError
 from hybridkv.launch import Deployment
 from hybridkv_checks.soak.answers import Token
@@ -69,7 +69,7 @@ class FirstLeg(EngineClient):
             raise LegFailed(_reply_of(exchange, 1))
         return exchange.text.encode()
 
-    def prefill(self, tokens: Sequence[int], **fields: Any) -> dict[str, Any] | None:
+    def prefill(self, tokens: Prompt, **fields: Any) -> dict[str, Any] | None:
         try:
             return super().prefill(tokens, **fields)
         except _MALFORMED as error:

@@ -41,11 +41,11 @@ class StateSampler:
         }
         ranks = [rank for probe in self._probes.values() for rank in probe.ranks]
         self._unreadable = "".join(gap.message for gap in Coverage.of(ranks).gaps())
-        self.max_model_len = min(rank.max_model_len for rank in ranks)
-        self.vocab_size = ranks[0].vocab_size
+        self.max_model_len = min(rank.engine.max_model_len for rank in ranks)
+        self.vocab_size = ranks[0].engine.vocab_size
         parts = [part for rank in ranks for part in rank.parts if part.placement]
         # Without prefix caching, a state's "block" is the whole context.
-        cached = all(rank.prefix_caching for rank in ranks)
+        cached = all(rank.engine.prefix_caching for rank in ranks)
         sizes = [
             p.placement.block_size for p in parts if p.placement and (cached or not p.is_recurrent)
         ]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hybridkv.errors import UsageError
-from hybridkv_checks.scenario.workload import random_tokens
+from hybridkv_checks.scenario.records import random_tokens
 
 Kind = Literal[
     "fresh",

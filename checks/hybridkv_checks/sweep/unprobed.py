@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from hybridkv.client.engine import cached_tokens
+from hybridkv.client.completion import cached_tokens
 from hybridkv.launch import Attached
 from hybridkv_checks.compare.counters import Counters, judge_reply, probe_absent
 from hybridkv_checks.report.records import Finding

@@ -42,7 +42,7 @@ def compare_resumed(probe: ProbeClient, watched: Watched) -> Resumed | None:
             result.unjudged = "the probe kept no state of a fresh run"
             return result
         model = probe.ranks[0]
-        tolerance = Tolerance({part.dtype for part in model.parts}, model.has_experts)
+        tolerance = Tolerance({part.dtype for part in model.parts}, model_dtype=model.engine.dtype)
         # A draft layer's slots come from later tokens, of which the fresh run has only one.
         scope = Scope(known_tokens=tokens + 1)
         differ = Differ(fresh, resumed, scope)
@@ -55,7 +55,9 @@ def compare_resumed(probe: ProbeClient, watched: Watched) -> Resumed | None:
         result.bytes_compared = diff.bytes_compared
         wrong = [difference.part.layer for difference in diff.differences]
         # Rounding can send a token to another expert, and none comes before the first layer.
-        may_reroute = model.has_experts and any(part.dtype != "float32" for part in model.parts)
+        may_reroute = model.engine.has_experts and any(
+            part.dtype != "float32" for part in model.parts
+        )
         if noisy := tolerance.too_noisy():
             result.unjudged = f"fresh runs lie too far apart in {noisy[0]}"
         elif wrong and may_reroute and model.parts[0].layer not in wrong:

@@ -123,7 +123,7 @@ class Scan:
         probes = {role: TableProbe(caller, token) for role, caller in traffic.callers.items()}
         traffic.connect({role: len(probe.layouts) for role, probe in probes.items()})
         layouts = {role: probe.layouts[0] for role, probe in probes.items()}
-        vocab_size = next(iter(traffic.probes.values())).ranks[0].vocab_size
+        vocab_size = next(iter(traffic.probes.values())).facts.vocab_size
         planner = Planner(layouts, vocab_size, self._options.seed)
         for role, probe in probes.items():
             wanted = self._options.pool_blocks or planner.pool_blocks(layouts[role])
@@ -179,7 +179,7 @@ class Scan:
         send("crowd", crowd, _IN_FLIGHT)
         self._end.outputs_digest = traffic.digest(list(traffic.answers))
         decode = self._engines["decode"]
-        budget = traffic.probes[decode.names[0]].ranks[0].max_batched_tokens
+        budget = traffic.probes[decode.names[0]].facts.max_batched_tokens
         can_preempt = decode.probe.layouts[0].requests_grow and not self._is_guest
         for attempt in range(_MOST_SQUEEZES if can_preempt else 0):
             if not self._judge.counts()["preemptions"]:

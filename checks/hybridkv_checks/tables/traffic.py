@@ -120,7 +120,7 @@ class Traffic:
     def _has_room(self, role: str) -> bool:
         """Captures wait in the engine until the workload is over, and each costs a fresh run."""
         ranks = self.probes[role].ranks
-        if not ranks[0].prefix_caching or ranks[0].unchecked:
+        if not ranks[0].engine.prefix_caching or ranks[0].unchecked:
             return False
         waiting = [watched for watched in self.watched if watched.role == role]
         held = sum(

@@ -6,7 +6,7 @@ from typing import Literal
 
 from hybridkv.errors import UsageError
 from hybridkv.probe.tables.records import TILE_KEYS, Layout, Table
-from hybridkv_checks.scenario.workload import random_tokens
+from hybridkv_checks.scenario.records import random_tokens
 
 Route = Literal["prefill", "decode", "both"]
 

@@ -27,7 +27,7 @@ from hybridkv_cli.target import Target, running_engines
 _CAPTURES = "captures"
 _NOT_WITH_WATCH = (
     *("--lengths", "--prompts", "--concurrency", "--seed", "--save"),
-    *("--router", "--http-only"),
+    *("--router", "--http-only", "--allow"),
 )
 
 _workload_option = partial(option, panel="Workload")
@@ -42,7 +42,7 @@ class WorkloadOptions(OptionGroup):
             "--lengths",
             "N,N,...",
             "Send random prompts of these lengths, in tokens. "
-            "Default: lengths around the model's block and window boundaries.",
+            "Default: a scenario of edges, shared prefixes, second turns and a busy batch.",
         ),
     ] = None
     prompts: Annotated[
@@ -68,6 +68,15 @@ class WorkloadOptions(OptionGroup):
         bool, _workload_switch("--until-fail", "Repeat them until one fails.")
     ] = False
     seed: Annotated[int, _workload_option("--seed", "N", "Chooses the random prompts.")] = 0
+    allow: Annotated[
+        list[str] | None,
+        option(
+            "--allow",
+            "BUG",
+            "Make this known bug of vLLM a warning, on the requests that meet its condition. "
+            "Repeatable.",
+        ),
+    ] = None
     save: Annotated[
         bool, switch("--save", "Keep each request's cache state, as captures for `hybridkv diff`.")
     ] = False
@@ -91,6 +100,7 @@ class WorkloadOptions(OptionGroup):
             duration=None if duration is None else quantities.seconds("--duration", duration),
             until_fail=self.until_fail,
             seed=self.seed,
+            allow=tuple(self.allow or ()),
         )
 
     def budget(self) -> int | None:
@@ -135,7 +145,7 @@ def verify_transfer(
     def check(run: Run) -> Report:
         if attached and running.watch:
             return _watch(run, attached, workload, running.sample, budget)
-        from hybridkv_checks.transfer.run import TransferRun  # It imports torch.
+        from hybridkv_checks.verify.run import TransferRun  # It imports torch.
 
         captures = run.folder / _CAPTURES if requests.save else None
         transfer = TransferRun(

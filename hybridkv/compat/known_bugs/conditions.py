@@ -34,6 +34,14 @@ def crosses_window_edge(facts: PairFacts) -> bool | str:
     if facts.decode.plan is None:
         return True
     group, tokens = first_window_edge(facts.decode.plan)
+    if facts.request and not any(
+        (beyond := facts.request.prompt_tokens - (one.window - 1)) > 0
+        and beyond % one.block_size == 0
+        for plan in (facts.prefill.plan, facts.decode.plan)
+        for one in (plan.groups if plan else ())
+        if one.window
+    ):
+        return False
     return f"It does so at {tokens:,} tokens, and every {group.block_size:,} from there."
 
 
@@ -73,7 +81,11 @@ def conv_widths_differ(facts: PairFacts) -> str:
 
 
 def drafts_after_one_token(facts: PairFacts) -> bool:
-    return facts.state.recurrent and bool(facts.decode.draft_tokens) and 1 in facts.prompt_lengths
+    return facts.state.recurrent and bool(facts.request and facts.request.padded)
+
+
+def takes_back_other_tokens(facts: PairFacts) -> bool:
+    return facts.decode.bidirectional and (not facts.request or facts.request.edited_history)
 
 
 def prefill_is_on_ipv6(facts: PairFacts) -> bool:

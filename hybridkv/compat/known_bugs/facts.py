@@ -7,6 +7,8 @@ from typing import Any
 from hybridkv.probe.cache_plan.records import CachePlan
 
 _RECURRENT_LAYERS = {"mamba", "linear_attention", "conv"}
+# This maps the probe's names to those of --connector.
+VLLMS_OWN = {"nixl": "nixl", "NixlPushConnector": "nixl-push", "MooncakeConnector": "mooncake"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +68,8 @@ class Side:
     draft_tokens: int | None = None
     checks_hash: bool | None = None
     """NIXL's enforce_handshake_compat."""
+    bidirectional: bool = False
+    """NIXL's bidirectional_kv_xfer."""
     settings: Mapping[str, str] = field(default_factory=dict)
     """By flag, or as MODEL, and spelled as the engine has them."""
     plan: CachePlan | None = None
@@ -78,8 +82,18 @@ class Side:
             tp=plan.tp,
             draft_tokens=plan.draft_tokens,
             checks_hash=options.get("enforce_handshake_compat"),
+            bidirectional=bool(options.get("bidirectional_kv_xfer")),
             plan=plan,
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestFacts:
+    prompt_tokens: int
+    padded: bool = False
+    """An engine began it with one token at position 0, and padded that with drafts."""
+    edited_history: bool = False
+    """P was offered D's state of an earlier turn, whose answer the client has since changed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,8 +103,22 @@ class PairFacts:
     connectors: Collection[str] = ()
     """As --connector names them, or else as vLLM does. No row names a module:Class."""
     state: State = field(default_factory=State)
-    prompt_lengths: Collection[int] = ()
+    request: RequestFacts | None = None
+    """Set where one request is judged, and not the pair as a whole."""
     behind_vllm_router: bool = False
+
+    @classmethod
+    def of_plans(cls, prefill: CachePlan, decode: CachePlan) -> "PairFacts":
+        infos = [info for info in (prefill.connector, decode.connector) if info]
+        # A class of that name in another module may have mended vLLM's faults.
+        names = [info.name for info in infos if not info.options.get("module")]
+        is_shared = len(names) == 2 and names[0] == names[1]
+        return cls(
+            prefill=Side.of_plan(prefill),
+            decode=Side.of_plan(decode),
+            connectors=[VLLMS_OWN.get(names[0], names[0])] if is_shared else [],
+            state=State.of_plan(decode),
+        )
 
     @property
     def tps(self) -> tuple[int, int] | None:

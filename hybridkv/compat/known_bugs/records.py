@@ -30,6 +30,8 @@ class KnownBug:
     """Another, which must be serving meanwhile."""
     finding: str | None = None
     """The code of the command's first finding. `serve` makes none."""
+    other_findings: tuple[str, ...] = ()
+    """The other codes that a request which it strikes may show it under."""
     error: str = ""
     """A pattern for vLLM's own words in what the command says."""
     otherwise: str = ""

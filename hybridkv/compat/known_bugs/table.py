@@ -32,6 +32,8 @@ _WINDOW_EDGE = (
     "At some prompt lengths {connector} leaves out the block in which D's sliding window starts, "
     "and D's answer changes."
 )
+# A request that is too large for the memory budget is judged by its fingerprints alone.
+_WITHOUT_VALUES = ("restored-mismatch",)
 _NOT_HYBRID = (
     "{connector} cannot carry this model: it does not support vLLM's hybrid cache manager, "
     "which recurrent state needs."
@@ -48,6 +50,7 @@ _WRONG_STATE = (
         advice=_USE_BUNDLED,
         command=f"{_VERIFY} toy:gemma3 --connector nixl --lengths 79",
         finding="live-entry-null",
+        other_findings=_WITHOUT_VALUES,
     ),
     KnownBug(
         name="mooncake-window-edge",
@@ -58,6 +61,7 @@ _WRONG_STATE = (
         advice=_USE_BUNDLED,
         command=f"{_VERIFY} toy:gemma3 --connector mooncake --lengths 79",
         finding="live-entry-null",
+        other_findings=_WITHOUT_VALUES,
     ),
     KnownBug(
         name="mooncake-unequal-tp",
@@ -69,6 +73,7 @@ _WRONG_STATE = (
         advice="Use equal TP, or --connector bundled.",
         command=f"{_VERIFY} toy:nemotron-h --connector mooncake --decode-tp 2 --lengths 40",
         finding="transfer-mismatch",
+        other_findings=_WITHOUT_VALUES,
     ),
     KnownBug(
         name="nixl-copied-groups",
@@ -81,6 +86,7 @@ _WRONG_STATE = (
         advice="Use equal TP, or --connector bundled.",
         command=f"{_VERIFY} toy:falcon-h1 --connector nixl --decode-tp 2 --lengths 40",
         finding="transfer-mismatch",
+        other_findings=_WITHOUT_VALUES,
     ),
     KnownBug(
         name="nixl-state-type",
@@ -106,6 +112,7 @@ _WRONG_STATE = (
         advice=_DRAFT_ALIKE,
         command=_UNEQUAL_DRAFTS,
         finding="transfer-mismatch",
+        other_findings=_WITHOUT_VALUES,
         otherwise=_TAPS_REFUSED,
     ),
     KnownBug(
@@ -115,10 +122,26 @@ _WRONG_STATE = (
         condition=conditions.drafts_after_one_token,
         message="Under speculation vLLM pads a one-token prompt that joins a decoding batch, and "
         "folds the placeholders into its recurrent state.",
-        advice="Choose other --lengths.",
-        command=f"{_VERIFY} toy:qwen3.5 --lengths 1,1,1,9 --concurrency 4 --requests 40 "
-        f"-- {_MTP} {_DRAFT_COUNT}=2",
+        advice="Keep prompts of one or two tokens from the engines, as a chat template does.",
+        command=f"{_VERIFY} toy:qwen3.5 -- {_MTP} {_DRAFT_COUNT}=2",
         finding="continuation-mismatch",
+        other_findings=(
+            *("state-changed", "restored-mismatch", "recompute-mismatch"),
+            *("final-state-mismatch", "output-mismatch"),
+        ),
+    ),
+    KnownBug(
+        name="nixl-edited-history",
+        connectors=("nixl",),
+        effect="wrong-state",
+        condition=conditions.takes_back_other_tokens,
+        message="With bidirectional_kv_xfer, {connector} gives P the state of D's last turn and "
+        "compares no tokens, so a history that the client has edited gets the old one's state.",
+        advice="Switch bidirectional_kv_xfer off, or drop D's ticket whenever the history changes.",
+        command=f"{_VERIFY} toy:nemotron-h --connector nixl "
+        "-- --kv-transfer-config.kv_connector_extra_config.bidirectional_kv_xfer=true",
+        finding="restored-mismatch",
+        other_findings=("output-mismatch",),
     ),
 )
 

@@ -185,6 +185,8 @@ def _nixl(config: Any) -> ConnectorInfo:
         "enable_permute_local_kv": transfer.enable_permute_local_kv,
         "host_buffer": transfer.kv_buffer_device == "cpu" and current_platform.device_type != "cpu",
     }
+    if transfer.get_from_extra_config("bidirectional_kv_xfer", False):
+        options["bidirectional_kv_xfer"] = True
     must_match = {name: str(value) for name, value in facts.items()}
     return ConnectorInfo(name="nixl", options=options, must_match=must_match)
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 
-from hybridkv.state.address import Part, Shard, Span
+from hybridkv.state.address import Part, Shard, Span, overlap
 from hybridkv.state.snapshot import LocalSnapshot
 
 
@@ -17,8 +17,9 @@ class PendingCapture:
     races that the capture is there to find.
     """
 
-    def __init__(self, tokens: int) -> None:
-        self.tokens = tokens
+    def __init__(self, tokens: int | torch.Tensor) -> None:
+        """Where only the device knows `tokens`, K/V is cut to what is live once that is known."""
+        self._tokens = tokens if isinstance(tokens, int) else tokens.to("cpu", non_blocking=True)
         self.nbytes = 0
         self._pieces: list[tuple[Part, Span, torch.Tensor | None, torch.Tensor]] = []
         self._copied: torch.cuda.Event | None = None
@@ -34,20 +35,27 @@ class PendingCapture:
         if values.is_cuda:
             self._copied = torch.cuda.current_stream(values.device).record_event()
 
+    @property
+    def tokens(self) -> int:
+        return self._tokens if isinstance(self._tokens, int) else self.snapshot.tokens
+
     @cached_property
     def snapshot(self) -> LocalSnapshot:
         if self._copied is not None:
             self._copied.synchronize()
-        shards = [
-            Shard(
-                part=part,
-                start=span[0],
-                stop=span[1],
-                blocks=() if blocks is None else tuple(blocks.tolist()),
-            )
-            for part, span, blocks, _ in self._pieces
-        ]
-        return LocalSnapshot(self.tokens, shards, [piece[3] for piece in self._pieces].__getitem__)
+        tokens, shards, tensors = int(self._tokens), [], []
+        for part, (start, stop), blocks, values in self._pieces:
+            entries = () if blocks is None else tuple(blocks.tolist())
+            if part.placement and not part.is_recurrent and not isinstance(self._tokens, int):
+                live = overlap((start, stop), (part.first_live_token(tokens - 1), tokens))
+                size = part.placement.block_size
+                entries = entries[
+                    live[0] // size - start // size : -(-live[1] // size) - start // size
+                ]
+                values, (start, stop) = values[:, live[0] - start : live[1] - start], live
+            shards.append(Shard(part=part, start=start, stop=stop, blocks=entries))
+            tensors.append(values)
+        return LocalSnapshot(tokens, shards, tensors.__getitem__)
 
 
 def host_bytes(nbytes: int, device: torch.device) -> int:

@@ -3,7 +3,8 @@
 import msgspec
 
 from hybridkv.probe.capture.watch import Stage
-from hybridkv.probe.facts import DescribeEngine
+from hybridkv.probe.facts import DescribeEngine, EngineFacts
+from hybridkv.probe.history.records import History
 from hybridkv.state.address import Part, Shard, Span
 
 OUTPUT_LAYER = "output"
@@ -16,6 +17,10 @@ class Describe(msgspec.Struct, tag=True):
 
 class DescribeCache(msgspec.Struct, tag=True):
     """Answered with a `CachePlan`. It installs no hooks."""
+
+
+class SumWeights(msgspec.Struct, tag=True):
+    """Answered with a `WeightSum` for each parameter, by its name."""
 
 
 class GetTrace(msgspec.Struct, tag=True):
@@ -46,10 +51,21 @@ class Release(msgspec.Struct, tag=True):
     """If set, all that is held for this client is released too."""
 
 
-Call = Describe | DescribeCache | DescribeEngine | GetTrace | GetDigests | GetValues | Release
+StoreCall = GetTrace | GetDigests | GetValues | Release
+Call = Describe | DescribeCache | DescribeEngine | SumWeights | StoreCall
+
+
+class WeightSum(msgspec.Struct, frozen=True):
+    dtype: str
+    values: int
+    total: int
+    """The sum of the values' bits, which does not depend on how they are dealt out to ranks."""
 
 
 class RankInfo(msgspec.Struct, kw_only=True):
+    engine: EngineFacts
+    arithmetic: dict[str, str]
+    """All that decides how the rank rounds, such as its TP, its device and its kernels."""
     replica: int
     """Which of the engine's data-parallel copies the rank belongs to."""
     parts: list[Part]
@@ -61,13 +77,6 @@ class RankInfo(msgspec.Struct, kw_only=True):
     """Layers that hold state which the probe cannot read, each with the reason."""
     bytes_per_token: int
     recurrent_bytes: int
-    max_model_len: int
-    max_batched_tokens: int
-    vocab_size: int
-    prefix_caching: bool
-    async_scheduling: bool
-    draft_tokens: int
-    has_experts: bool
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -114,6 +123,7 @@ class RankTrace(msgspec.Struct, kw_only=True):
     reported_hit: int = 0
     """The local prefix hit, in tokens, that the scheduler last reported to the connector."""
     captures: dict[Stage, CaptureInfo] = {}
+    history: History | None = None
     problem: str | None = None
     """Why the probe gave up on the request."""
     repeated: bool = False

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from vllm.distributed import get_tensor_model_parallel_rank, get_tp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 
@@ -10,6 +11,7 @@ from hybridkv.probe.capture.layers import survey
 from hybridkv.probe.capture.messages import RankInfo
 from hybridkv.probe.capture.recorder import Recorder
 from hybridkv.probe.capture.store import CaptureStore
+from hybridkv.probe.facts import describe_engine
 from hybridkv.probe.samples.digester import Digester
 
 
@@ -20,8 +22,13 @@ class RankProbe:
         self._replica = runner.parallel_config.data_parallel_index
         self._layers = survey(runner, self._rank)
         self._parts = self._layers.parts
-        prefix_caching = runner.cache_config.enable_prefix_caching
-        self._recorder = Recorder(self._parts, self._rank, prefix_caching=prefix_caching)
+        self._engine = engine = describe_engine(runner.vllm_config)
+        self._recorder = Recorder(
+            self._parts,
+            self._rank,
+            prefix_caching=engine.prefix_caching,
+            draft_tokens=engine.draft_tokens,
+        )
         connector = get_kv_transfer_group() if has_kv_transfer_group() else None
         install_hooks(runner, self._recorder, connector)
         self.store = CaptureStore(self._recorder, self._replica, self._rank)
@@ -29,8 +36,9 @@ class RankProbe:
         self.digester = Digester(self._recorder, self._rank)
 
     def describe(self) -> RankInfo:
-        config = self._runner.vllm_config
         return RankInfo(
+            engine=self._engine,
+            arithmetic=self._arithmetic(),
             replica=self._replica,
             parts=[paged.part for paged in self._parts],
             kinds=self._layers.kinds,
@@ -38,11 +46,18 @@ class RankProbe:
             unchecked=self._layers.unchecked,
             bytes_per_token=sum(p.nbytes((0, 1)) for p in self._parts if not p.part.is_recurrent),
             recurrent_bytes=sum(p.nbytes(p.span(1, 1)) for p in self._parts if p.part.is_recurrent),
-            max_model_len=self._runner.max_model_len,
-            max_batched_tokens=config.scheduler_config.max_num_batched_tokens,
-            vocab_size=config.model_config.get_vocab_size(),
-            prefix_caching=config.cache_config.enable_prefix_caching,
-            async_scheduling=bool(config.scheduler_config.async_scheduling),
-            draft_tokens=config.num_speculative_tokens,
-            has_experts=bool(config.model_config.is_moe),
         )
+
+    def _arithmetic(self) -> dict[str, str]:
+        config, device = self._runner.vllm_config, self._runner.device
+        groups = [group for alike in self._runner.attn_groups for group in alike]
+        return {
+            "TP": str(self._engine.tp),
+            "expert parallelism": str(config.parallel_config.enable_expert_parallel),
+            "dtype": self._engine.dtype,
+            "vLLM": self._engine.vllm,
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "kernels": self._engine.kernels,
+            "backends": ", ".join(sorted({group.backend.__name__ for group in groups})),
+            "compilation": str(config.compilation_config.mode),
+        }

@@ -11,6 +11,8 @@ import torch
 from hybridkv.probe.capture.copies import PendingCapture, beside_the_model, host_bytes, to_device
 from hybridkv.probe.capture.messages import OUTPUT_LAYER, CaptureInfo, Load, RankTrace, Step
 from hybridkv.probe.capture.watch import Stage, Watch
+from hybridkv.probe.history.fingerprinter import Fingerprinter, Position
+from hybridkv.probe.history.follower import Follower
 from hybridkv.state.address import NULL_BLOCK, Part, Span
 from hybridkv.state.paged import PagedPart
 from hybridkv.state.values import dtype_name
@@ -26,7 +28,15 @@ class Followed:
     trace: RankTrace
     captures: dict[Stage, PendingCapture] = field(default_factory=dict)
     output: torch.Tensor | None = None
+    follower: Follower | None = None
+    ends_at: int = 0
+    """The request has computed so many tokens when it has generated all that it may."""
     used_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def nbytes(self) -> int:
+        captured = sum(capture.nbytes for capture in self.captures.values())
+        return captured + (self.follower.nbytes if self.follower else 0)
 
     def wants(self, stage: Stage) -> bool:
         return stage in self.watch.stages and stage not in self.captures
@@ -36,6 +46,8 @@ class Followed:
             stage: CaptureInfo(capture.tokens, list(capture.snapshot.shards))
             for stage, capture in self.captures.items()
         }
+        if self.follower:
+            self.trace.history = self.follower.history(private=self.watch.sampled)
         return self.trace
 
 
@@ -53,14 +65,33 @@ class BatchRow:
     """A copy of the rows that the kernels read, one for each cache group."""
 
 
+@dataclass(frozen=True)
+class LifeRow:
+    """The place in a forward pass of a request that is followed to its end."""
+
+    request_id: str
+    at: Position
+    slot: int
+    """Its index in the runner's tensors by request."""
+    drafts: int
+    beside_decoding: bool
+
+
 class Recorder:
-    def __init__(self, parts: list[PagedPart], rank: int, *, prefix_caching: bool) -> None:
-        self._parts = parts
+    def __init__(
+        self, parts: list[PagedPart], rank: int, *, prefix_caching: bool, draft_tokens: int = 0
+    ) -> None:
+        self.parts = parts
+        self._fingerprinter = Fingerprinter(
+            parts, prefix_caching=prefix_caching, drafts=draft_tokens
+        )
         self._rank = rank
         self._prefix_caching = prefix_caching
         self.by_tag: dict[str, Followed] = {}
         self.by_request: dict[str, Followed] = {}
-        """The requests whose prompt is not yet done. While it is empty, the hooks cost nothing."""
+        """The requests whose prompt is not yet done."""
+        self.living: dict[str, Followed] = {}
+        """Those that are followed to their end. While both are empty, the hooks cost nothing."""
 
     def follow(self, request_id: str, watch: Watch, prompt_tokens: int) -> None:
         """The first request under a tag keeps it, also when it resumes after a preemption."""
@@ -71,16 +102,30 @@ class Recorder:
         elif known is None or "prefilled" in known.captures:
             repeated = known is not None and known.trace.repeated
             trace = RankTrace(request_id=request_id, prompt_tokens=prompt_tokens, repeated=repeated)
-            self.by_tag[watch.tag] = self.by_request[request_id] = Followed(watch, trace)
+            followed = Followed(watch, trace, follower=known.follower if known else None)
+            if known:
+                trace.load, trace.load_failed = known.trace.load, known.trace.load_failed
+            self.by_tag[watch.tag] = self.by_request[request_id] = followed
+
+    def begin_stint(self, request_id: str, tag: str, tokens: list[int], max_tokens: int) -> None:
+        """Call after `follow`, when a request starts or resumes with these `tokens`."""
+        followed = self.by_tag[tag]
+        watch, trace = followed.watch, followed.trace
+        if trace.request_id != request_id or not (watch.history or "finished" in watch.stages):
+            return
+        self.living[request_id] = followed
+        followed.ends_at = watch.step_to or trace.prompt_tokens + max_tokens - 1
+        if watch.history:
+            followed.follower = followed.follower or Follower(self._fingerprinter)
+            followed.follower.begin_stint(tokens)
 
     def release(self, tags: list[str]) -> None:
         for tag in tags:
             self.by_tag.pop(tag, None)
-        self.by_request = {
-            request_id: followed
-            for request_id, followed in self.by_request.items()
-            if followed.watch.tag in self.by_tag
-        }
+        self.by_request, self.living = (
+            {request_id: one for request_id, one in held.items() if one.watch.tag in self.by_tag}
+            for held in (self.by_request, self.living)
+        )
 
     def renew(self, owner: str) -> list[Followed]:
         """Restarts the expiry of all that is held for a client, and returns those requests."""
@@ -99,6 +144,7 @@ class Recorder:
         """Stops following these requests, since an aborted one never ends its prompt."""
         for request_id in request_ids:
             self.by_request.pop(request_id, None)
+            self.living.pop(request_id, None)
 
     def before_load(self, request_id: str, watch: Watch, load: Load) -> None:
         self.follow(request_id, watch, load.prompt_tokens)
@@ -109,10 +155,10 @@ class Recorder:
                 return
             followed.trace.load, followed.trace.load_failed = load, False
             followed.captures.pop("arrived", None)
-            if not load.is_async or not self._parts or not watch.poisons:
+            if not load.is_async or not self.parts or not watch.poisons:
                 return
             shared = set(load.shared_blocks)
-            with beside_the_model(self._parts[0].pages.device):
+            with beside_the_model(self.parts[0].pages.device):
                 for paged, span, blocks in self._loaded(load):
                     paged.poison([NULL_BLOCK if b in shared else b for b in blocks], span)
 
@@ -173,17 +219,68 @@ class Recorder:
                 if followed.wants("prefilled"):
                     self._capture(followed, "prefilled", stop, self._live(row, stop))
 
+    def life_before_forward(self, row: LifeRow) -> None:
+        followed = self.living[row.request_id]
+        if followed.follower:
+            followed.follower.before_forward(
+                row.at,
+                drafts=row.drafts,
+                beside_decoding=row.beside_decoding,
+                may_be_last=_may_be_last(followed, row),
+            )
+
+    def life_after_forward(self, row: LifeRow) -> None:
+        with self._within_budget(row.request_id) as followed:
+            if followed.follower:
+                followed.follower.after_forward()
+                self._make_room(followed, 0)
+            # Within the prompt positions are exact, so the step that reached the end was the one.
+            is_done = "finished" in followed.captures and row.at.most_start < (
+                followed.trace.prompt_tokens
+            )
+            if "finished" in followed.watch.stages and _may_be_last(followed, row) and not is_done:
+                self._capture_the_end(followed, row.at)
+
+    def life_after_step(self, row: LifeRow, stop: torch.Tensor, token_ids: torch.Tensor) -> None:
+        if follower := self.living[row.request_id].follower:
+            follower.after_step(stop, token_ids)
+
+    def _capture_the_end(self, followed: Followed, at: Position) -> None:
+        """Draft layers have yet to run, and of an opaque block nobody knows what is live."""
+        followed.captures.pop("finished", None)
+        fingerprinter, first = self._fingerprinter, followed.watch.answer_from
+        first = followed.trace.prompt_tokens - 1 if first is None else first
+        query, most = max(at.most_start - fingerprinter.slack, 0), at.most_start + at.scheduled
+        states = [paged for paged in self.parts if paged.part.is_recurrent]
+        spans = [
+            (paged, paged.span(query, most, first))
+            for paged in self.parts
+            if paged.part.is_recurrent or not (paged.part.lookahead or paged.part.packing)
+        ]
+        self._make_room(followed, _host_bytes(spans))
+        is_prefill = at.most_start + at.scheduled <= followed.trace.prompt_tokens
+        tokens = at.length if is_prefill else at.start + 1
+        capture = PendingCapture(fingerprinter.absorbed(states[0], at) if states else tokens)
+        for paged, span in spans:
+            if paged.part.is_recurrent:
+                block = fingerprinter.own_block(paged, at)
+            else:
+                block = at.tables[paged.placement.group][paged.columns(span, 0)]
+            capture.add(paged.part, span, paged.read(block, span), block)
+        followed.captures["finished"] = capture
+
     @contextmanager
     def _within_budget(self, request_id: str) -> Iterator[Followed]:
-        """A request that goes over the budget is still followed, with no captures."""
-        followed = self.by_request[request_id]
+        """A request that goes over the budget keeps its steps, and loses all else."""
+        followed = self.by_request.get(request_id) or self.living[request_id]
         followed.used_at = time.monotonic()
         try:
             yield followed
         except _OverBudget as error:
             followed.trace.problem, followed.trace.over_budget = str(error), True
-            followed.watch = msgspec.structs.replace(followed.watch, stages=())
+            followed.watch = msgspec.structs.replace(followed.watch, stages=(), history=False)
             followed.captures.clear()
+            followed.follower = None
 
     def _owned_by(self, owner: str) -> list[Followed]:
         return [one for one in self.by_tag.copy().values() if one.watch.owner == owner]
@@ -194,7 +291,7 @@ class Recorder:
     def _loaded(self, load: Load) -> Iterator[tuple[PagedPart, Span, list[int]]]:
         """What the first step will need of a load. The last token of a prompt is always rerun."""
         query = min(load.stop, load.prompt_tokens - 1)
-        for paged in self._parts:
+        for paged in self.parts:
             span = paged.span(query, query, load.local_hit)
             if span[0] < span[1]:
                 columns = paged.columns(span, self._state_column(paged, load.stop))
@@ -208,7 +305,7 @@ class Recorder:
         vLLM has moved recurrent state to the column of the step's last token before the forward.
         """
         reads = []
-        for paged in self._parts:
+        for paged in self.parts:
             span = paged.span(row.start, tokens, first_token)
             if span[0] < span[1]:
                 columns = paged.columns(span, self._state_column(paged, row.start + row.scheduled))
@@ -222,18 +319,19 @@ class Recorder:
         tokens: int,
         reads: list[tuple[PagedPart, Span, torch.Tensor]],
     ) -> PendingCapture:
-        owned = self._owned_by(followed.watch.owner)
-        held = sum(capture.nbytes for other in owned for capture in other.captures.values())
-        needed = held + sum(host_bytes(p.nbytes(span), p.pages.device) for p, span, _ in reads)
+        self._make_room(followed, _host_bytes([(paged, span) for paged, span, _ in reads]))
+        capture = followed.captures[stage] = PendingCapture(tokens)
+        for paged, span, blocks in reads:
+            capture.add(paged.part, span, paged.read(blocks, span), blocks)
+        return capture
+
+    def _make_room(self, followed: Followed, more: int) -> None:
+        needed = more + sum(other.nbytes for other in self._owned_by(followed.watch.owner))
         if needed > followed.watch.memory_budget:
             raise _OverBudget(
                 f"captures would take {needed:,} bytes on rank {self._rank}, "
                 f"over its share of the memory budget, {followed.watch.memory_budget:,}"
             )
-        capture = followed.captures[stage] = PendingCapture(tokens)
-        for paged, span, blocks in reads:
-            capture.add(paged.part, span, paged.read(blocks, span), blocks)
-        return capture
 
     def _output(self, hidden_state: torch.Tensor) -> Part:
         return Part(
@@ -246,3 +344,11 @@ class Recorder:
             heads=1,
             lanes=len(hidden_state),
         )
+
+
+def _may_be_last(followed: Followed, row: LifeRow) -> bool:
+    return row.at.most_start + row.at.scheduled >= followed.ends_at
+
+
+def _host_bytes(spans: Sequence[tuple[PagedPart, Span]]) -> int:
+    return sum(host_bytes(paged.nbytes(span), paged.pages.device) for paged, span in spans)

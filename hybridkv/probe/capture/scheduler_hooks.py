@@ -14,6 +14,7 @@ def install(scheduler: Any) -> None:
     loads = _Loads(scheduler)
     guard.wrap(scheduler, "schedule", after=loads.announce)
     guard.wrap(scheduler, chunk_limiter(scheduler), after=_cut_chunk)
+    guard.wrap(scheduler.kv_cache_manager, "allocate_slots", skip_if=loads.is_due_for_preemption)
     if (connector := scheduler.connector) is not None:
         guard.wrap(connector, "get_num_new_matched_tokens", before=_note_hit)
         guard.wrap(connector, "update_state_after_alloc", before=loads.note)
@@ -49,6 +50,9 @@ class _Loads:
                 new.req_id: getattr(requests[new.req_id], "hybridkv_hit", 0)
                 for new in output.scheduled_new_reqs
             }
+            for new in output.scheduled_new_reqs:
+                if watch := watch_of(new.sampling_params):
+                    requests[new.req_id].hybridkv_preempt_at = watch.preempt_at
             if sampler:
                 output.hybridkv_samples = sampler.scheduled(output.hybridkv_hits)
         if self._promised:
@@ -61,6 +65,14 @@ class _Loads:
             for request_id, _watch, load in output.hybridkv_loads:
                 if sampler and load.is_async:
                     sampler.load_began(request_id)
+
+    def is_due_for_preemption(self, request: Any, *_: Any, **__: Any) -> bool:
+        """Refused its slots, vLLM preempts the newest running request, which must be this one."""
+        if not (due := getattr(request, "hybridkv_preempt_at", 0)) or request.num_preemptions:
+            return False
+        scheduler = self._scheduler
+        is_victim = scheduler.policy.name == "FCFS" and scheduler.running[-1:] == [request]
+        return is_victim and request.num_output_tokens >= due
 
     def _watch_of(self, request: Any) -> Watch | None:
         sampler = self._scheduler.hybridkv_sampler

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 
-from hybridkv.probe.capture.messages import GetDigests, GetTrace, GetValues, Release
+from hybridkv.probe.capture.messages import GetDigests, GetTrace, Release, StoreCall
 from hybridkv.probe.capture.recorder import Recorder
 from hybridkv.probe.guard import Refusal, guard
 from hybridkv.state.values import as_bytes
@@ -29,7 +29,7 @@ class CaptureStore:
 
         threading.Thread(target=expire, name="hybridkv-expiry", daemon=True).start()
 
-    def answer(self, call: GetTrace | GetDigests | GetValues | Release) -> object:
+    def answer(self, call: StoreCall) -> object:
         recorder = self._recorder
         if isinstance(call, Release):
             owned = [] if call.owner is None else recorder.renew(call.owner)

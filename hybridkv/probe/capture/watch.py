@@ -16,13 +16,15 @@ from hybridkv.probe.settings import TOKEN_VARIABLE
 WATCH_ARGUMENT = "hybridkv_watch"
 MAX_WATCH_BYTES = 256 << 10
 
-Stage = Literal["prefilled", "arrived", "resumed", "stepped"]
+Stage = Literal["prefilled", "arrived", "resumed", "stepped", "finished"]
 """When state is captured:
 
     prefilled   after the step that ends the prompt
     arrived     when the connector reports the load done
     resumed     just before the first forward from `resume_at` on
     stepped     after the step that reaches `step_to`: what it wrote, and its output
+    finished    after the last step, or that which reaches `step_to`: K/V from `answer_from` on,
+                and recurrent state. With drafts, only that step's first token counts
 """
 
 
@@ -37,6 +39,12 @@ class Watch(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Positions at which a prefill chunk must end."""
     resume_at: int = 0
     step_to: int = 0
+    answer_from: int | None = None
+    """The default is the prompt's last token."""
+    history: bool = False
+    """Whether to follow the state through every step, by fingerprints."""
+    preempt_at: int = 0
+    """Unless 0, the request is preempted once, when it has generated so many tokens."""
     owner: str = ""
     """Names the client. Each has its own budget, so a dead one's captures cost others nothing."""
     keep_seconds: float = 900
@@ -46,7 +54,7 @@ class Watch(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def poisons(self) -> bool:
-        return bool(self.stages) and not self.sampled
+        return (bool(self.stages) or self.history) and not self.sampled
 
     def sign(self, token: str) -> str:
         body = msgspec.json.encode(self)

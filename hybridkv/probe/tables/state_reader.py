@@ -1,23 +1,15 @@
 """Reads the blocks that a recurrent layer's kernels will use, in two halves as in readers.py."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from hybridkv.probe.recurrent_metadata import StateIndices, checkpoints, state_indices
 from hybridkv.probe.tables.pages import to_host
 from hybridkv.probe.tables.readers import Batch, Finish
 from hybridkv.probe.tables.records import Forward, Layout, StateRead, TableRead, Verified
 from hybridkv.state.address import NULL_BLOCK
-
-
-class _Indices(NamedTuple):
-    """A batch has rows for the decode kernels, which also verify drafts, and other rows."""
-
-    decode: torch.Tensor | None
-    other: torch.Tensor | None
-    is_decode: list[bool] | None = None
-    """Whether each row is a decode row. If None, the decode rows come first."""
 
 
 class StateReader:
@@ -28,18 +20,13 @@ class StateReader:
 
     def read(self, batch: Batch, metadata: Any, lasting: torch.Tensor) -> Finish:
         """`lasting` is the table by request slot, through which state is copied."""
-        indices = _indices(metadata)
+        indices = state_indices(metadata)
         decode, other, accepted = (
             None if tensor is None else to_host(tensor)
             for tensor in (indices.decode, indices.other, metadata.num_accepted_tokens)
         )
         table = to_host(lasting) if batch.columns else None
-        saved = getattr(metadata, "checkpoint_meta", None) or getattr(metadata, "checkpoint", None)
-        checkpoints = [
-            to_host(getattr(saved, name))
-            for name in ("checkpoint_offsets", "state_indices")
-            if saved is not None
-        ]
+        saved = [to_host(column) for column in checkpoints(metadata) or ()]
         if lasting.is_cuda:
             self._disarm_wild_ids(indices)
 
@@ -61,28 +48,19 @@ class StateReader:
             ]
             if table is not None:
                 _note_copies(state, batch, table)
-            if checkpoints:
+            if saved:
                 # The kernels take a checkpoint's place for each row that is not a decode row.
                 other_rows = sorted(set(range(len(by_row))).difference(decode_rows))
-                listed = zip(other_rows, *(column.tolist() for column in checkpoints), strict=True)
+                listed = zip(other_rows, *(column.tolist() for column in saved), strict=True)
                 state.checkpoints = [(row, at, block) for row, at, block in listed if at]
             return TableRead(state=state, idle_writes=idle)
 
         return finish
 
-    def _disarm_wild_ids(self, indices: _Indices) -> None:
+    def _disarm_wild_ids(self, indices: StateIndices) -> None:
         for tensor in (indices.decode, indices.other):
             if tensor is not None and self._disarms:
                 tensor.masked_fill_(tensor >= self._num_blocks, NULL_BLOCK)
-
-
-def _indices(metadata: Any) -> _Indices:
-    if hasattr(metadata, "state_indices_tensor_d"):
-        return _Indices(metadata.state_indices_tensor_d, metadata.state_indices_tensor_p)
-    decode, other = metadata.spec_state_indices_tensor, metadata.non_spec_state_indices_tensor
-    # Gated DeltaNet takes the two kinds of row in any order.
-    is_mixed = decode is not None and other is not None
-    return _Indices(decode, other, metadata.spec_sequence_masks_cpu.tolist() if is_mixed else None)
 
 
 def _in_batch_order(

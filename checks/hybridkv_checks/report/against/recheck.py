@@ -21,6 +21,9 @@ _COMPARISON_OF = {
     "overwritten-after-arrival": "transfer",
     "recompute-mismatch": "recompute",
     "continuation-mismatch": "continuation",
+    "restored-mismatch": "restored",
+    "state-changed": "kept",
+    "final-state-mismatch": "computed",
 }
 
 

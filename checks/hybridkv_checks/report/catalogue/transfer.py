@@ -48,10 +48,36 @@ VERIFY_TRANSFER: dict[Code, Entry] = {
     "continuation-mismatch": Entry(
         levels=("error",),
         meaning="D's first step differs from a run with no transfer.",
-        causes="D's prefix cache holds wrong state, the step reads other blocks, or a one-token "
-        "prompt was padded with drafts.",
-        hint="Look at which blocks and state column D's first step reads, and at what D's prefix "
-        "cache holds.",
+        causes="The step reads other blocks, or a one-token prompt was padded with drafts.",
+        hint="Look at which blocks and state column D's first step reads.",
+    ),
+    "restored-mismatch": Entry(
+        levels=("error",),
+        meaning="A request began or resumed from state that no engine computed for its tokens.",
+        causes="A cache or a load served another prompt's state, another position's, or damaged "
+        "state.",
+        hint="Look at how that source finds state for a prompt, and at what writes to its blocks "
+        "meanwhile.",
+    ),
+    "state-changed": Entry(
+        levels=("error",),
+        meaning="A step did not find the state as the request's own earlier steps had left it.",
+        causes="A late write or a neighbour damaged it, or the kernels took the wrong state after "
+        "drafts.",
+        hint="Look at what ran between those steps: loads, block copies, zeroing and other "
+        "requests. `hybridkv scan-tables` shows who else has the block.",
+    ),
+    "final-state-mismatch": Entry(
+        levels=("error",),
+        meaning="A request ended with other state than a run of the same tokens.",
+        causes="Nothing damaged its state, so a step computed wrongly.",
+        hint="Look at the decode kernels' inputs at that step. Try without drafts, or with "
+        "`-- --enforce-eager`.",
+    ),
+    "known-bug-allowed": Entry(
+        levels=("warning",),
+        meaning="A known bug of vLLM struck, and `--allow` names it.",
+        causes="Those requests got wrong answers, and count for nothing.",
     ),
     "reported-before-arrival": Entry(
         levels=("error",),
@@ -64,7 +90,7 @@ VERIFY_TRANSFER: dict[Code, Entry] = {
         levels=("error", "gap"),
         meaning="P and D compute different state from the same tokens.",
         causes="Weights or flags differ, or the model is wrong at one TP. With no probe it is "
-        "inconclusive: logprobs lie over 0.125 apart, and over 4 times as far as D's own.",
+        "inconclusive: their logprobs lie over 4 times as far apart as D's own.",
         hint="Compare the two engines' weights, flags and overrides. If only their TP differs, "
         "the model is wrong at one of the two sizes.",
     ),
@@ -132,11 +158,11 @@ VERIFY_TRANSFER: dict[Code, Entry] = {
     "output-mismatch": Entry(
         levels=("error",),
         meaning="D's logprobs differ from those of a run with no transfer.",
-        causes="With no probe, three tries were all off. The probe names the place.",
+        causes="If the probe found the state right, the fault is in the logits or the sampler.",
+        hint="The state was right, so look at how that step makes and samples its logits.",
         variants={
             "no-probe": Wording(
-                message="After a transfer, D's first logprobs differ from those of a run without "
-                "one.",
+                message="An answer's logprobs differ from a run with no transfer and no cache.",
                 hint="Install the probe, which names the layer and the part.",
             ),
         },
@@ -216,7 +242,7 @@ VERIFY_TRANSFER: dict[Code, Entry] = {
     ),
     "references-not-run": Entry(
         levels=("warning",),
-        meaning="Only `moved` and `transfer` were compared.",
+        meaning="Only the comparisons that need no reference run were made.",
         causes="Give the engines' own API ports.",
     ),
     "draft-slot-not-recomputed": Entry(

@@ -77,11 +77,22 @@ def tolerance(report: Report) -> str:
     )
 
 
+def paths_taken(report: Report) -> str:
+    """Counts the requests that took each path."""
+    taken = [f"{path} ({n:,})" for path, n in (report.evidence.get("paths") or {}).items() if n]
+    return f"Paths taken: {', '.join(taken)}." if taken else ""
+
+
 def caveats(report: Report) -> list[str]:
-    """Returns the warnings that must stand beside a sweep's verdict."""
-    if report.command != "sweep":
-        return []
+    """Returns what must stand beside the verdict, since it says how far that reaches."""
     lines = []
+    if allowed := report.environment.get("allowed"):
+        lines.append(f"Allowed, so that they fail nothing: vLLM's known bugs {listed(allowed)}.")
+    paths = report.evidence.get("paths") or {}
+    if report.verdict == "pass" and (untaken := [path for path, n in paths.items() if not n]):
+        lines.append(f"No request took these paths: {listed(untaken, len(untaken))}.")
+    if report.command != "sweep":
+        return lines
     if stand_ins := report.environment.get("stand_ins"):
         pairs = listed((f"{toy} for {real}" for real, toy in stand_ins.items()), len(stand_ins))
         lines.append(f"Toys with random weights stood in: {pairs}. The real ones did not run.")

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from hybridkv_checks.compare.ledger import MAX_ROWS, ruling_out
+from hybridkv_checks.compare.ledger import MAX_ROWS, passing_summary
 from hybridkv_checks.report.builder import ReportBuilder
 from hybridkv_checks.report.evidence import Evidence, RouteRow, TransferTotals
 from hybridkv_checks.report.records import Check, Finding, Report, Status
-from hybridkv_checks.transfer.driver import Route
+from hybridkv_checks.verify.driver import Route
 from hybridkv_checks.wording import counted, listed
 
 _STATUS_OF: dict[str, Status] = {"pass": "pass", "fail": "fail", "inconclusive": "not-checked"}
@@ -25,17 +25,9 @@ def join_routes(reports: Mapping[Route, Report]) -> Report:
     evidence = _joined_evidence(reports)
     evidence |= {"routes": routes, "suspects": _suspects(reports)}
     findings = _joined_findings(reports)
-    if all(report.evidence["bytes_compared"] for report in reports.values()):
-        passed = (
-            f"State moved intact on all {len(reports):,} routes, in "
-            f"{counted(evidence['requests_moved'], 'request')}. "
-            + ruling_out(evidence["rules_out_one_in"], " on any one of them")
-        )
-    else:
-        passed = (
-            f"State moved on all {len(reports):,} routes, and outputs agree with runs that have no "
-            "transfer. Where there is no probe, the state itself was not checked."
-        )
+    passed = passing_summary(evidence, findings, f" on {len(reports):,} routes")
+    if evidence["bytes_compared"] and not all(row["bytes_compared"] for row in routes):
+        passed += " Where there is no probe, the state itself was not checked."
     checks = [
         Check(name=str(route), status=_STATUS_OF[report.verdict], summary=_brief(report))
         for route, report in reports.items()
@@ -55,7 +47,7 @@ def _route_row(route: Route, report: Report) -> RouteRow:
         "decode": route.decode,
         "via_router": route.via_router,
         "verdict": report.verdict,
-        "rules_out_one_in": report.evidence["rules_out_one_in"],
+        "rules_out_one_in": None,
         **_totals([report.evidence]),
     }
 
@@ -128,10 +120,14 @@ def _joined_evidence(reports: Mapping[Route, Report]) -> Evidence:
         for row in report.evidence["by_request"]
     ]
     rows.sort(key=lambda row: row["request"])
-    rarest = [evidence["rules_out_one_in"] for evidence in each]
+    paths: Counter[str] = Counter()
+    for evidence in each:
+        paths.update(evidence["paths"])
     return {
         **_totals(each),
-        "rules_out_one_in": min(filter(None, rarest)) if all(rarest) else None,
+        "rules_out_one_in": None,
+        "answer_tokens": sum(evidence["answer_tokens"] for evidence in each),
+        "paths": dict(paths),
         "comparisons": {name: dict(counts) for name, counts in comparisons.items()},
         "layers": {k: v for evidence in each for k, v in evidence.get("layers", {}).items()},
         "tolerance": tolerance,

@@ -12,11 +12,11 @@ from hybridkv_checks.compare.ledger import Ledger
 from hybridkv_checks.report.records import Finding, Report, gap_for
 from hybridkv_checks.scenario.engines import Probes
 from hybridkv_checks.scenario.workload import Workload
-from hybridkv_checks.transfer.direct import DirectDriver
-from hybridkv_checks.transfer.driver import Driver, Route, RunSettings
-from hybridkv_checks.transfer.routed import RoutedDriver
-from hybridkv_checks.transfer.routes import join_routes
-from hybridkv_checks.transfer.unprobed import UnprobedDriver
+from hybridkv_checks.verify.direct import DirectDriver
+from hybridkv_checks.verify.driver import Driver, Route, RunSettings
+from hybridkv_checks.verify.routed import RoutedDriver
+from hybridkv_checks.verify.routes import join_routes
+from hybridkv_checks.verify.unprobed import UnprobedDriver
 from hybridkv_checks.wording import listed
 
 
@@ -35,6 +35,8 @@ class TransferRun:
             raise UsageError("The memory budget must be more than 0.")
         self._settings = RunSettings(workload, save_to, memory_budget, progress or (lambda _: None))
         self._environment = environment
+        if workload.allow:
+            environment["allowed"] = list(workload.allow)
         self._drivers: list[Driver] = []
         self._gaps: list[Finding] = []
 
@@ -48,8 +50,8 @@ class TransferRun:
                 self._note_settings(probes)
 
     def cut_short(self, error: HybridKVError | KeyboardInterrupt) -> None:
-        for gaps in [driver.gaps for driver in self._drivers] or [self._gaps]:
-            gaps.append(gap_for(error))
+        for remarks in [driver.remarks for driver in self._drivers] or [self._gaps]:
+            remarks.append(gap_for(error))
 
     def report(self) -> Report:
         environment, workload = self._environment, self._settings.workload
@@ -109,7 +111,7 @@ class TransferRun:
                     except UsageError:
                         raise
                     except HybridKVError as error:
-                        driver.gaps.append(gap_for(error))
+                        driver.remarks.append(gap_for(error))
                         del going[driver]
                     if workload.until_fail and driver.failed:
                         return

@@ -1,5 +1,6 @@
 """Reads the cache's layout from running engines that carry the probe."""
 
+from collections.abc import Sequence
 from contextlib import closing
 
 from hybridkv.client.engine import EngineClient
@@ -11,13 +12,13 @@ from hybridkv.probe.protocol import ROUTE
 _TIMEOUT_SECONDS = 60.0
 
 
-def read_plans(engines: Deployment) -> dict[str, CachePlan]:
-    """Returns each engine's plan under its name."""
+def read_plans(engines: Deployment, names: Sequence[str] = ()) -> dict[str, CachePlan]:
+    """Returns the plan of each of the named engines, or of all, under its name."""
     token = engines.required_token()
     from hybridkv.probe.capture.messages import DescribeCache  # Imports torch.
 
     plans = {}
-    for name in engines.names():
+    for name in names or engines.names():
         with closing(EngineClient(engines, name, _TIMEOUT_SECONDS)) as engine:
             plans[name] = call_probe(engine, token, ROUTE, DescribeCache(), CachePlan)[0]
     return plans

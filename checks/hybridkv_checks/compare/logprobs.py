@@ -1,0 +1,92 @@
+"""Holds an answer's logprobs to a reference's. Greedy text alone hides most damage to state."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from hybridkv.client.completion import Token
+from hybridkv_checks.compare.evidence import OutputCheck
+from hybridkv_checks.compare.tolerance import MARGIN
+from hybridkv_checks.report.records import Finding, Status
+
+SMALLEST_LIMIT = 1e-3
+# Unrelated prompts give about this much, so a wider limit could catch nothing.
+WIDEST_LIMIT = 2.0
+_LISTED = 5
+
+
+def token_error(expected: Token, actual: Token) -> float:
+    """Returns the least error in a logprob that explains both lists. NaN gives infinity."""
+    values = (*expected.logprobs.values(), *actual.logprobs.values())
+    if actual.chosen not in actual.logprobs or not all(map(math.isfinite, values)):
+        return math.inf
+    worst = 0.0
+    for one, other in ((expected.logprobs, actual.logprobs), (actual.logprobs, expected.logprobs)):
+        # A token that the other side does not list lies at or below the last of its likeliest.
+        floor = sorted(other.values(), reverse=True)[:_LISTED][-1]
+        for token, value in one.items():
+            worst = max(worst, abs(value - other[token]) if token in other else value - floor)
+    return worst
+
+
+def token_errors(reference: Sequence[Token], answer: Sequence[Token]) -> list[float]:
+    """Returns the error of each token of a greedy answer, as far as the reference has its text.
+
+    After a tie that fell the other way the two are different texts, and the rest says nothing.
+    """
+    errors = []
+    for expected, actual in zip(reference, answer, strict=False):
+        error = token_error(expected, actual)
+        if math.isfinite(error):
+            error = max(error, max(actual.logprobs.values()) - actual.logprobs[actual.chosen])
+        errors.append(error)
+        if expected.chosen != actual.chosen:
+            break
+    return errors
+
+
+def distance(ours: Iterable[Token], theirs: Iterable[Token]) -> float:
+    """Returns how far two runs that were given the same tokens lie apart."""
+    return max(map(token_error, ours, theirs), default=0.0)
+
+
+class LogprobNoise:
+    """Gathers how far runs with no transfer and no cache have lain apart."""
+
+    def __init__(self) -> None:
+        self.own = 0.0
+        """This is the noise within one engine, which is rounding and nothing else."""
+        self.between = 0.0
+
+    @property
+    def limit(self) -> float:
+        return max(MARGIN * self.own, MARGIN * self.between, SMALLEST_LIMIT)
+
+    @property
+    def engines_disagree(self) -> bool:
+        """The limit would then excuse whatever sets the engines apart, and four times as much."""
+        return self.between > max(MARGIN * self.own, SMALLEST_LIMIT)
+
+
+def judge_outputs(errors: Sequence[float], limit: float) -> OutputCheck:
+    first = next((place for place, error in enumerate(errors) if not error <= limit), None)
+    status: Status = "pass" if first is None else "fail"
+    return OutputCheck(status=status, tokens=len(errors), limit=limit, first_wrong=first)
+
+
+def noise_gaps(noise: LogprobNoise) -> list[Finding]:
+    """Says why outputs that are within the limit are no pass, where nothing else vouches."""
+    if noise.limit > WIDEST_LIMIT:
+        message = (
+            f"With no transfer, logprobs already lie {noise.limit / MARGIN:.2g} apart, so outputs "
+            "can show nothing."
+        )
+        hint = "Compare the engines' weights and flags, or send real text with --prompts."
+        return [Finding.of("outputs-too-noisy", message, hint)]
+    if noise.engines_disagree:
+        message = (
+            f"With no transfer, the engines' logprobs lie {noise.between:.2g} apart, where D's "
+            f"own lie within {noise.own:.2g}. That could hide a fault."
+        )
+        hint = "Compare the engines' weights and flags. If they are meant so, use the probe."
+        return [Finding.of("engines-disagree", message, hint, level="gap")]
+    return []

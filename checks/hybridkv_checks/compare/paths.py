@@ -1,0 +1,95 @@
+"""Names the ways in which state can come and go, and tells which ones a request really took."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from hybridkv.probe.capture.messages import RankInfo
+from hybridkv_checks.compare.history import Leg
+
+Path = Literal[
+    "transfer",
+    "transfer back to P",
+    "prefix hit on P",
+    "prefix hit on D",
+    "hit and transfer together",
+    "hit on a generated answer",
+    "several prefill chunks",
+    "decoding across a block's end",
+    "decoding past a window",
+    "joining a decoding batch",
+    "accepted draft",
+    "rejected draft",
+    "preemption",
+    "abort",
+]
+
+
+def possible_paths(prefill: RankInfo, decode: RankInfo) -> list[Path]:
+    """Returns the paths that a pair with these settings has."""
+    d = decode.engine
+    has: dict[Path, object] = {
+        "transfer": True,
+        "transfer back to P": "'bidirectional_kv_xfer': True" in str(d.transfer),
+        "prefix hit on P": prefill.engine.prefix_caching,
+        "prefix hit on D": d.prefix_caching,
+        "hit and transfer together": d.prefix_caching,
+        "hit on a generated answer": d.prefix_caching,
+        "several prefill chunks": prefill.engine.max_batched_tokens < prefill.engine.max_model_len,
+        "decoding across a block's end": block_sizes(decode),
+        "decoding past a window": _windows(decode),
+        "joining a decoding batch": True,
+        "accepted draft": d.draft_tokens,
+        "rejected draft": d.draft_tokens,
+        "preemption": True,
+        "abort": True,
+    }
+    return [path for path, is_possible in has.items() if is_possible]
+
+
+def block_sizes(rank: RankInfo) -> set[int]:
+    """Without prefix caching, a state's "block" is the whole context, and is left out."""
+    sizes = {part.placement.block_size for part in rank.parts if part.placement}
+    return {size for size in sizes if size < rank.engine.max_model_len}
+
+
+def paths_taken(prefill: Leg, decode: Leg, *, answer_began_at: int | None) -> Iterator[Path]:
+    """`answer_began_at` is set if the prompt holds an earlier answer, from that token on."""
+    for leg in (prefill, decode):
+        if not leg.stints:
+            continue
+        first, load = leg.stints[0], leg.trace.load
+        hit = first.steps[0].start
+        if leg.source_of(first) == "load" and load:
+            yield "transfer" if leg is decode else "transfer back to P"
+            if (hit := load.local_hit) and leg is decode:
+                yield "hit and transfer together"
+        if hit:
+            yield "prefix hit on D" if leg is decode else "prefix hit on P"
+        if answer_began_at is not None and hit > answer_began_at and leg is decode:
+            yield "hit on a generated answer"
+        if len(leg.stints) > 1:
+            yield "preemption"
+    if len(prefill.trace.steps) > 1:
+        yield "several prefill chunks"
+    yield from _while_decoding(decode)
+
+
+def _while_decoding(leg: Leg) -> Iterator[Path]:
+    if leg.stints and leg.stints[0].steps[0].beside_decoding:
+        yield "joining a decoding batch"
+    sizes, windows = block_sizes(leg.ranks[0]), _windows(leg.ranks[0])
+    for step in (step for stint in leg.stints for step in stint.steps):
+        if step.start < leg.trace.prompt_tokens:
+            continue
+        if any((step.start - 1) // size != (step.stop - 1) // size for size in sizes):
+            yield "decoding across a block's end"
+        if any(step.stop > window for window in windows):
+            yield "decoding past a window"
+        if step.drafts and step.stop > step.start + 1:
+            yield "accepted draft"
+        if step.drafts and step.stop < step.start + step.scheduled:
+            yield "rejected draft"
+
+
+def _windows(rank: RankInfo) -> set[int]:
+    return {p.window for p in rank.parts if p.window and p.window < rank.engine.max_model_len}

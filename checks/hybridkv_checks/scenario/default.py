@@ -1,0 +1,167 @@
+"""The default scenario: the traffic under which engines have been seen to break."""
+
+import random
+from dataclasses import dataclass
+
+from hybridkv_checks.scenario.records import (
+    Conversation,
+    Edges,
+    Request,
+    Round,
+    longest_of,
+    random_tokens,
+)
+
+_MANY_BLOCKS = 33
+# NixlConnector takes a turn's state back from D to P only if that spares 64 tokens or more.
+_LONG_ANSWER = 72
+_SHORT_ANSWER = 12
+_DROPPED = 20
+_TAIL = 9
+_IN_FLIGHT = 4
+
+
+@dataclass(frozen=True)
+class DefaultScenario:
+    singles: list[Request]
+    """These go alone and in order, so that their references can have the very same steps."""
+    rounds: list[Round]
+    too_long: list[str]
+    """These are the labels of what the context is too short for."""
+
+
+def default_scenario(edges: Edges, rng: random.Random) -> DefaultScenario:
+    writer, limit = _Writer(edges, rng), edges.max_model_len
+    singles = writer.singles()
+    too_long = [request.label for request in singles if len(request.prompt) >= limit]
+
+    def fitting(conversations: list[Conversation]) -> list[Conversation]:
+        too_long.extend(one[-1].label for one in conversations if max(longest_of(one)) > limit)
+        return [one for one in conversations if max(longest_of(one)) <= limit]
+
+    leaders, joiners = fitting(writer.leaders()), fitting(writer.joiners())
+    rounds = [
+        Round(fitting(writer.sharers()), _IN_FLIGHT),
+        Round(fitting(writer.turns()), _IN_FLIGHT),
+        Round([*leaders, *joiners], len(leaders) + _IN_FLIGHT, len(leaders)),
+        # vLLM preempts the newest request, and alone this one is that.
+        Round(fitting([writer.preempted()])),
+    ]
+    return DefaultScenario(
+        [request for request in singles if len(request.prompt) < limit],
+        [one for one in rounds if one.conversations],
+        list(dict.fromkeys(too_long)),
+    )
+
+
+class _Writer:
+    def __init__(self, edges: Edges, rng: random.Random) -> None:
+        self._edges, self._rng = edges, rng
+        self._block = max(edges.block_sizes)
+
+    def singles(self) -> list[Request]:
+        block = self._block
+        cases = [(label, self._draw(n)) for n, label in sorted(self._edge_labels().items()) if n]
+        # One token past a block's end, a repeat can be a full hit; its extension is a partial one.
+        first = self._draw(2 * block + 1)
+        extended = first + self._draw(block + block // 2)
+        cases += [("a prompt to repeat", first), ("a repeated prompt", first)]
+        cases += [("an extended prompt", extended), ("an extended prompt, again", extended)]
+        return [Request(label, tokens, first_step=True) for label, tokens in cases]
+
+    def sharers(self) -> list[Conversation]:
+        block = self._block
+        stem, edge = self._draw(2 * block + block // 2), 2 * block
+        branches = [
+            Request(f"a shared prefix that ends {side}", stem[: edge + shift] + self._draw(_TAIL))
+            for shift, side in (
+                (0, "at a block's edge"),
+                (1, "after a block's edge"),
+                (-1, "before a block's edge"),
+            )
+        ]
+        a = self._draw(block + _TAIL)
+        b = a[:block] + self._draw(block + _TAIL)
+        left = self._draw(block + _TAIL)
+        twin = self._draw(block + _TAIL)
+        return [
+            [Request("a prefix to share", stem), *branches, Request("whole blocks", stem[:edge])],
+            [Request("A", a), Request("B, after A", b), Request("A again, after B", a)],
+            [Request("one of two alike", twin)],
+            [Request("the other of two alike", twin)],
+            [
+                Request("an aborted request", left, _LONG_ANSWER, hangs_up=True),
+                Request("the same prompt, after its abort", left + self._draw(_TAIL)),
+            ],
+        ]
+
+    def turns(self) -> list[Conversation]:
+        """The first answer crosses a block's end, so the second turn can hit what it left there."""
+
+        def conversation(label: str, dropped: int) -> Conversation:
+            first = Request("a first turn", self._short_of(self._block), _LONG_ANSWER)
+            second = self._draw(_DROPPED + _TAIL)
+            return [first, Request(label, second, follows=True, dropped=dropped)]
+
+        crossings = [
+            [Request(f"an answer that {what} of {window}", self._short_of(end), _SHORT_ANSWER)]
+            for window in sorted(self._edges.windows)
+            for what, end in (
+                ("fills a window", window),
+                ("moves a block out of a window", window + min(self._edges.block_sizes)),
+            )
+        ]
+        return [
+            conversation("a second turn with its history kept", 0),
+            conversation("a second turn with its history edited", _DROPPED),
+            *crossings,
+        ]
+
+    def leaders(self) -> list[Conversation]:
+        prompts = self._draw(_TAIL), self._short_of(2 * self._block)
+        return [[Request("a long answer that others join", p, _LONG_ANSWER)] for p in prompts]
+
+    def joiners(self) -> list[Conversation]:
+        def joining(length: int) -> Request:
+            return Request("joins a busy batch", self._draw(length))
+
+        drafts = [[joining(count + 1)] for count in sorted(self._edges.draft_counts)]
+        return [
+            [joining(1), joining(2), joining(1)],
+            [joining(self._block - 1), joining(self._block + 1)],
+            [joining(2 * self._block)],
+            *drafts,
+        ]
+
+    def preempted(self) -> Conversation:
+        prompt = self._short_of(self._block)
+        return [Request("a preempted request", prompt, 2 * _SHORT_ANSWER, preempt_at=_SHORT_ANSWER)]
+
+    def _edge_labels(self) -> dict[int, str]:
+        edges, block = self._edges, self._block
+        labels = {1: "one token", 2: "two tokens"}
+
+        def around(length: int, name: str) -> None:
+            for shift, side in ((-1, "one below"), (0, "exactly"), (1, "one above")):
+                labels.setdefault(length + shift, f"{side} {name}")
+
+        for size in sorted(edges.block_sizes):
+            around(size, f"a block of {size}")
+        for drafts in sorted(edges.draft_counts):
+            # A prefill of this length has the shape of a step that verifies drafts.
+            around(drafts + 1, f"a draft count of {drafts} plus one")
+        for window in sorted(edges.windows):
+            around(window, f"a window of {window}")
+            for size in sorted(edges.block_sizes):
+                around(window + size, f"a window of {window} plus a block of {size}")
+        labels.setdefault(2 * edges.chunk + block // 2 + 1, "several prefill chunks")
+        many = min(_MANY_BLOCKS * block + _TAIL, edges.max_model_len - _SHORT_ANSWER)
+        if many > max((n for n in labels if n < edges.max_model_len), default=0):
+            labels[many] = "many blocks"
+        return labels
+
+    def _short_of(self, edge: int) -> list[int]:
+        return self._draw(max(edge - 4, 2))
+
+    def _draw(self, length: int) -> list[int]:
+        return random_tokens(self._rng, length, self._edges.vocab_size)

@@ -1,0 +1,87 @@
+"""A scenario is data: rounds of conversations, each of requests that follow one another."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from hybridkv.client.engine import Prompt
+
+# Toys and most real vocabularies keep special tokens at one end or the other.
+_SPECIAL_SHARE = 0.05
+
+Legs = Literal["both", "prefill", "decode"]
+"""A request goes to P and then to D, or to one of them alone."""
+
+
+@dataclass(frozen=True)
+class Request:
+    label: str
+    prompt: Prompt
+    new_tokens: int = 4
+    """Even a short answer makes one request end while another one's state arrives."""
+    legs: Legs = "both"
+    follows: bool = False
+    """Its prompt comes after the last request's prompt and answer, as in a second turn."""
+    dropped: int = 0
+    """If it follows, the client has cut so many tokens from the start of that answer."""
+    hangs_up: bool = False
+    """The client leaves once the answer has begun."""
+    preempt_at: int = 0
+    """Unless 0, the probe has D preempt it when it has generated so many tokens."""
+    first_step: bool = False
+    """Whether the state at D's first step is always held to runs with the same chunks too."""
+
+
+Conversation = Sequence[Request]
+
+
+@dataclass(frozen=True)
+class Round:
+    """Nothing is in flight between two rounds, so that is when references run."""
+
+    conversations: Sequence[Conversation]
+    in_flight: int = 1
+    leaders: int = 0
+    """The other conversations wait until each of the first so many is being answered."""
+    salt: str = ""
+    """Requests can hit each other's cached state only if their rounds have the same."""
+
+    @property
+    def requests(self) -> list[Request]:
+        return [request for conversation in self.conversations for request in conversation]
+
+    def first(self, requests: int) -> "Round":
+        """Returns the round with no more than so many requests."""
+        kept = []
+        for conversation in self.conversations:
+            if requests > 0:
+                kept.append(conversation[:requests])
+            requests -= len(conversation)
+        return replace(self, conversations=kept)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Edges:
+    """A pair's behaviour changes at these sizes."""
+
+    block_sizes: frozenset[int]
+    windows: frozenset[int]
+    chunk: int
+    max_model_len: int
+    vocab_size: int
+    draft_counts: frozenset[int] = frozenset()
+
+
+def longest_of(conversation: Conversation) -> list[int]:
+    """Returns the most tokens that each request can come to, with its answer."""
+    lengths: list[int] = []
+    for request in conversation:
+        earlier = lengths[-1] - request.dropped if request.follows else 0
+        lengths.append(earlier + len(request.prompt) + request.new_tokens)
+    return lengths
+
+
+def random_tokens(rng: random.Random, length: int, vocab_size: int) -> list[int]:
+    margin = int(vocab_size * _SPECIAL_SHARE)
+    return rng.choices(range(margin, vocab_size - margin), k=length)

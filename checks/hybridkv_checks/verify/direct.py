@@ -1,0 +1,96 @@
+"""Sends the workload to one P and one D that carry the probe, and makes every comparison."""
+
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import xxhash
+
+from hybridkv.state import Snapshot
+from hybridkv.state.capture_file import save_capture
+from hybridkv_checks.compare.audit import TransferAudit
+from hybridkv_checks.compare.delivery import Save
+from hybridkv_checks.report.evidence import Evidence
+from hybridkv_checks.report.records import Report
+from hybridkv_checks.scenario.engines import Engines, Probes
+from hybridkv_checks.scenario.records import Conversation, Round
+from hybridkv_checks.scenario.replicas import Replicas, turns
+from hybridkv_checks.scenario.runner import Way
+from hybridkv_checks.verify.driver import Driver, Route, RunSettings, TokenizedPrompts
+from hybridkv_checks.verify.examine import Examiner
+from hybridkv_checks.verify.witness import Witness
+
+
+class DirectDriver(Driver):
+    def __init__(
+        self, settings: RunSettings, route: Route, probes: Probes, labels: dict[str, str]
+    ) -> None:
+        """`labels` go into each saved capture."""
+        super().__init__(settings)
+        self._route, self._probes, self._labels = route, probes, labels
+        self._ledger = self.new_ledger(route, probes)
+        self._examiner: Examiner | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self._ledger.failed
+
+    def reports(self, environment: dict[str, Any]) -> dict[Route, Report]:
+        evidence: Evidence = self._examiner.limits() if self._examiner else {"tolerance": {}}
+        return {self._route: self._ledger.report(environment, evidence, self.remarks)}
+
+    def rounds(self) -> Generator[None, None, None]:
+        settings, ledger = self.settings, self._ledger
+        audit = TransferAudit(self._probes, settings.memory_budget, self._route[:2])
+        engines = Engines(self._probes, settings.memory_budget, self._route[:2])
+        ledger.note_coverage(audit.coverage)
+        ledger.possible_paths = audit.possible_paths
+        if engines.is_data_parallel:
+            ledger.expect_replicas(*(probe.replicas for probe in engines.probes.values()))
+        self._examiner = examiner = Examiner(engines)
+        witness = Witness(audit, is_routed=False, needs_values=settings.save_to is not None)
+        for round_, way_of in self._rounds_and_ways(engines, audit):
+            with witness.watching(round_, way_of) as requests:
+                for seen in requests:
+                    number = next(settings.numbers)
+                    save = self._saver(number, seen.sent.tokens)
+                    evidence = witness.evidence(seen, number, save)
+                    examiner.examine(evidence, seen, save)
+                    settings.tell(self._route, evidence, ledger.add(evidence))
+            if ledger.hopeless:
+                return
+            yield
+
+    def _rounds_and_ways(
+        self, engines: Engines, audit: TransferAudit
+    ) -> Iterator[tuple[Round, Callable[[Conversation], Way]]]:
+        edges, prefill = engines.edges, engines.probes["prefill"].engine
+        prompts = self.settings.workload.prompts
+        given = TokenizedPrompts(prompts, prefill, edges.max_model_len, edges.vocab_size)
+        next_replicas = turns(*(probe.replicas for probe in engines.probes.values())).__next__
+        first_p, first_d = (probe.replicas[0] for probe in engines.probes.values())
+        # Prompts that begin with the same block go the same way, or they could not hit.
+        by_opening: dict[int, Replicas] = defaultdict(next_replicas)
+
+        def way_of(conversation: Conversation) -> Way:
+            prompt = conversation[0].prompt
+            # One token moves nothing, so it must not use up a replica's turn.
+            if len(prompt) == 1:
+                return engines.way((first_p, first_d))
+            return engines.way(by_opening[hash(tuple(prompt[: min(edges.block_sizes)]))])
+
+        salt = ""
+        for round_ in self.workload_rounds(edges, given, audit.budget_share):
+            if round_.salt != salt:
+                salt = round_.salt
+                by_opening.clear()
+            yield round_, way_of
+
+    def _saver(self, number: int, tokens: list[int]) -> Save:
+        def save(name: str, snapshot: Snapshot) -> None:
+            if (folder := self.settings.save_to) is not None:
+                prompt = xxhash.xxh3_64_hexdigest(str(tokens).encode())
+                labels = self._labels | {"stage": name, "prompt": prompt}
+                save_capture(folder / f"{number:04}-{name}.safetensors", snapshot, labels)
+
+        return save

@@ -1,0 +1,196 @@
+"""Sends the workload to engines that have no probe, and judges what HTTP shows."""
+
+import random
+import secrets
+from collections.abc import Generator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+from hybridkv.client.completion import Completion
+from hybridkv.client.engine import EngineClient
+from hybridkv.compat.known_bugs import KNOWN_BUGS, Match, PairFacts, Side, State
+from hybridkv.launch import Attached
+from hybridkv_checks.compare.counters import Counters, for_counting, judge_reply, probe_absent
+from hybridkv_checks.compare.evidence import OutputCheck, RequestEvidence
+from hybridkv_checks.compare.judge import RequestFault
+from hybridkv_checks.compare.known_bugs import known_bug
+from hybridkv_checks.compare.ledger import OVER_HTTP, Ledger
+from hybridkv_checks.compare.logprobs import (
+    SMALLEST_LIMIT,
+    LogprobNoise,
+    distance,
+    judge_outputs,
+    noise_gaps,
+    token_errors,
+)
+from hybridkv_checks.report.records import Report, Status
+from hybridkv_checks.scenario.records import Edges, Request, Round, random_tokens
+from hybridkv_checks.scenario.runner import Sent, Way, predict, run_round, send
+from hybridkv_checks.verify.driver import Driver, Route, RunSettings, TokenizedPrompts
+from hybridkv_checks.wording import listed
+
+_RETRIES = 2
+_CALIBRATION_PROMPTS = 8
+# Rounding adds up over an answer, but not to so many times that of its first step. A fault of
+# decoding itself does, and must not be learnt as noise.
+_MOST_GROWTH = 8
+# An engine as steady as float32 has no noise that comes and goes at so many times the limit.
+_BEYOND_DOUBT = 10
+# Neither is published. A guess only decides which lengths are tried.
+_CHUNK, _CONTEXT = 512, 2048
+# Its largest token id is a lower bound on the vocabulary, which is not published either.
+_SAMPLE = "The quick brown fox jumps over the lazy dog, with 12 of them; how many were there?"
+
+
+class UnprobedDriver(Driver):
+    """D's counters cannot tell requests apart, so only lone ones show whether state moved."""
+
+    def __init__(self, settings: RunSettings, route: Route, engines: Attached) -> None:
+        super().__init__(settings)
+        self._route, self._engines = route, engines
+        self._names = engines.names() if route.via_router else [route.prefill, route.decode]
+        self._ledger = Ledger(OVER_HTTP, self._explain, settings.workload.allow)
+        self._noise = LogprobNoise()
+        self._first_step_noise = self._answer_noise = 0.0
+        self._rng = random.Random(0)
+
+    @property
+    def failed(self) -> bool:
+        return self._ledger.failed
+
+    def reports(self, environment: dict[str, Any]) -> dict[Route, Report]:
+        engines = self._engines
+        unprobed = listed(name for name in self._names if name in engines.without_probe)
+        absent = probe_absent(unprobed, accepted=engines.http_only)
+        remarks = [*self.remarks, *([] if self.failed else noise_gaps(self._noise)), absent]
+        report = self._ledger.report(environment, {"logprob_limit": self._noise.limit}, remarks)
+        return {self._route: report}
+
+    def rounds(self) -> Generator[None, None, None]:
+        names = [*self._names, "router"] if self._route.via_router else self._names
+        with ExitStack() as stack:
+            clients = [
+                stack.enter_context(closing(EngineClient(self._engines, name))) for name in names
+            ]
+            decodes = [client for client in clients if client.endpoint.role == "decode"]
+            self._prefill, self._decode = prefill, _ = clients[0], decodes[0]
+            self._way = Way(prefill, self._decode, lambda t, p: for_counting(t, prefill, len(p)))
+            if self._route.via_router:
+                self._way = Way(None, clients[-1])
+            # Behind a router any engine may have answered, so each one's rounding counts.
+            self._others = [one for one in clients[: len(self._names)] if one is not self._decode]
+            self._counters = Counters(decodes, self._route.via_router)
+            self._edges = edges = self._guess_edges()
+            prompts = self.settings.workload.prompts
+            given = TokenizedPrompts(prompts, prefill, edges.max_model_len, None)
+            for round_ in self.workload_rounds(edges, given):
+                for sent, moved in self._send(round_):
+                    evidence = self._evidence(sent, moved)
+                    self.settings.tell(self._route, evidence, self._ledger.add(evidence))
+                if self._ledger.hopeless:
+                    return
+                yield
+
+    def _guess_edges(self) -> Edges:
+        model, info = self._engines.served_model_name, self._engines.info
+        return Edges(
+            block_sizes=frozenset(self._counters.block_sizes),
+            windows=frozenset(),
+            chunk=_CHUNK,
+            max_model_len=min(info[n].models.get(model) or _CONTEXT for n in self._names),
+            vocab_size=max(self._prefill.tokenize(_SAMPLE)) + 1,
+        )
+
+    def _send(self, round_: Round) -> list[tuple[Sent, Status]]:
+        if len(round_.requests) > 1:
+            return [(sent, "not-applicable") for sent in run_round(round_, lambda _: self._way)]
+        # With a salt of its own, all that D did not compute came from P.
+        before = self._counters.read()
+        (sent,) = run_round(replace(round_, salt=secrets.token_hex(8)), lambda _: self._way)
+        if not (reply := sent.completion):
+            return [(sent, "not-applicable")]
+        # Behind a router, D reports P's count.
+        if reply.cached_tokens is None or self._route.via_router:
+            return [(sent, self._counters.judge_since(before, [len(sent.prompt)]))]
+        block_size = max(self._counters.block_sizes)
+        return [(sent, judge_reply(reply.cached_tokens, len(sent.prompt), block_size))]
+
+    def _evidence(self, sent: Sent, moved: Status) -> RequestEvidence:
+        evidence = RequestEvidence(
+            number=next(self.settings.numbers),
+            label=sent.request.label,
+            prompt_tokens=len(sent.prompt),
+            prefilled=0,
+            counted=moved,
+            edited_history=bool(sent.request.dropped),
+        )
+        if sent.failure:
+            # A prompt that fails with no transfer too is no fault of the transfer.
+            predict(self._decode, sent.tokens, len(sent.prompt))
+            # vLLM answers a failed load so. Other errors tell of overload, or of a proxy.
+            if sent.failure.status != 500:
+                raise sent.failure
+            evidence.load_failure = sent.failure.message
+        elif sent.completion:
+            errors = self._errors(sent.tokens, sent.completion)
+            evidence.logprob_error = max(errors)
+            evidence.outputs = self._judge(sent, errors)
+        return evidence
+
+    def _judge(self, sent: Sent, errors: list[float]) -> OutputCheck:
+        if max(errors) > self._noise.limit and not self.failed:
+            self._calibrate(len(sent.prompt), len(errors))
+        check, limit = judge_outputs(errors, self._noise.limit), self._noise.limit
+        if check.status == "pass" or (
+            limit == SMALLEST_LIMIT and max(errors) > _BEYOND_DOUBT * limit
+        ):
+            return check
+        # An error that does not repeat may be noise from other traffic, or a rare fault.
+        again = Request(sent.request.label, sent.prompt, len(errors))
+        for _ in range(_RETRIES):
+            tag = secrets.token_hex(8)
+            reply = send(self._way, again, tag, {"cache_salt": tag}).completion
+            if not reply or max(self._errors(sent.tokens, reply)) <= limit:
+                check.status = "not-checked"
+                break
+        return check
+
+    def _errors(self, prompt: list[int], reply: Completion) -> list[float]:
+        reference = predict(self._decode, prompt + reply.token_ids[:-1], len(prompt))
+        return token_errors(reference, reply.answer) or [float("inf")]
+
+    def _calibrate(self, length: int, new_tokens: int) -> None:
+        """This runs before an alarm, so that none rests on the noise of a few prompts."""
+        noise, edges = self._noise, self._edges
+        # One decode step is the least that shows how its kernels round.
+        new_tokens = max(new_tokens, 2)
+        length = max(min(length, edges.max_model_len - new_tokens), 3)
+        for _ in range(_CALIBRATION_PROMPTS):
+            prompt, tag = random_tokens(self._rng, length, edges.vocab_size), secrets.token_hex(8)
+            alone = Request("noise", prompt, new_tokens, legs="decode")
+            sent = send(Way(None, self._decode), alone, tag, {"cache_salt": tag})
+            if sent.completion is None:
+                raise sent.failure or AssertionError
+            tokens = prompt + sent.completion.token_ids[:-1]
+            reference = predict(self._decode, tokens, length)
+            errors = token_errors(reference, sent.completion.answer)
+            self._first_step_noise = max(self._first_step_noise, *errors[:2])
+            self._answer_noise = max(self._answer_noise, *errors)
+            for other in self._others:
+                apart = distance(reference, predict(other, tokens, length))
+                noise.between = max(noise.between, apart)
+        noise.own = min(self._answer_noise, _MOST_GROWTH * self._first_step_noise)
+
+    def _explain(self, fault: RequestFault) -> Match | None:
+        """HTTP tells nothing of the settings, so only a bug that the user has named is known."""
+        allowed = self.settings.workload.allow
+        side = Side(vllm=self._engines.info[self._decode.name].vllm, bidirectional=True)
+        connectors = [name for bug in allowed for name in KNOWN_BUGS[bug].connectors]
+        pair = PairFacts(
+            prefill=side, decode=side, connectors=connectors, state=State(recurrent=True)
+        )
+        # P computes one token of a prompt of two.
+        fault.evidence.decode_padded = fault.evidence.prompt_tokens <= 2
+        match = known_bug(fault, pair)
+        return match if match and match.bug.name in allowed else None

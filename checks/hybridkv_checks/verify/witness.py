@@ -1,0 +1,99 @@
+"""Sends rounds with the probes watching, and makes the comparisons that need no reference run."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from hybridkv.errors import EngineError
+from hybridkv_checks.compare.audit import TransferAudit
+from hybridkv_checks.compare.delivery import Save
+from hybridkv_checks.compare.evidence import RequestEvidence
+from hybridkv_checks.compare.history import ComputedState, Leg
+from hybridkv_checks.compare.paths import paths_taken
+from hybridkv_checks.scenario.budget import fitting_values
+from hybridkv_checks.scenario.records import Conversation, Request, Round
+from hybridkv_checks.scenario.runner import Sent, Way, run_round
+
+
+@dataclass(frozen=True)
+class Witnessed:
+    sent: Sent
+    legs: tuple[Leg, Leg] | None
+    """They are None if the probes did not see it on one prefill and one decode engine."""
+    has_values: bool
+    """Whether its state was captured whole, and not only by fingerprints."""
+
+
+class Witness:
+    def __init__(self, audit: TransferAudit, *, is_routed: bool, needs_values: bool) -> None:
+        """With `needs_values`, state that does not fit the budget makes a gap."""
+        self._audit, self._is_routed, self._needs_values = audit, is_routed, needs_values
+        self._salt, self._computed = "", ComputedState()
+
+    @contextmanager
+    def watching(
+        self, round_: Round, way_of: Callable[[Conversation], Way]
+    ) -> Iterator[list[Witnessed]]:
+        """Sends the round. Its captures stay in the engines until the block ends."""
+        audit, has_values = self._audit, dict[str, bool]()
+        fitting = fitting_values(round_, audit.ranks, audit.memory_budget)
+
+        def fields(request: Request, tag: str) -> Mapping[str, Any]:
+            has_values[tag] = self._needs_values or id(request) in fitting
+            return audit.watch(
+                capture=has_values[tag],
+                tag=tag,
+                history=True,
+                finished=not self._is_routed,
+                preempt_at=request.preempt_at,
+            ).fields
+
+        if round_.salt != self._salt:
+            self._salt, self._computed = round_.salt, ComputedState()
+        try:
+            seen = [
+                Witnessed(sent, self._legs(sent), has_values[sent.tag])
+                for sent in run_round(round_, way_of, fields)
+            ]
+            for one in seen:
+                self._computed.is_whole &= one.legs is not None
+                for leg in one.legs or ():
+                    self._computed.add(leg)
+            yield seen
+        finally:
+            audit.release(list(has_values))
+
+    def evidence(
+        self, seen: Witnessed, number: int, save: Save = lambda *_: None
+    ) -> RequestEvidence:
+        assert seen.legs is not None
+        (prefill, decode), sent = seen.legs, seen.sent
+        request = sent.request
+        evidence = self._audit.evidence(
+            seen.legs, number, request.label, sent.failure, captured=seen.has_values, save=save
+        )
+        if not self._is_routed:
+            evidence.prompt_tokens = len(sent.prompt)
+        evidence.restored = self._computed.judge_restored(seen.legs)
+        evidence.not_due += ["restored", "kept"]
+        if not seen.has_values:
+            evidence.not_due.append("transfer")
+        evidence.edited_history = bool(request.dropped)
+        paths = paths_taken(prefill, decode, answer_began_at=sent.earlier_answer_at)
+        evidence.paths = [*paths, *(["abort"] if request.hangs_up and decode.stints else [])]
+        if decode.stints:
+            opening = decode.stints[0].tokens[: min(self._audit.edges.block_sizes)]
+            evidence.prefix = hash((self._salt, *opening))
+        return evidence
+
+    def _legs(self, sent: Sent) -> tuple[Leg, Leg] | None:
+        if self._is_routed:
+            return self._audit.find(sent.tag)
+        prefill, decode = legs = self._audit.on_the_one_route(sent.tag)
+        # HTTP 500 with no step is how vLLM ends a request whose load has failed.
+        is_load_failure = sent.failure and (sent.failure.status or 500) >= 500
+        for leg in (prefill,) if is_load_failure else legs:
+            if not leg.trace.steps:
+                raise sent.failure or EngineError(f"The probe on {leg.engine} saw no step.")
+        return prefill, decode

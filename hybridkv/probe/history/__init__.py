@@ -1,0 +1,1 @@
+"""Follows a watched request's state through every step, by fingerprints."""
