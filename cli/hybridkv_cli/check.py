@@ -65,22 +65,18 @@ def run_check(
     target: Target | None = None,
     *,
     environment: dict[str, Any] | None = None,
-    may_resume: bool = False,
     drawing: Drawing | None = None,
 ) -> None:
     """Runs `check`, prints and writes its report, and ends the command with its exit code.
 
-    The report of --against must fit the target or, with no target, `environment`. With
-    `may_resume`, the folder may be another run's, and `check` itself calls
-    `output.remove_earlier_report` once it has claimed it. `drawing` prints below the verdict.
+    The report of --against must fit the target or, with no target, `environment`. `drawing`
+    prints below the verdict.
     """
     baseline = output.baseline(command, target.environment() if target else environment or {})
     if target and target.dry_run:
         assert isinstance(target.engines, PairPlan)
         print_dry_run(target.engines, output.as_json)
         return
-    if not may_resume:
-        output.remove_earlier_report()
     run = Run(command, output.out, target)
     if target:
         target.announce(run.folder, run.progress)

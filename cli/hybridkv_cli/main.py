@@ -2,6 +2,7 @@
 
 import errno
 import importlib.metadata
+import itertools
 import os
 import signal
 import sys
@@ -27,6 +28,7 @@ from hybridkv_cli.commands.verify_transfer import verify_transfer
 from hybridkv_cli.completion import completion
 from hybridkv_cli.console import print_error, stderr, stdout
 from hybridkv_cli.exit_codes import ExitCode
+from hybridkv_cli.options.output import set_earlier_report_aside
 from hybridkv_cli.registration import add_command, as_switch
 
 __all__ = ["ExitCode", "app", "main", "run"]
@@ -46,6 +48,7 @@ COMMANDS = (
 )
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_ONLY_PRINTING = frozenset({"--help", "-h", "--version", "--dry-run", "--list"})
 
 
 class _Group(TyperGroup):
@@ -117,8 +120,25 @@ def _root(
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command line, given without the program's name, and returns its exit code."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    own = list(itertools.takewhile(lambda word: word != "--", words))
+    writes_report = own[:1] != ["serve"] and _ONLY_PRINTING.isdisjoint(own)
     try:
-        typer.main.get_command(app).main(args=argv, prog_name="hybridkv")
+        # This comes first, so that no refusal, crash or kill leaves an earlier pass standing.
+        if writes_report:
+            set_earlier_report_aside(own)
+        code = _invoke(words)
+        if code == ExitCode.USAGE and not writes_report:
+            set_earlier_report_aside(own)
+    except UsageError as error:
+        print_error(error.message, error.hint)
+        return ExitCode.USAGE
+    return code
+
+
+def _invoke(words: list[str]) -> int:
+    try:
+        typer.main.get_command(app).main(args=words, prog_name="hybridkv")
     except SystemExit as stop:
         return int(stop.code or ExitCode.PASS)
     return ExitCode.PASS

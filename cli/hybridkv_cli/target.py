@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hybridkv.errors import EngineError, UsageError
+from hybridkv.errors import UsageError
 from hybridkv.launch import Attached, Deployment, PairPlan, attach, launch_pair
 from hybridkv_checks.report.records import attached_environment, pair_environment
 from hybridkv_cli.console import describe_attached, describe_plan
-from hybridkv_cli.options import AttachOptions, EngineOptions, OutputOptions
+from hybridkv_cli.options import AttachOptions, EngineOptions
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,7 @@ class Target:
         return launch_pair(self.engines, folder, progress)
 
 
-def running_engines(
-    running: AttachOptions, engine: EngineOptions, output: OutputOptions
-) -> Attached | None:
+def running_engines(running: AttachOptions, engine: EngineOptions) -> Attached | None:
     """Attaches to the engines that the options name, or returns None if they name none.
 
     It refuses the options of the group that does not apply, so that none is silently ignored.
@@ -61,18 +59,14 @@ def running_engines(
             "To add the probe to an engine, see `hybridkv serve --probe --dry-run`.",
         )
     names_model = "MODEL" in engine.given or "--model" in engine.given
-    try:
-        return attach(
-            running.prefill or (),
-            running.decode or (),
-            router=running.router,
-            model=engine.model if names_model else None,
-            api_key=running.key(),
-            ca_file=running.ca_file,
-            probe_token=running.probe_token(),
-            connector=engine.connector if "--connector" in engine.given else None,
-            http_only=running.http_only,
-        )
-    except EngineError:
-        output.remove_earlier_report()
-        raise
+    return attach(
+        running.prefill or (),
+        running.decode or (),
+        router=running.router,
+        model=engine.model if names_model else None,
+        api_key=running.key(),
+        ca_file=running.ca_file,
+        probe_token=running.probe_token(),
+        connector=engine.connector if "--connector" in engine.given else None,
+        http_only=running.http_only,
+    )

@@ -13,7 +13,7 @@ import pytest
 from hybridkv.errors import HybridKVError
 from hybridkv.state.capture_file import save_capture
 from hybridkv_checks import scan_trace, write_report
-from hybridkv_checks.report.files import remove_report, write_share
+from hybridkv_checks.report.files import set_report_aside, write_share
 from hybridkv_checks.sweep.journal import Answer, Journal
 from hybridkv_checks.tables.trace import Steps, TraceWriter
 from tests.report.samples import request, transfer
@@ -92,10 +92,10 @@ def test_a_signal_at_any_step_leaves_the_files_of_one_run(tmp_path, monkeypatch)
     assert (chosen, runs(), contents(tmp_path).keys()) == (13, {True}, REPORT)
 
 
-def test_a_new_run_removes_the_earlier_bug_report(tmp_path):
+def test_a_new_run_sets_the_earlier_bug_report_aside(tmp_path):
     write_share(OLD, tmp_path)
-    remove_report(tmp_path)
-    assert contents(tmp_path) == {}
+    set_report_aside(tmp_path)
+    assert contents(tmp_path).keys() == {"share.md.earlier-1"}
 
 
 def test_a_trace_on_a_full_disk_has_an_end_and_is_no_pass(tmp_path):

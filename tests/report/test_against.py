@@ -182,7 +182,9 @@ def test_the_command_exits_by_what_is_new(diff, capsys):
 def test_a_run_may_not_replace_its_own_reference(diff, tmp_path):
     before = (tmp_path / "first/report.json").read_text()
     assert diff("worse", "first/report.json", "./first/../first") == 2
-    assert (tmp_path / "first/report.json").read_text() == before
+    assert (tmp_path / "first/report.json.earlier-1").read_text() == before
+    verdicts = [diff(b, "first/report.json.earlier-1", "first") for b in ("worse", "worse", "bad")]
+    assert verdicts == [1, 1, 0]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -1,5 +1,6 @@
 """Writes a report for scripts, for CI servers and for people."""
 
+import itertools
 import os
 from pathlib import Path
 
@@ -42,21 +43,25 @@ def write_share(report: Report, folder: str | os.PathLike[str]) -> Path:
     return Path(folder, _SHARE_FILE)
 
 
-def remove_report(folder: Path, keep: Path | None = None) -> None:
-    """Call before a run, so that one which dies cannot leave an earlier pass standing.
+def set_report_aside(folder: Path) -> Path | None:
+    """Renames the report in `folder`, so that nothing takes it for that of the next run.
 
-    Raises `UsageError` if `keep`, the report given to `--against`, is the one in `folder`.
+    Each file gets the ending `.earlier-N`, with a new N. Returns the first file's new path.
     """
-    if keep is not None and os.path.realpath(keep) == os.path.realpath(folder / "report.json"):
-        raise UsageError(
-            f"This run would replace {keep}, and a second try would take its new errors as known.",
-            "Give --against a copy of it, or choose another --out.",
-        )
-    for name in (*reversed(_WRITERS), _SHARE_FILE):
+    names = [*reversed(_WRITERS), _SHARE_FILE]
+    present = [name for name in names if os.path.lexists(folder / name)]
+    if not present:
+        return None
+    endings = (f".earlier-{number}" for number in itertools.count(1))
+    ending = next(e for e in endings if not any(os.path.lexists(folder / (n + e)) for n in names))
+    for name in present:
         try:
-            (folder / name).unlink(missing_ok=True)
+            (folder / name).rename(folder / (name + ending))
+        except FileNotFoundError:
+            continue  # Another run has just moved it.
         except OSError as error:
             raise UsageError(
-                f"Cannot remove the earlier {folder / name}: {error.strerror}.",
+                f"Cannot set the earlier {folder / name} aside: {error.strerror}.",
                 "Choose another --out.",
             ) from None
+    return folder / (present[0] + ending)

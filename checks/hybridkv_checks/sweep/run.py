@@ -31,7 +31,7 @@ class Sweep:
         self._eval_task = EvalTask(plan.task, plan.options)
         self.interrupted = False
 
-    def run(self, path: Path, before_start: Callable[[], None] = lambda: None) -> Report:
+    def run(self, path: Path) -> Report:
         """Ctrl-C ends it with a report of what is in, and sets `interrupted`."""
         plan = self._plan
         folder = SweepFolder(path, [row.row.name for row in plan.rows if row.can_run])
@@ -48,7 +48,6 @@ class Sweep:
                 for row in plan.rows
                 if row.can_run and (name := row.row.name)
             }
-            before_start()
             self._announce(folder)
             for name in runs:
                 folder.mark(name, finished=False)

@@ -57,7 +57,7 @@ def layout(
 
     tokens = [] if lengths is None else quantities.whole_numbers("--lengths", lengths)
     config = engine.config()
-    attached = running_engines(running, engine, output)
+    attached = running_engines(running, engine)
     environment = {"source": "running" if attached else "planned"}
     if not attached:
         output.baseline(_COMMAND, environment)  # A bad file is refused before the model is read.

@@ -95,7 +95,7 @@ def scan_tables(
     if engine.one_engine and "--connector" in engine.given:
         raise UsageError("--one-engine has no connector, so it takes no --connector.")
     options = ScanOptions(workload.requests, workload.seed, engine.poison, engine.pool_blocks)
-    engines = running_engines(running, engine, output) or _plan(engine, config)
+    engines = running_engines(running, engine) or _plan(engine, config)
 
     def check(run: Run) -> Report:
         from hybridkv_checks.tables.run import Scan  # It imports torch.

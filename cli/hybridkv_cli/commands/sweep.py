@@ -188,7 +188,7 @@ def sweep(
         raise UsageError("--resume needs --out, the folder of the sweep to go on with.")
     model = DEFAULT_MODEL if rows.model is None else rows.model
     given = rows.config(model=model, connector=DEFAULT_CONNECTOR)
-    plan = plan_sweep(running_engines(running, rows, output) or _matrix(rows, given), settings)
+    plan = plan_sweep(running_engines(running, rows) or _matrix(rows, given), settings)
     if rows.dry_run:
         _print_plan(plan, output.as_json)
         return
@@ -198,11 +198,11 @@ def sweep(
 
     def check(run: Run) -> Report:
         runner = Sweep(plan, run.progress, started)
-        report = runner.run(run.folder, before_start=output.remove_earlier_report)
+        report = runner.run(run.folder)
         run.interrupted = runner.interrupted
         return report
 
-    run_check(_COMMAND, output, check, environment=sweep_environment(plan), may_resume=True)
+    run_check(_COMMAND, output, check, environment=sweep_environment(plan))
 
 
 def _matrix(options: RowOptions, given: PairConfig) -> Matrix:

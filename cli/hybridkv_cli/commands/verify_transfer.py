@@ -122,7 +122,7 @@ def verify_transfer(
     budget = requests.budget()
     _check_watch_options(requests, running)
     workload = requests.workload()
-    attached = running_engines(running, engine, output)
+    attached = running_engines(running, engine)
     if attached:
         target = Target(attached)
     else:

@@ -1,7 +1,10 @@
 """The options that say where a result goes, and what it is compared with."""
 
+import itertools
+import os
 import secrets
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,7 +12,8 @@ from typing import Annotated, Any
 
 from hybridkv.errors import UsageError
 from hybridkv_checks.report.against import Baseline, load_baseline
-from hybridkv_checks.report.files import remove_report
+from hybridkv_checks.report.files import set_report_aside
+from hybridkv_cli.console import stderr
 from hybridkv_cli.options.groups import OptionGroup, option, switch
 
 _RUNS = Path("reports/runs")
@@ -37,12 +41,29 @@ class OutputOptions(OptionGroup):
 
     def baseline(self, command: str, environment: dict[str, Any]) -> Baseline | None:
         """Reads the report of --against, and refuses one that does not fit `environment`."""
-        return None if self.against is None else load_baseline(self.against, command, environment)
+        if self.against is None:
+            return None
+        if self.out and os.path.realpath(self.against) == os.path.realpath(
+            self.out / "report.json"
+        ):
+            raise UsageError(
+                f"This run would replace {self.against}, and a second try would take its new "
+                "errors as known.",
+                "Give --against the report that was set aside, report.json.earlier-N.",
+            )
+        return load_baseline(self.against, command, environment)
 
-    def remove_earlier_report(self) -> None:
-        """Removes the report in --out, so that an earlier pass is never taken for this run's."""
-        if self.out is not None and self.out.is_dir():
-            remove_report(self.out, keep=self.against)
+
+def set_earlier_report_aside(words: Sequence[str]) -> None:
+    """Finds --out among the raw words, since the parser may go on to refuse them."""
+    out = None
+    for word, following in itertools.zip_longest(words, words[1:]):
+        if word == "--out":
+            out = following or out
+        elif word.startswith("--out="):
+            out = word.removeprefix("--out=")
+    if out is not None and (kept := set_report_aside(Path(out))):
+        stderr.print(f"The earlier report is now {kept}")
 
 
 def run_folder(out: Path | None, command: str) -> Path:
