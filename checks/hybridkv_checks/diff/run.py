@@ -22,6 +22,7 @@ from hybridkv_checks.report.records import (
     Status,
     base_environment,
 )
+from hybridkv_checks.report.sizes import sizes_of
 from hybridkv_checks.wording import counted, listed, spanned
 
 
@@ -37,7 +38,8 @@ def compare_captures(path_a: Path, path_b: Path) -> Report:
                 f"B differs from A: {parts_by_rank(parts)}.",
                 _likely_reason(a.snapshot, b.snapshot, a.labels, b.labels),
                 where=difference_where(first)
-                | {"affected": affected(parts), "map": difference_map(diff)},
+                | {"affected": affected(parts), "map": difference_map(diff)}
+                | {"rule": "exact", "sizes": sizes_of(diff)},
                 details=difference_lines(first, "A", "B"),
             )
         )

@@ -55,14 +55,17 @@ class ComparedEvidence(TypedDict, total=False):
 
     requests: int
     bytes_compared: int
+    seed: int
     # `verify-transfer` gives these.
     by_request: list[RequestRow]
     comparisons: dict[str, dict[str, int]]
     until_fail: bool
     watch: bool
     by_route: dict[str, dict[str, int]]
-    # `scan-tables` gives this.
+    # `scan-tables` gives these.
     poison: bool
+    steps: int
+    leaked_blocks: int
     # `selftest` gives this.
     healthy_requests: dict[str, int]
     # `sweep` gives these.
@@ -105,7 +108,6 @@ class ScanCounts(TypedDict, total=False):
 class Evidence(ComparedEvidence, TransferTotals, ScanCounts, total=False):
     """Holds the keys of every command."""
 
-    seed: int
     concurrency: int | None
     engines: dict[str, AsDict]
     """Each engine has its `CachePlan` in `layout`, counts in a scan, and versions in `doctor`."""

@@ -6,6 +6,7 @@ import msgspec
 
 Range = Annotated[list[int], msgspec.Meta(min_length=2, max_length=2)]
 """A range is `[start, stop]`, and `stop` lies outside it."""
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 Measure = Annotated[list[float], msgspec.Meta(min_length=3, max_length=3)]
 """A measure is an estimate and the two ends of its interval. Lower is worse."""
 
@@ -38,6 +39,19 @@ class DifferingHeads(TypedDict):
     part: str
     rank: int
     heads: list[int]
+
+
+class DamageSize(TypedDict):
+    """Says how wrong one shard is, over the requests in which it is wrong."""
+
+    layer: str
+    part: str
+    rank: int
+    requests: Count
+    values: Count
+    values_compared: Count
+    largest_error: float | None
+    """None stands for a value that is not finite."""
 
 
 class EngineGroup(TypedDict):
@@ -80,6 +94,7 @@ class ComparedWhere(TypedDict, total=False):
     side: str
     pattern: str | None
     cause: str
+    known_bugs: list[str]
     prompt_tokens: int
     # These say how far the fault reaches.
     layers: list[str]
@@ -89,7 +104,13 @@ class ComparedWhere(TypedDict, total=False):
     places: list[EngineGroup]
     lengths: list[int]
     count: int
+    sightings: Count
     measure: Measure
+    # These say how large it is: in its first difference, and over all requests.
+    rule: str
+    values: Count
+    largest_error: float | None
+    sizes: list[DamageSize]
     # These list the codes that came with it: its consequences, or what a selftest's check found.
     effects: list[str]
     found: list[str]
@@ -112,9 +133,6 @@ class Where(ComparedWhere, total=False):
     lanes: Range
     expected: ByteLocation
     actual: ByteLocation
-    values: int
-    largest_error: float | None
-    rule: str
     # `scan-tables` gives these.
     step: int
     queries: Range
@@ -126,7 +144,6 @@ class Where(ComparedWhere, total=False):
     slot: int
     other: str
     table_row: TableExcerpt
-    sightings: int
     # `layout` gives these.
     overlaid_layer: str
     state_block_sizes: list[int]

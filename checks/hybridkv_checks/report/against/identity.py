@@ -1,8 +1,9 @@
-"""Decides whether a finding is one that an earlier report has, and no wider."""
+"""Decides whether a finding is one that an earlier report has, and no wider or larger."""
 
 import math
 from collections import Counter
 
+from hybridkv_checks.report.against.growth import growth
 from hybridkv_checks.report.against.records import requests_on_route, where_of
 from hybridkv_checks.report.evidence import ComparedEvidence, RequestRow
 from hybridkv_checks.report.records import Finding
@@ -55,6 +56,7 @@ def novelty(
         or _more_often(finding.code, rows, old_rows)
         or _more_often_in_traffic(ours, now, theirs, before)
         or _worse(ours, theirs)
+        or growth(finding, now, earlier, before)
     )
 
 
@@ -63,12 +65,13 @@ def _scoring(evidence: ComparedEvidence) -> tuple[str | None, ...]:
 
 
 def _other_codes(where: ComparedWhere) -> set[str]:
-    return {*where.get("effects", []), *where.get("found", [])}
+    return {*where.get("effects", []), *where.get("found", []), *where.get("known_bugs", [])}
 
 
 def _unstated(ours: ComparedWhere, theirs: ComparedWhere) -> list[str]:
     """A comparison that lacks one side finds no growth, so a lost key would excuse anything."""
     keys = [key for key in ("map", "prompt_tokens") if ours.get(key) and not theirs.get(key)]
+    keys += [key for key in ("largest_error", "values", "sightings") if key in ours.keys() - theirs]
     shards = theirs.get("map", [])
     if any(bool(shard.get("by_head")) != bool(shard.get("by_position")) for shard in shards):
         keys.append("by_position")

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from hybridkv_checks.report.against.records import (
+    COMPARISON_OF,
     SIZED_COMMANDS,
     evidence_of,
     requests_on_route,
@@ -15,13 +16,6 @@ from hybridkv_checks.report.against.records import (
 from hybridkv_checks.report.evidence import RequestRow
 from hybridkv_checks.report.records import Finding, Report
 from hybridkv_checks.wording import listed
-
-_COMPARISON_OF = {
-    "transfer-mismatch": "transfer",
-    "overwritten-after-arrival": "transfer",
-    "recompute-mismatch": "recompute",
-    "continuation-mismatch": "continuation",
-}
 
 
 def was_rechecked(finding: Finding, earlier: Report, report: Report) -> bool:
@@ -62,7 +56,7 @@ def _sent_again(
     code: str, lengths: list[int], before: list[RequestRow], now: list[RequestRow]
 ) -> bool:
     """Each length that failed has passed as often as it was tried, since faults come and go."""
-    comparison = _COMPARISON_OF.get(code)
+    comparison = COMPARISON_OF.get(code)
 
     def passed(row: RequestRow) -> bool:
         # A request has one finding, so any other may hide this one, unless its comparison passed.

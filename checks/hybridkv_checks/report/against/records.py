@@ -15,6 +15,12 @@ from hybridkv_checks.report.where import ComparedWhere
 
 SIZED_COMMANDS = ("verify-transfer", "scan-tables", "layout", "sweep", "diff", "selftest")
 """The findings of these commands say in `where` how far they reach."""
+COMPARISON_OF = {
+    "transfer-mismatch": "transfer",
+    "overwritten-after-arrival": "transfer",
+    "recompute-mismatch": "recompute",
+    "continuation-mismatch": "continuation",
+}
 
 
 class EngineSettings(msgspec.Struct):
