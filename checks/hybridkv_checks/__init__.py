@@ -10,6 +10,7 @@ from hybridkv.launch import Attached, Deployment, Pair, PairConfig
 from hybridkv_checks.doctor.run import run_doctor
 from hybridkv_checks.report.against import judge_against
 from hybridkv_checks.report.files import write_report, write_share
+from hybridkv_checks.report.firings import with_firings
 from hybridkv_checks.report.records import Check, Finding, Report, environment_of, load_report
 from hybridkv_checks.scenario.prompts import Prompt, load_prompts
 from hybridkv_checks.scenario.workload import DEFAULT_MEMORY_BUDGET, Workload
@@ -65,8 +66,9 @@ def verify_transfer(
 
     folder = None if save_to is None else Path(save_to)
     run = TransferRun(environment_of(pair), workload or Workload(), folder, memory_budget, progress)
+    earlier_firings = pair.firings()
     run.send_through(pair)
-    return run.report()
+    return with_firings(run.report(), pair.firings() - earlier_firings)
 
 
 def scan_tables(
@@ -91,12 +93,13 @@ def scan_tables(
     path = None if save_to is None else Path(save_to)
     engines = pair.plan if isinstance(pair, Pair) else cast(Attached, pair)
     scan = Scan(engines, ScanOptions(requests, seed, poison, pool_blocks), path, progress)
+    earlier_firings = pair.firings()
     try:
         scan.drive(pair)
     except BaseException:
         scan.discard()
         raise
-    return scan.finish()
+    return with_firings(scan.finish(), pair.firings() - earlier_firings)
 
 
 def scan_trace(path: str | os.PathLike[str]) -> Report:

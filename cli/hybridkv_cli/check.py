@@ -10,6 +10,7 @@ from hybridkv.compat.inspection import require
 from hybridkv.errors import EngineError
 from hybridkv.launch import Deployment, PairPlan
 from hybridkv_checks import Report
+from hybridkv_checks.report.firings import with_firings
 from hybridkv_cli.console import progress_printer
 from hybridkv_cli.dry_run import print_dry_run
 from hybridkv_cli.options.output import OutputOptions, run_folder
@@ -28,6 +29,8 @@ class Run:
         self.progress = progress_printer()
         self.interrupted = False
         """Ctrl-C ended the run. A check that catches Ctrl-C itself must set this."""
+        self.engines: Deployment | None = None
+        """`drive` has opened these."""
 
     @cached_property
     def folder(self) -> Path:
@@ -46,6 +49,7 @@ class Run:
             if needs and isinstance(self._target.engines, PairPlan):
                 require(*needs)
             with self._target.open(self.folder, self.progress) as engines:
+                self.engines = engines
                 send(engines)
 
     @contextmanager
@@ -81,6 +85,8 @@ def run_check(
     if target:
         target.announce(run.folder, run.progress)
     report = check(run)
+    if run.engines:
+        report = with_firings(report, run.engines.firings())
     finish(
         report,
         run.folder,

@@ -56,6 +56,10 @@ class Deployment:
             raise UsageError("The pair has no probe.", "Launch it with PairConfig(probe=True).")
         return self.probe_token
 
+    def firings(self) -> int:
+        """How often a fault that the launcher planted has changed something since the start."""
+        return 0
+
     def root_cause(self, name: str) -> str | None:
         """The latest error in an engine's log, where that can be read."""
         return None

@@ -403,6 +403,7 @@ _FAULTS: dict[str, Needs] = {
     "window-early-free": _of(
         f"{_MANAGERS}:SlidingWindowManager",
         "remove_skipped_blocks(request_id, processed_computed_tokens, num_prompt_tokens)",
+        "req_to_blocks",
     ),
     "foreign-pool-ids": (*_PREPARE_ATTENTION, *_ATTENTION_SPEC),
     "rows-out-of-order": (*_PREPARE_ATTENTION, *_ATTENTION_SPEC, *_of(_BATCH, "idx_mapping")),
@@ -434,10 +435,14 @@ _FAULTS: dict[str, Needs] = {
     "leftover-nan": _ZERO_BLOCKS,
     "placeholder-in-state": (
         *_of(_STATE, "prepare_attn(input_batch, *args)"),
-        *_of(_BATCH, "prefill_runs_as_decode_np"),
+        *_of(_BATCH, "prefill_runs_as_decode_np", "num_scheduled_tokens"),
     ),
     "accepted-count-lost": _of(_STATE, "postprocess_state(*args)", "num_accepted_tokens_gpu"),
-    "no-lookahead": _of(_CACHE_MANAGER, "allocate_slots(num_lookahead_tokens=, *args)"),
+    "no-lookahead": _of(
+        _CACHE_MANAGER,
+        "allocate_slots(request, num_new_tokens, num_lookahead_tokens=, ...)",
+        "kv_cache_config",
+    ),
 }
 
 FEATURES: dict[str, Feature] = {

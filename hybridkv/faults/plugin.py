@@ -64,12 +64,17 @@ def is_draft_layer(name: str) -> bool:
     return bool(_config.compilation_config.static_forward_context[name].is_draft_layer)
 
 
+def has_recurrent_state() -> bool:
+    return bool(_config.model_config.is_hybrid or _config.model_config.is_attention_free)
+
+
 def breaks(
     owner: Any, name: str, fault: str, role: Role | None = None
 ) -> Callable[[Mechanism], Mechanism]:
     """While `fault` is planted, calls of `owner.name` go to `mechanism(original, *args)`.
 
-    Patching the class keeps a mechanism beneath the probe's hooks, which wrap instances.
+    Patching the class keeps a mechanism beneath the probe's hooks, which wrap instances. Each
+    fault calls `firings.fired` where it changes something, or no run with it can pass.
     """
 
     def install(mechanism: Mechanism) -> Mechanism:

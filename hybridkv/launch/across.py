@@ -14,6 +14,7 @@ import psutil
 
 from hybridkv.client.deployment import Deployment
 from hybridkv.errors import EngineError, UsageError
+from hybridkv.faults.firings import count_firings
 from hybridkv.launch.namespaces import Host, Link, two_hosts
 from hybridkv.launch.planning.config import LOOPBACK
 from hybridkv.launch.planning.plan import PairPlan
@@ -57,6 +58,7 @@ class PairAcross(Deployment):
         self.prefill_url, self.decode_url = self._urls["prefill"], self._urls["decode"]
         self._running: dict[str, Pair] = {}
         self._trees: list[ProcessTree] = []
+        self._folders: set[Path] = set()
         self._stop = threading.Event()
         self.starts: Counter[str] = Counter()
 
@@ -68,6 +70,9 @@ class PairAcross(Deployment):
             except EngineError:
                 if self._running.get(role) is side:
                     raise
+
+    def firings(self) -> int:
+        return sum(map(count_firings, self._folders))
 
     def processes(self, role: str) -> list[psutil.Process]:
         server = psutil.Process(self._running[role].pids[role])
@@ -92,6 +97,7 @@ class PairAcross(Deployment):
         if self.starts[role] > 1:
             folder /= f"{role}-start-{self.starts[role]}"
             folder.mkdir(exist_ok=True)
+        self._folders.add(folder)
         tree = _TreeOnHost(_launcher_log(folder), self._hosts[role])
         self._trees.append(tree)
         side = Pair(self._plan_of(role), folder, tree, self._stop)

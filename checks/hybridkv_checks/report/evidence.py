@@ -109,6 +109,8 @@ class Evidence(ComparedEvidence, TransferTotals, ScanCounts, total=False):
     """Holds the keys of every command."""
 
     concurrency: int | None
+    fault_firings: int
+    """This says how often the planted fault changed something."""
     engines: dict[str, AsDict]
     """Each engine has its `CachePlan` in `layout`, counts in a scan, and versions in `doctor`."""
     # `verify-transfer` gives these.

@@ -99,6 +99,8 @@ class RowResult(msgspec.Struct, kw_only=True):
     baseline_cached: int
     """This says how many of the baseline's answers came from the cache."""
     seconds: float
+    fault_firings: int | None = None
+    """This is None if the row had no fault planted."""
     transfer: TransferResult | None = None
     state: StateResult | None = None
     accuracy: Accuracy | None = None

@@ -12,6 +12,7 @@ from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv.launch import PairPlan
 from hybridkv.launch.across import PairAcross, launch_across
 from hybridkv.roles import ENGINE_ROLES
+from hybridkv_checks.report.firings import with_firings
 from hybridkv_checks.report.records import Report, pair_environment
 from hybridkv_checks.soak.caller import Caller
 from hybridkv_checks.soak.gauges import at_rest, read_metrics
@@ -78,7 +79,7 @@ def run_soak(
         "concurrency": options.concurrency,
         "patience": options.patience,
     }
-    return report
+    return with_firings(report, pair.firings()) if pair else report
 
 
 def _death(pair: PairAcross) -> EngineError | None:

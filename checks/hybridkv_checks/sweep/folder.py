@@ -7,6 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from hybridkv.errors import UsageError
+from hybridkv.faults.firings import count_firings, firings_file
 from hybridkv_checks.wording import listed
 
 
@@ -37,6 +38,8 @@ class SweepFolder:
         try:
             if not resume:
                 self._clear()
+            for name in self._rows:
+                self._carry_firings_over(name, resume)
             yield
         finally:
             lock.release()
@@ -47,6 +50,19 @@ class SweepFolder:
         else:
             self.of_row(name).mkdir(exist_ok=True)
             self._marker(name).touch()
+
+    def firings(self, name: str) -> int:
+        """Counts the firings of a row's planted fault, with those of the runs that it resumes."""
+        return count_firings(self.of_row(name)) + count_firings(self.of_row(name) / "pair")
+
+    def _carry_firings_over(self, name: str, resume: bool) -> None:
+        """A launch starts its count afresh, so the earlier one moves up into the row's folder."""
+        kept = firings_file(self.of_row(name))
+        if resume and (count := self.firings(name)):
+            kept.write_bytes(b"." * count)
+        else:
+            kept.unlink(missing_ok=True)
+        firings_file(self.of_row(name) / "pair").unlink(missing_ok=True)
 
     def _marker(self, name: str) -> Path:
         return self.of_row(name) / "unfinished"

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from hybridkv_checks.report.builder import CheckBuilder, ReportBuilder
 from hybridkv_checks.report.catalogue import Code
 from hybridkv_checks.report.evidence import Evidence
+from hybridkv_checks.report.firings import never_fired
 from hybridkv_checks.report.records import Finding, Report
 from hybridkv_checks.report.sweep_results import RowResult
 from hybridkv_checks.sweep import scoring
@@ -58,6 +59,8 @@ def judge_sweep(
         "seconds": round(seconds, 1),
         "rows": msgspec.to_builtins(results),
     }
+    if firings := [r.fault_firings for r in results if r.fault_firings is not None]:
+        evidence["fault_firings"] = sum(firings)
     checks = [check for row in rows for check in row.builder.checks]
     builder = ReportBuilder(findings, checks, evidence)
     return builder.conclude("sweep", environment, passed=_passed(results))
@@ -86,6 +89,7 @@ class _RowJudge:
             resumed=record.resumed,
             baseline_cached=sum(answer.cached for answer in answered(record.baseline).values()),
             seconds=round(record.seconds, 1),
+            fault_firings=record.fault_firings if plan.planted else None,
         )
 
     def judge(self, ruling: Ruling | None, options: SweepOptions) -> None:
@@ -117,6 +121,8 @@ class _RowJudge:
             part.name, part.findings = f"{result.name}: {part.name}", self._named(part.findings)
             self.builder.add_check(part)
         self.builder.findings += self._named(self._shortfalls(options))
+        if self._plan.planted and record.pair and not record.fault_firings:
+            self.builder.findings += self._named([never_fired(self._plan.planted)])
         if any(check.status == "fail" for check in self.builder.checks):
             result.verdict = "fail"
         elif record.ending == "skipped":

@@ -10,7 +10,7 @@ from hybridkv.faults.settings import PLANT_VARIABLE
 from hybridkv.launch import Attached, PairConfig, PairPlan, find_gpus, plan_pair
 from hybridkv.launch.planning.engine import DRAFTS_FLAG, user_flags
 from hybridkv.launch.planning.models import TOY_PREFIX
-from hybridkv.launch.planning.planting import known_fault
+from hybridkv.launch.planning.planting import known_fault, planted_in
 from hybridkv.roles import ENGINE_ROLES
 from hybridkv.transfer_config import KV_TRANSFER_FLAG
 from hybridkv_checks.report.records import attached_environment, engine_settings
@@ -45,6 +45,10 @@ class RowPlan:
     @property
     def can_run(self) -> bool:
         return bool(self.pair or self.attached)
+
+    @property
+    def planted(self) -> str | None:
+        return planted_in(self.pair.config) if self.pair else None
 
     @property
     def connector(self) -> str:

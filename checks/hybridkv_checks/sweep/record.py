@@ -19,6 +19,7 @@ class RowRecord:
     hint: str = ""
     seconds: float = 0.0
     resumed: int = 0
+    fault_firings: int = 0
     pair: list[Answer] = field(default_factory=list)
     """This has every request, also those that failed and were asked again."""
     baseline: list[Answer] = field(default_factory=list)

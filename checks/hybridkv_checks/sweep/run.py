@@ -9,7 +9,6 @@ from typing import Any
 
 from hybridkv.compat.releases import installed_vllm, is_tested
 from hybridkv.launch.planning.models import TOY_PREFIX
-from hybridkv.launch.planning.planting import planted_in
 from hybridkv_checks.report.records import Report, attached_environment, base_environment
 from hybridkv_checks.sweep.baselines import Baselines
 from hybridkv_checks.sweep.eval_task import EvalTask
@@ -56,6 +55,8 @@ class Sweep:
             except KeyboardInterrupt:
                 self.interrupted = True
             records = [self._record(row, runs.get(row.row.name)) for row in plan.rows]
+            for row, record in zip(plan.rows, records, strict=True):
+                record.fault_firings = folder.firings(row.row.name) if row.can_run else 0
             for name, run in runs.items():
                 folder.mark(name, finished=not run.has_more_to_ask())
         seconds = time.monotonic() - self._started
@@ -107,14 +108,13 @@ class Sweep:
 
 
 def sweep_environment(plan: SweepPlan) -> dict[str, Any]:
-    configs = [row.pair.config for row in plan.rows if row.pair]
     environment = base_environment() | {
         "matrix": plan.matrix,
         "connector": listed(dict.fromkeys(row.connector for row in plan.rows if row.pair)),
         "device": "cuda" if plan.gpus else "cpu",
         "toy": any(row.row.config.model.startswith(TOY_PREFIX) for row in plan.rows),
         "stand_ins": {r.stands_in_for: r.row.config.model for r in plan.rows if r.stands_in_for},
-        "planted": next(filter(None, map(planted_in, configs)), None),
+        "planted": next((row.planted for row in plan.rows if row.planted), None),
         "vllm": installed_vllm(),
         "vllm_tested": is_tested(installed_vllm()),
         "lm_eval": importlib.metadata.version("lm-eval"),

@@ -13,6 +13,7 @@ from hybridkv.launch import Pair, launch_pair, plan_pair
 from hybridkv.probe.settings import TOKEN_VARIABLE
 from hybridkv.roles import ENGINE_ROLES
 from hybridkv.transfer_config import BOOTSTRAP_PORT_VARIABLE, router_protocol
+from hybridkv_checks.wording import counted
 from hybridkv_cli.console import progress_printer, stdout
 from hybridkv_cli.dry_run import print_dry_run
 from hybridkv_cli.options import OutputOptions, ReplicatedEngineOptions, Without, option, switch
@@ -50,6 +51,10 @@ def serve(
     with ExitStack() as stack:
         pair = stack.enter_context(launch_pair(plan, folder, progress))
         stack.callback(progress, "stopping")
+        if engine.plant:
+            stack.callback(
+                lambda: progress(f"{engine.plant} fired {counted(pair.firings(), 'time')}")
+            )
         token_file = None
         if pair.probe_token:
             token_file = _write_secret(folder / "probe-token", pair.probe_token)

@@ -20,6 +20,7 @@ from hybridkv.connector.pull.loader import Loader
 from hybridkv.connector.pull.peers import Peer, Peers
 from hybridkv.connector.push.writer import Writer
 from hybridkv.connector.transport import Transport
+from hybridkv.faults.firings import fired
 from hybridkv.faults.plugin import Mechanism, breaks, breaks_vllm, is_draft_layer
 from hybridkv.faults.transfer import TRANSFER_FAULTS, is_unguarded
 
@@ -46,6 +47,28 @@ def _flip_a_bit(read: Mechanism, loader: Loader, load: Any, *args: Any) -> None:
     last = np.array(extent.positions(page, page.parts[-1])[-1:], dtype=np.int64)
     block, slot = memory.indices(*extent.locate(page, page.parts[-1], last))
     memory.views[-1][-1][block, slot, 0, 0] ^= 1
+    fired()
+
+
+def _misplans(fault: str) -> Callable[[Mechanism], Mechanism]:
+    """Breaks `Route.plan`. The fault fires where its plan is not the right one."""
+
+    def install(mechanism: Mechanism) -> Mechanism:
+        @breaks(Route, "plan", fault)
+        def choose(plan: Mechanism, *args: Any) -> Any:
+            chosen = mechanism(plan, *args)
+            if _reads_of(chosen) != _reads_of(plan(*args)):
+                fired()
+            return chosen
+
+        return mechanism
+
+    return install
+
+
+def _reads_of(plan: Plan) -> list[object]:
+    runs = [[column.tolist() for column in each] for each in plan._all_runs()]
+    return [runs, [(read.share, read.staging) for read in plan.staged_reads]]
 
 
 def _with_tables(theirs: Extent, change: Callable[[int, Ints], Ints]) -> Extent:
@@ -56,12 +79,12 @@ def _with_tables(theirs: Extent, change: Callable[[int, Ints], Ints]) -> Extent:
     return Extent(theirs.groups, [ids.tolist() for ids in tables], theirs.held, theirs.end)
 
 
-@breaks(Route, "plan", "block-list-mispair")
+@_misplans("block-list-mispair")
 def _cut_the_wrong_end(plan: Mechanism, route: Route, theirs: Extent, ours: Extent) -> Any:
     return plan(route, _with_tables(theirs, lambda _, ids: np.append(ids, ids[-1])[1:]), ours)
 
 
-@breaks(Route, "plan", "block-size-units")
+@_misplans("block-size-units")
 def _use_the_local_block_size(plan: Mechanism, route: Route, theirs: Extent, ours: Extent) -> Any:
     def change(group: int, ids: Ints) -> Ints:
         first_tokens = np.arange(len(ids)) * theirs.groups[group].block_size
@@ -83,10 +106,10 @@ def _misled(route: Route, change: Callable[[Part, Part, Page], Part]) -> Route:
     return Route(sources, route.target, route._nearest_first[0], len(sources))
 
 
-@breaks(Route, "plan", "layout-mismatch")
+@_misplans("layout-mismatch")
 def _assume_the_other_order(plan: Mechanism, route: Route, *extents: Extent) -> Any:
     def change(part: Part, *_: Any) -> Part:
-        if part.name != "kv":
+        if part.name != "kv" or part.units == 1:
             return part
         if part.position_stride == part.cell:
             return replace(part, unit_stride=part.cell, position_stride=part.units * part.cell)
@@ -95,7 +118,7 @@ def _assume_the_other_order(plan: Mechanism, route: Route, *extents: Extent) -> 
     return plan(_misled(route, change), *extents)
 
 
-@breaks(Route, "plan", "tp-reshard")
+@_misplans("tp-reshard")
 def _split_conv_evenly(plan: Mechanism, route: Route, *extents: Extent) -> Any:
     def change(theirs: Part, ours: Part, page: Page) -> Part:
         if not ours.name.startswith("conv") or len(route.sources) > 1:
@@ -109,7 +132,7 @@ def _split_conv_evenly(plan: Mechanism, route: Route, *extents: Extent) -> Any:
     return plan(_misled(route, change), *extents)
 
 
-@breaks(Route, "plan", "region-alias")
+@_misplans("region-alias")
 def _take_the_shorter_length(plan: Mechanism, route: Route, *extents: Extent) -> Plan:
     whole = plan(route, *extents)
     direct = {
@@ -119,7 +142,7 @@ def _take_the_shorter_length(plan: Mechanism, route: Route, *extents: Extent) ->
     return Plan(direct, whole.staged_reads)
 
 
-@breaks(Route, "plan", "draft-layer-skipped")
+@_misplans("draft-layer-skipped")
 def _know_only_the_target_model(plan: Mechanism, route: Route, *extents: Extent) -> Any:
     partial = copy.copy(route)
     partial.links = []
@@ -138,6 +161,7 @@ def _know_only_the_target_model(plan: Mechanism, route: Route, *extents: Extent)
 @breaks(Transport, "prepare", "failed-load-mishandled")
 def _read_out_of_range(prepare: Mechanism, transport: Transport, remote: Any, runs: Any) -> Any:
     """NIXL refuses an address that P never registered."""
+    fired()
     return prepare(transport, remote, runs.shifted(1 << 44, 0))
 
 
@@ -165,6 +189,7 @@ def _run_the_zero_fill_late(update_requests: Mechanism, runner: Any, step: Any) 
         for index, layer in enumerate(memory.map.layers):
             group = memory.map.groups[layer.page.group]
             if not group.recurrent:
+                fired()
                 memory._zero(index, order.blocks[layer.page.group][-1], 0, group.block_size)
 
 
@@ -186,6 +211,8 @@ def _lose_the_connection(release: Mechanism, peers: Peers, peer: Peer) -> None:
 
 @breaks(Peers, "forget", "stale-peer")
 def _never_shake_hands_again(forget: Mechanism, *args: Any, **kwargs: Any) -> None:
+    """D calls this once it has tried to use the connection that is gone."""
+    fired()
     if not is_unguarded():
         forget(*args, **kwargs)
 
@@ -194,6 +221,7 @@ def _never_shake_hands_again(forget: Mechanism, *args: Any, **kwargs: Any) -> No
 def _write_ahead_of_the_step(bind: Mechanism, connector: HybridKVConnector, orders: Any) -> None:
     bind(connector, orders)
     if connector._writer and orders.pushes:
+        fired()
         connector._writer.advance(orders.pushes, None)
         # The sleep stands for a long forward pass, which the writes overtake.
         time.sleep(_QUEUEING_SECONDS)
@@ -201,5 +229,6 @@ def _write_ahead_of_the_step(bind: Mechanism, connector: HybridKVConnector, orde
 
 @breaks(Writer, "write", "push-write-lost")
 def _drop_the_last_run(write: Mechanism, writer: Writer, job: Any, to: Any, runs: Runs) -> None:
+    fired()
     if len(runs.size) > 1:
         write(writer, job, to, Runs(*(column[:-1] for column in runs)))

@@ -14,6 +14,9 @@ from hybridkv.launch.planning.config import PairConfig
 from hybridkv.launch.planning.engine import carrier_name
 from hybridkv.roles import role_of
 
+# `planted_in` gives this for a pair whose fault is chosen while it runs.
+SWITCHED = "a switch"
+
 
 def planting(config: PairConfig, fault: str) -> PairConfig:
     """Returns `config` with one fault planted for as long as the pair runs.
@@ -37,7 +40,8 @@ def planted_in(config: PairConfig) -> str | None:
         if fault := env.get(PLANT_VARIABLE):
             return f"{fault}@{engine}"
     value = (os.environ | dict(config.decode_env)).get(PLANT_VARIABLE)
-    return "a switch" if value and value.startswith(SWITCH_PREFIX) else value or None
+    value = value or config.prefill_env.get(PLANT_VARIABLE)
+    return SWITCHED if value and value.startswith(SWITCH_PREFIX) else value or None
 
 
 class FaultSwitch:

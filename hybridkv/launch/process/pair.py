@@ -19,11 +19,14 @@ from hybridkv.client import logs
 from hybridkv.client.deployment import Deployment, Endpoint
 from hybridkv.compat.inspection import require
 from hybridkv.errors import EngineError, HybridKVError, UsageError
+from hybridkv.faults.firings import count_firings, firings_file
+from hybridkv.faults.settings import FIRINGS_VARIABLE
 from hybridkv.launch.planning.command import Command
 from hybridkv.launch.planning.config import PairConfig
 from hybridkv.launch.planning.engine import SECRET_FLAGS
 from hybridkv.launch.planning.models import TOY_PREFIX
 from hybridkv.launch.planning.plan import PairPlan
+from hybridkv.launch.planning.planting import planted_in
 from hybridkv.launch.planning.ports import claim_ports
 from hybridkv.launch.process import deaths, fork_server
 from hybridkv.launch.process.processes import SUPERVISOR, ProcessTree
@@ -54,6 +57,7 @@ class Pair(Deployment):
         endpoints = {name: _endpoint(plan, name, log) for name, log in self.logs.items()}
         super().__init__(endpoints, plan.served_model_name, _probe_token(plan.config))
         self._launcher_log = _launcher_log(log_dir)
+        self._log_dir = log_dir
         self._tree = tree
         self._stop = stop
         self._vital: dict[psutil.Process, tuple[str, str]] = {}
@@ -65,6 +69,9 @@ class Pair(Deployment):
     @property
     def pids(self) -> dict[str, int]:
         return {role: pid for role, pid in self._tree.pids().items() if role in self.logs}
+
+    def firings(self) -> int:
+        return count_firings(self._log_dir)
 
     def root_cause(self, name: str) -> str | None:
         """The latest error in a log, passing over those that only echo an earlier one."""
@@ -113,9 +120,11 @@ class Pair(Deployment):
         return deaths.engine_error(what, cause, log, self._fork_advice())
 
     def _engine_commands(self) -> list[Command]:
-        secret = {TOKEN_VARIABLE: self.probe_token} if self.probe_token else {}
+        shared = {TOKEN_VARIABLE: self.probe_token} if self.probe_token else {}
+        if planted_in(self.plan.config):
+            shared[FIRINGS_VARIABLE] = str(firings_file(self._log_dir))
         return [
-            replace(command, env={**secret, **engine.secrets, **command.env})
+            replace(command, env={**shared, **engine.secrets, **command.env})
             for command, engine in zip(
                 self.plan.commands, self.plan._engines.values(), strict=False
             )
@@ -131,6 +140,7 @@ class Pair(Deployment):
         deadline = time.monotonic() + self.plan.config.startup_timeout
         for log in self.logs.values():
             log.write_bytes(b"")
+        firings_file(self._log_dir).unlink(missing_ok=True)
         engines = self._engine_commands()
         for command in self.plan.commands[len(engines) :]:
             self._execute(command)
@@ -162,6 +172,8 @@ class Pair(Deployment):
                 # starting on the same GPU would disturb.
                 self._wait_until_ready([command.role], deadline, progress)
         self._wait_until_ready(list(self.logs), deadline, progress)
+        if planted_in(self.plan.config):
+            firings_file(self._log_dir).touch()
 
     def _execute(self, command: Command) -> None:
         self._tree.start(command.role, command.argv, command.env, self.logs[command.role])

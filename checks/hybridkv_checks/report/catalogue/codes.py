@@ -36,6 +36,7 @@ Code = Literal[
     "expected-not-applied",
     "false-alarm",
     "fault-missed",
+    "fault-never-fired",
     "fault-not-tried",
     "fp32-state-over-narrow-kv",
     "gpu-unusable",

@@ -33,6 +33,12 @@ ANY_COMMAND: dict[Code, Entry] = {
         causes="In `doctor` it is an error if the CPU platform, the connector or the probe needs "
         "it, and else a warning.",
     ),
+    "fault-never-fired": Entry(
+        levels=("gap",),
+        meaning="The fault of `--plant` changed nothing.",
+        causes="The set-up or the workload lacks what it needs.",
+        hint="`hybridkv selftest --plant FAULT` runs it in a set-up where it does.",
+    ),
     "run-error": Entry(
         levels=("gap",),
         meaning="hybridkv could not go on.",

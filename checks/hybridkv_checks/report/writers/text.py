@@ -42,7 +42,9 @@ def setting(report: Report) -> str:
         untested = " (untested)" if given.get("vllm_tested") is False else ""
         words.append(f"vLLM {given['vllm']}{untested}")
     if given.get("planted"):
-        words.append(f"planted: {given['planted']}")
+        firings = report.evidence.get("fault_firings")
+        fired = f" (fired {counted(firings, 'time')})" if isinstance(firings, int) else ""
+        words.append(f"planted: {given['planted']}{fired}")
     return ", ".join(words)
 
 

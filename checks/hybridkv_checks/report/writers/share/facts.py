@@ -44,7 +44,7 @@ ENGINE: dict[str, Rule] = {
 COUNTS: dict[str, Rule] = keys(
     "requests requests_moved failed_loads bytes_compared differing_bytes rules_out_one_in "
     "concurrency seed steps entries reuses preemptions prefix_hits aborts loads leaked_blocks "
-    "distinct_prompts faults_caught false_alarms shots",
+    "distinct_prompts faults_caught false_alarms shots fault_firings",
     whole,
 )
 # largest_error is left out: beside a zero, it is a value of the user's state.
