@@ -64,6 +64,8 @@ def verify_transfer(
     """
     from hybridkv_checks.transfer.run import TransferRun
 
+    if isinstance(pair, Pair):
+        pair.plan.check_weights()
     folder = None if save_to is None else Path(save_to)
     run = TransferRun(environment_of(pair), workload or Workload(), folder, memory_budget, progress)
     earlier_firings = pair.firings()
@@ -90,6 +92,8 @@ def scan_tables(
     from hybridkv_checks.tables.options import ScanOptions
     from hybridkv_checks.tables.run import Scan
 
+    if isinstance(pair, Pair):
+        pair.plan.check_weights()
     path = None if save_to is None else Path(save_to)
     engines = pair.plan if isinstance(pair, Pair) else cast(Attached, pair)
     scan = Scan(engines, ScanOptions(requests, seed, poison, pool_blocks), path, progress)

@@ -77,6 +77,8 @@ def run_check(
     prints below the verdict.
     """
     baseline = output.baseline(command, target.environment() if target else environment or {})
+    if target and isinstance(target.engines, PairPlan):
+        target.engines.check_weights()
     if target and target.dry_run:
         assert isinstance(target.engines, PairPlan)
         print_dry_run(target.engines, output.as_json)

@@ -19,10 +19,15 @@ _LINE = re.compile(
 )
 _EXCEPTION = re.compile(r"(?:[\w<>]+\.)*(?P<rest>[A-Za-z_]\w*(?::.*)?)")
 _PARSER_ERROR = re.compile(r"(?:vllm|main\.py)[\w .-]*: error: (.*)")
-# VllmConfig is left out: its errors come from a platform or connector that declines valid settings.
+# VllmConfig's errors may come from a platform or connector that declines valid settings. So they
+# count only where they begin with a flag, as vLLM's own checks of one flag against another do.
 _INVALID_SETTING = re.compile(
-    r"(?:VLLMValidationError:|ValidationError: .*? for (?!VllmConfig)\w+Config) (.*)"
+    r"(?:VLLMValidationError:|ValidationError: .*? for (?!VllmConfig)\w+Config"
+    r"|ValidationError: .*? for VllmConfig Value error,(?= --)"
+    r"|ValueError:(?= No common block size| To serve at least one request)) (.*)"
 )
+# Where a model has no drafter, vLLM builds the whole model a second time as one.
+_SECOND_MODEL = "ValueError: Duplicate layer name"
 _NATIVE_ERROR = re.compile(r"Fatal Python error|panicked at|what\(\):|Caught signal|\bERROR\b")
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
 _NO_MESSAGE = re.compile(rf"\s|$|Traceback|{'|'.join(_CHAINED)}")
@@ -68,7 +73,10 @@ def refusal(path: Path) -> str | None:
     for _, _, text in _lines(path):
         if match := _PARSER_ERROR.fullmatch(text):
             return _shorten(match[1])
-    match = _INVALID_SETTING.fullmatch(root_cause(path) or "")
+    cause = root_cause(path) or ""
+    if cause.startswith(_SECOND_MODEL) and any("/spec_decode/" in line[2] for line in _lines(path)):
+        return f"the model has no drafter for the method of --speculative-config ({cause})."
+    match = _INVALID_SETTING.fullmatch(cause)
     return match[1].replace("Value error, ", "") if match else None
 
 

@@ -13,6 +13,7 @@ WORKER = "\x1b[0;36m(Worker_TP1 pid=3)\x1b[0;0m ERROR 12-25 07:12:29 [executor.p
 SERVER = "(APIServer pid=1) "
 ECHO = traceback(SERVER, "RuntimeError: Engine core initialization failed. See root cause above.")
 INVALID = "pydantic_core._pydantic_core.ValidationError: 1 validation error for {}Config"
+DUPLICATE = "ValueError: Duplicate layer name: model.layers.0.mixer"
 
 
 @pytest.fixture
@@ -74,7 +75,20 @@ def test_errors_before_an_offset_are_ignored(log):
             "too many.",
         ),
         (traceback(SERVER, INVALID.format("Vllm"), "  Value error, the connector declines"), None),
+        (
+            traceback(SERVER, INVALID.format("Vllm"), "  Value error, --a needs --b"),
+            "--a needs --b",
+        ),
+        (traceback(CORE, "ValueError: No common block size for 7"), "No common block size for 7"),
         (traceback(CORE, "ValueError: no memory"), None),
+        (traceback(CORE, DUPLICATE), None),
+        (
+            [
+                CORE + '  File "vllm/v1/worker/gpu/spec_decode/utils.py"',
+                *traceback(CORE, DUPLICATE),
+            ],
+            f"the model has no drafter for the method of --speculative-config ({DUPLICATE}).",
+        ),
     ],
 )
 def test_a_refusal_of_settings_is_told_from_other_failures(log, lines, refusal):

@@ -172,6 +172,7 @@ def _plan_row(row: Row, options: SweepOptions, gpus: Sequence[str]) -> RowPlan:
             config = replace(config, decode_args=(*_DRAFT_COUNTS, *config.decode_args))
         pair = replace(config, probe=True, router=True)
         pair_plan = plan_pair(planting(pair, options.plant) if options.plant else pair)
+        pair_plan.check_weights()
         if reason := capacity.too_little_memory(pair_plan):
             return replace(plan, skipped=reason)
         baseline = plan_pair(_plain_engine(config))

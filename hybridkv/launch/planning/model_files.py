@@ -49,7 +49,7 @@ def _check_weights(folder: Path, complete: bool) -> None:
     if complete and not _any_file(folder, _WEIGHTS):
         raise UsageError(
             f"The model folder {folder} has no weights (*.safetensors).",
-            "To run with random weights, add `-- --load-format dummy`.",
+            "To run with random weights, at equal TP, add `-- --load-format dummy`.",
         )
     index = folder / "model.safetensors.index.json"
     if index.exists():

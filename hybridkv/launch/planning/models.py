@@ -25,6 +25,12 @@ _SPLIT = {
     "linear_num_value_heads": "Gated DeltaNet value heads",
 }
 _GROUP_KEYS = ("n_groups", "mamba_n_groups")
+_MTP_KEYS = (
+    "num_nextn_predict_layers",
+    "mtp_num_hidden_layers",
+    "num_mtp_modules",
+    "num_mtp_layers",
+)
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,18 @@ class Model:
 
     def vocab_size(self, flags: Flags) -> int | None:
         return _count(self.text_config(flags), "vocab_size")
+
+    def check_drafter(self, flags: Flags) -> None:
+        """For some architectures vLLM assumes an MTP layer, so a silent config is left to it."""
+        drafts, config = flags.json_object("--speculative-config"), self.text_config(flags)
+        if not str(drafts.get("method")).endswith("mtp") or drafts.keys() & {"model", "subfolder"}:
+            return
+        counts = [config[key] for key in _MTP_KEYS if config.get(key) is not None]
+        if not any(counts) and (counts or self.name.startswith(TOY_PREFIX)):
+            raise UsageError(
+                f"--speculative-config asks for MTP, but {self.name} has no MTP layer.",
+                f"Leave it out, or use a model that has one, such as {TOY_PREFIX}qwen3.5.",
+            )
 
     def check_tp(self, role: str, tp: int, flags: Flags) -> None:
         config = self.text_config(flags)

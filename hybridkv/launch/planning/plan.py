@@ -29,6 +29,7 @@ from hybridkv.launch.planning.models import ALLOW_LONG_VARIABLE, find_model
 from hybridkv.launch.planning.needs import features_of
 from hybridkv.launch.planning.network import network_environment, own_address
 from hybridkv.launch.planning.ports import Port, claim_ports
+from hybridkv.launch.planning.weights import unequal_weights
 from hybridkv.probe.settings import TOKEN_VARIABLE, probe_environment, probe_flags
 from hybridkv.roles import role_of
 from hybridkv.transfer_config import KV_TRANSFER_FLAG
@@ -61,6 +62,7 @@ class PairPlan:
     _features: tuple[str, ...] = field(repr=False)
     _ports: Mapping[str, Port] = field(repr=False)
     _limits: tuple[connector_limits.Limit, ...] = field(default=(), repr=False)
+    _unequal_weights: UsageError | None = field(default=None, repr=False, compare=False)
 
     @property
     def vllm_is_tested(self) -> bool:
@@ -98,6 +100,14 @@ class PairPlan:
             connector_limits.check_mooncake_installed({**os.environ, **engine.env})
         for line in self.cautions:
             caution(line)
+
+    def check_weights(self) -> None:
+        """Raise `UsageError` if the engines would hold different random weights.
+
+        Planning does not check this, since such engines can still be served or laid out.
+        """
+        if self._unequal_weights:
+            raise self._unequal_weights
 
     def transfer_of(self, name: str) -> dict[str, Any]:
         """An engine's --kv-transfer-config and, under Mooncake, its `bootstrap_port`."""
@@ -164,6 +174,7 @@ def plan_pair(config: PairConfig) -> PairPlan:
     tp = {name: flags[name].count(TP_FLAG) or 1 for name in names}
     for name in names:
         model.check_tp(role_of(name), tp[name], flags[name])
+        model.check_drafter(flags[name])
         if ALLOW_LONG_VARIABLE not in os.environ | config.env_of(name):
             model.check_length(flags[name])
 
@@ -218,6 +229,7 @@ def plan_pair(config: PairConfig) -> PairPlan:
         _engines=engines,
         _ports=_choose_ports(config, engines),
         _limits=connector_limits.limits_of(model, engines.values(), vllm_version, config.router),
+        _unequal_weights=unequal_weights(model, engines.values()),
     )
 
 
