@@ -19,13 +19,14 @@ MAMBA_CHUNK = 32
 CONV_WIDTH = 4
 EXPERTS, EXPERTS_PER_TOKEN, EXPERT_WIDTH = 4, 2, 32
 MAX_MODEL_LEN = 1024
+POSITIONS = 8192
 
 COMMON_CONFIG = {
     "dtype": "float32",
     "hidden_size": HIDDEN,
     "intermediate_size": MLP_WIDTH,
     "vocab_size": tokenizer.VOCAB_SIZE,
-    "max_position_embeddings": 8192,
+    "max_position_embeddings": POSITIONS,
     "tie_word_embeddings": False,
     "pad_token_id": tokenizer.PAD_ID,
     "bos_token_id": tokenizer.BOS_ID,

@@ -9,6 +9,7 @@ import pytest
 from hybridkv.errors import UsageError
 from hybridkv.launch import PairConfig
 from hybridkv.launch.planning import devices
+from hybridkv.toys import TOY_NAMES
 from hybridkv_checks import Matrix, Row, SweepOptions, load_matrix, load_suite
 from hybridkv_checks.sweep import capacity
 from hybridkv_checks.sweep.plan import plan_sweep
@@ -101,6 +102,14 @@ def test_the_variable_selects_the_suite_and_only_narrows_it(capsys, monkeypatch)
     monkeypatch.setenv("HYBRID_SSM", "1")
     rows = dry_rows(capsys, "--only", "qwen3.5-1-1,NEMOTRON*2-2")
     assert [*rows] == ["qwen3.5-1-1", "nemotron-2-2"]
+
+
+@pytest.mark.parametrize("toy", TOY_NAMES)
+def test_a_toy_sweeps_with_its_whole_context_unless_told_otherwise(toy, capsys):
+    for given, context in (([], "8192"), (["--", "--max-model-len", "64"], "64")):
+        [row] = dry_rows(capsys, "--model", f"toy:{toy}", *given).values()
+        for engine in (*row["pair"][:2], *row["baseline"]):
+            assert f"--max-model-len {context} " in " ".join([*engine["argv"], ""])
 
 
 def test_the_baseline_is_d_with_no_connector_probe_or_fault(capsys):

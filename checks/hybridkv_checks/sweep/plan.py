@@ -12,6 +12,7 @@ from hybridkv.launch.planning.engine import DRAFTS_FLAG, user_flags
 from hybridkv.launch.planning.models import TOY_PREFIX
 from hybridkv.launch.planning.planting import known_fault, planted_in
 from hybridkv.roles import ENGINE_ROLES
+from hybridkv.toys.recipe import POSITIONS
 from hybridkv.transfer_config import KV_TRANSFER_FLAG
 from hybridkv_checks.report.records import attached_environment, engine_settings
 from hybridkv_checks.sweep import capacity
@@ -24,6 +25,7 @@ from hybridkv_checks.sweep.options import (
 )
 
 _DRAFT_COUNTS = ("--per-request-spec-decode-metrics", "detailed")
+_CONTEXT_FLAG = "--max-model-len"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,6 +169,7 @@ def _plan_row(row: Row, options: SweepOptions, gpus: Sequence[str]) -> RowPlan:
         if reason := capacity.too_few_gpus(config, gpus):
             return replace(plan, skipped=reason)
         config = replace(config, gpus=gpus[: capacity.gpus_to_take(config, len(gpus))])
+        config = _with_whole_context(config)
         flags = user_flags(config, "decode").words()
         if speculates := any(word.startswith("--spec") for word in flags):
             config = replace(config, decode_args=(*_DRAFT_COUNTS, *config.decode_args))
@@ -179,6 +182,14 @@ def _plan_row(row: Row, options: SweepOptions, gpus: Sequence[str]) -> RowPlan:
         return replace(plan, pair=pair_plan, baseline=baseline, speculates=speculates)
     except HybridKVError as error:
         return replace(plan, error=error)
+
+
+def _with_whole_context(config: PairConfig) -> PairConfig:
+    """A toy's usual context is too short for a question with its shots."""
+    is_given = any(_CONTEXT_FLAG in user_flags(config, name) for name in config.engines)
+    if is_given or not config.model.startswith(TOY_PREFIX):
+        return config
+    return replace(config, vllm_args=(*config.vllm_args, _CONTEXT_FLAG, str(POSITIONS)))
 
 
 def _plain_engine(config: PairConfig) -> PairConfig:
