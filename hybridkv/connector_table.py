@@ -126,6 +126,14 @@ def carrier(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return next(iter(known or moving), config)
 
 
+def offloader_ahead(config: Mapping[str, Any]) -> str | None:
+    """The offloader that sees each request before the bundled connector can hold it back."""
+    first = members(config)[0]
+    if connector_name(carrier(config)).startswith("bundled") and not kind_of(first).protocol:
+        return str(first["kv_connector"])
+    return None
+
+
 def lease_seconds(config: Mapping[str, Any]) -> float:
     member = carrier(config)
     given = [extra_of(member).get(name) for name in ("lease_seconds", "kv_lease_duration")]

@@ -1,7 +1,8 @@
 """Finds what in a layout is sound, and yet has led to silently wrong answers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
+from hybridkv.compat.known_bugs import PairFacts, Side, State, matches
 from hybridkv.probe.cache_plan.records import CachePlan
 from hybridkv_checks.report.records import Finding
 from hybridkv_checks.wording import counted, listed
@@ -19,6 +20,19 @@ def engine_hazards(plans: Mapping[str, CachePlan]) -> list[Finding]:
         if len(finding.where["roles"]) < len(plans):
             finding.message = f"On {finding.where['roles'][0]}: {finding.message}"
     return list(merged.values())
+
+
+def padded_prompts(plan: CachePlan, lengths: Sequence[int]) -> Iterator[Finding]:
+    """This bug needs no connector and only one length, so it is an error if that was asked for."""
+    side = Side.of_plan(plan)
+    facts = PairFacts(prefill=side, decode=side, state=State.of_plan(plan), prompt_lengths=[1])
+    for match in matches(facts):
+        yield Finding.of(
+            "one-token-prompt-unsafe",
+            match.text,
+            level="error" if 1 in lengths and match.is_certain else "warning",
+            where={"known_bugs": [match.bug.name]},
+        )
 
 
 def _wide_state(plan: CachePlan) -> Iterator[Finding]:

@@ -41,12 +41,24 @@ def known_bugs(prefill: CachePlan, decode: CachePlan) -> list[Match]:
     return matches(facts)
 
 
+def misplaced_offloader(decode: CachePlan) -> str | None:
+    """Says so if D would offload window blocks that a load has filled only in part."""
+    offloader = decode.connector and decode.connector.options.get("offloader_ahead")
+    if not offloader or not State.of_plan(decode).windows:
+        return None
+    return (
+        f"{offloader} is listed before it, and would store blocks of a sliding window that a "
+        "load has filled only in part."
+    )
+
+
 def pair_up(prefill: CachePlan, decode: CachePlan, bugs: list[Match]) -> TransferOutlook:
     """`bugs` are the pair's `known_bugs`."""
     connectors = (prefill.connector, decode.connector)
     name = " to ".join(dict.fromkeys(c.name if c else "none" for c in connectors))
     refused = [match for match in bugs if match.bug.effect == "refused"]
     wrong = [match.text for match in bugs if match.bug.effect == "wrong-state"]
+    wrong += filter(None, [misplaced_offloader(decode)])
     reasons = list(dict.fromkeys(_refusals(prefill, decode)))
     reasons += [match.text for match in refused if match.is_certain]
     unsure = [match.text for match in refused if not match.is_certain]

@@ -10,14 +10,19 @@ from typing import Any
 
 import msgspec
 
-from hybridkv.compat.known_bugs import Match
 from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv.launch import Attached, Deployment
 from hybridkv.launch.planning.models import TOY_PREFIX
 from hybridkv.probe.cache_plan.records import CachePlan
 from hybridkv.roles import ENGINE_ROLES, role_of
-from hybridkv_checks.layout.hazards import engine_hazards
-from hybridkv_checks.layout.pairing import TransferOutlook, known_bugs, pair_hazards, pair_up
+from hybridkv_checks.layout.hazards import engine_hazards, padded_prompts
+from hybridkv_checks.layout.pairing import (
+    TransferOutlook,
+    known_bugs,
+    misplaced_offloader,
+    pair_hazards,
+    pair_up,
+)
 from hybridkv_checks.layout.planner import NotPlanned, plan_engines
 from hybridkv_checks.layout.prompts import default_lengths, moved_by
 from hybridkv_checks.layout.running import read_plans
@@ -140,7 +145,7 @@ def layout_report(
     prefill, decode = engines[0], engines[-1]
     context = min(plan.max_model_len for plan in engines)
     check_lengths(lengths, context)
-    findings = engine_hazards(plans)
+    findings = [*padded_prompts(decode, lengths), *engine_hazards(plans)]
     checks = [Check(name="layout", status="pass", summary=_describe(prefill))]
     summary, pairing = f"{_describe(prefill)}.", None
     if prefill != decode:
@@ -150,12 +155,13 @@ def layout_report(
         pairing = pair_up(prefill, decode, bugs)
         wrong = [match for match in bugs if match.bug.effect == "wrong-state"]
         findings = [*pair_hazards(prefill, decode, bugs), *findings]
-        checks.append(_transfer_check(pairing, wrong))
+        is_certain = any(match.is_certain for match in wrong) or bool(misplaced_offloader(decode))
+        checks.append(_transfer_check(pairing, is_certain))
         if pairing.outcome == "unsafe":
             level: Level = "error" if checks[-1].status == "fail" else "gap"
-            finding = _transfer_finding(
-                "transfer-unsafe", level, pairing, checks[-1], wrong[0].hint
-            )
+            hint = wrong[0].hint if wrong else "List the bundled connector first."
+            finding = _transfer_finding("transfer-unsafe", level, pairing, checks[-1], hint)
+            finding.where = {"known_bugs": [match.bug.name for match in wrong]}
             findings.insert(0, finding)
         elif pairing.outcome == "impossible":
             # Between equal engines no transfer was asked about, and the layout stands by itself.
@@ -194,8 +200,8 @@ def _describe(plan: CachePlan) -> str:
     )
 
 
-def _transfer_check(pairing: TransferOutlook, wrong: list[Match]) -> Check:
-    """`wrong` has the known bugs that give this pair wrong state."""
+def _transfer_check(pairing: TransferOutlook, is_certain: bool) -> Check:
+    """`is_certain` is false where this vLLM may have mended what makes the pair unsafe."""
     status: Status = "pass" if pairing.outcome == "possible" else "not-checked"
     summary = {
         "possible": "The {} connector can transfer between P and D.",
@@ -203,7 +209,7 @@ def _transfer_check(pairing: TransferOutlook, wrong: list[Match]) -> Check:
         "impossible": "The {} connector cannot transfer between P and D.",
         "unknown": "Whether {} can transfer between P and D is not known.",
     }[pairing.outcome]
-    if pairing.outcome == "unsafe" and any(match.is_certain for match in wrong):
+    if pairing.outcome == "unsafe" and is_certain:
         status = "fail"
         summary = "The {} connector accepts the pair, and is known to deliver wrong state."
     return Check(name="transfer", status=status, summary=summary.format(pairing.connector))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hybridkv.compat.known_bugs import Match, PairFacts, Side, State, matches
-from hybridkv.connector_table import carrier, connector_name, kind_of, members
+from hybridkv.connector_table import carrier, connector_name, members, offloader_ahead
 from hybridkv.errors import EngineError
 from hybridkv.launch.planning.engine import TP_FLAG, EnginePlan
 from hybridkv.launch.planning.models import Model
@@ -77,12 +77,11 @@ def _limit(match: Match) -> Limit:
 
 def _order_limits(transfer: Mapping[str, Any], state: State) -> Iterator[Limit]:
     """The bundled connector can hold an offloader back only if it sees each request first."""
-    name, title = connector_name(carrier(transfer)), carrier(transfer)["kv_connector"]
-    first = members(transfer)[0]
+    title = carrier(transfer)["kv_connector"]
     is_decode = carrier(transfer)["kv_role"] != "kv_producer"
-    if name.startswith("bundled") and state.windows and is_decode and not kind_of(first).protocol:
+    if state.windows and is_decode and (first := offloader_ahead(transfer)):
         yield Limit(
-            f"{first['kv_connector']} is listed before {title}, where it would store blocks of "
+            f"{first} is listed before {title}, where it would store blocks of "
             "a sliding window that a load has filled only in part.",
             f"List {title} first.",
         )

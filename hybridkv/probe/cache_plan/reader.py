@@ -16,7 +16,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from hybridkv.compat.differences import cache_dtype_flag
-from hybridkv.connector_table import CONNECTORS, EXTRA, carrier, kind_of
+from hybridkv.connector_table import CONNECTORS, EXTRA, carrier, kind_of, offloader_ahead
 from hybridkv.errors import UsageError
 from hybridkv.probe.cache_plan.pages import describe_page
 from hybridkv.probe.cache_plan.records import CachePlan, ConnectorInfo, Group, Kind, Page
@@ -134,14 +134,19 @@ def _connector(config: Any, cache: KVCacheConfig) -> ConnectorInfo | None:
     if transfer is None or transfer.kv_connector is None:
         return None
     settings = {"kv_connector": transfer.kv_connector, EXTRA: transfer.kv_connector_extra_config}
+    offloader = offloader_ahead(settings)
     # A MultiConnector is judged by the member that moves state, if that is a known one.
     if (member := carrier(settings)) is not settings and kind_of(member) in CONNECTORS.values():
         config, settings = copy.copy(config), dict(member)
         config.kv_transfer_config = transfer = type(transfer)(**member)
     kind, module = kind_of(settings), transfer.kv_connector_module_path
     if kind.class_name == CONNECTORS["bundled"].class_name:
-        return _bundled(config, cache)
-    if module:
+        bundled = _bundled(config, cache)
+        if offloader:
+            bundled.options["offloader_ahead"] = offloader
+        return bundled
+    # One of vLLM's own classes has its known bugs, also where it is named by its module.
+    if module and not module.startswith("vllm."):
         return ConnectorInfo(name=kind.class_name, options={"module": module})
     if kind is CONNECTORS["nixl"]:
         return _nixl(config)

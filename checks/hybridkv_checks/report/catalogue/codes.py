@@ -64,6 +64,7 @@ Code = Literal[
     "nothing-moved",
     "nothing-ran",
     "null-block-not-finite",
+    "one-token-prompt-unsafe",
     "output-mismatch",
     "output-not-finite",
     "outputs-too-noisy",

@@ -45,6 +45,12 @@ LAYOUT: dict[Code, Entry] = {
         meaning="At some lengths the connector leaves out the window's first block.",
         causes="vLLM's NIXL and Mooncake connectors do so. Use the bundled one.",
     ),
+    "one-token-prompt-unsafe": Entry(
+        levels=("warning", "error"),
+        meaning="With drafts, vLLM can spoil the recurrent state of a one-token prompt.",
+        causes="It is an error if `--lengths` has 1.",
+        hint="Keep one-token prompts from this engine, or turn speculation off.",
+    ),
     "planned-as-cuda": Entry(
         levels=("note",),
         meaning="The figures are vLLM's plan for a GPU, never compared with one.",
