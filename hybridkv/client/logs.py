@@ -24,10 +24,12 @@ _PARSER_ERROR = re.compile(r"(?:vllm|main\.py)[\w .-]*: error: (.*)")
 _INVALID_SETTING = re.compile(
     r"(?:VLLMValidationError:|ValidationError: .*? for (?!VllmConfig)\w+Config"
     r"|ValidationError: .*? for VllmConfig Value error,(?= --)"
-    r"|ValueError:(?= No common block size| To serve at least one request)) (.*)"
+    r"|ValueError:(?= No common block size| To serve at least one request"
+    r"| Unsupported connector type)|AttributeError:(?= Class \w+ not found in )) (.*)"
 )
 # Where a model has no drafter, vLLM builds the whole model a second time as one.
 _SECOND_MODEL = "ValueError: Duplicate layer name"
+_DRAFTER = re.compile("/spec_decode/|apply_draft_overrides")
 _NATIVE_ERROR = re.compile(r"Fatal Python error|panicked at|what\(\):|Caught signal|\bERROR\b")
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
 _NO_MESSAGE = re.compile(rf"\s|$|Traceback|{'|'.join(_CHAINED)}")
@@ -74,7 +76,7 @@ def refusal(path: Path) -> str | None:
         if match := _PARSER_ERROR.fullmatch(text):
             return _shorten(match[1])
     cause = root_cause(path) or ""
-    if cause.startswith(_SECOND_MODEL) and any("/spec_decode/" in line[2] for line in _lines(path)):
+    if cause.startswith(_SECOND_MODEL) and any(_DRAFTER.search(line[2]) for line in _lines(path)):
         return f"the model has no drafter for the method of --speculative-config ({cause})."
     match = _INVALID_SETTING.fullmatch(cause)
     return match[1].replace("Value error, ", "") if match else None

@@ -81,6 +81,7 @@ def test_errors_before_an_offset_are_ignored(log):
         ),
         (traceback(CORE, "ValueError: No common block size for 7"), "No common block size for 7"),
         (traceback(CORE, "ValueError: no memory"), None),
+        (traceback(SERVER, "AttributeError: Class A not found in b"), "Class A not found in b"),
         (traceback(CORE, DUPLICATE), None),
         (
             [
