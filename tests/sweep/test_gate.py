@@ -91,6 +91,14 @@ def test_one_request_in_two_hundred_decides(eval_task, change, verdict, code):
     assert report.findings[0].where["row"] == "r1"
 
 
+def test_a_row_whose_planted_fault_never_fired_is_no_pass(eval_task, monkeypatch):
+    monkeypatch.setattr(RowPlan, "planted", "tp-reshard")
+    report = judge(eval_task, replace(record(eval_task), fault_firings=5), record(eval_task))
+    assert outcome(report) == ("inconclusive", ["fault-never-fired"])
+    assert [row["verdict"] for row in report.evidence["rows"]] == ["pass", "inconclusive"]
+    assert report.evidence["fault_firings"] == 5
+
+
 def test_an_error_still_counts_once_its_question_is_answered(eval_task):
     row = record(eval_task)
     row.pair.insert(0, Answer(question=3, request=eval_task.questions[3].digest, error="HTTP 500"))
