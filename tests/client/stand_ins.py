@@ -18,7 +18,10 @@ def facts(role, engine_id=None, **changes):
     transfer = {"kv_connector": "NixlConnector", "kv_role": role, "engine_id": engine_id or role}
     fields = {"model": "org/m", "served_model_names": ["m"], "vllm": "0.35.0", "device": "cuda"}
     fields |= {"kernels": "vllm", "tp": 1, "flags": [], "transfer": transfer}
-    return EngineFacts(**fields | changes)
+    fields |= {"dtype": "float32", "max_model_len": 100, "max_batched_tokens": 100}
+    fields |= {"vocab_size": 300, "draft_tokens": 0}
+    switches = ("prefix_caching", "async_scheduling", "has_experts", "is_quantized")
+    return EngineFacts(**dict.fromkeys(switches, False) | fields | changes)
 
 
 @contextmanager

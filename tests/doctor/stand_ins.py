@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import msgspec
 
-from hybridkv.probe.facts import EngineFacts
 from hybridkv.probe.protocol import ROUTE, TOKEN_HEADER, Answer
 from hybridkv.transfer_config import named_connector
+from tests.client import stand_ins
 
 TOKEN = "the-probe-token"
 
@@ -46,7 +46,8 @@ class Handler(BaseHTTPRequestHandler):
 
 def facts(given):
     role = {"kv_role": "kv_producer" if given["role"] == "prefill" else "kv_consumer"}
-    described = EngineFacts(
+    described = stand_ins.facts(
+        role["kv_role"],
         model=given.get("path", "m"),
         served_model_names=["m"],
         vllm=given["vllm"],

@@ -15,6 +15,7 @@ from hybridkv.probe.samples import core, sampler
 from hybridkv.probe.samples.calls import SampleCall
 from hybridkv.probe.samples.digester import Digester
 from hybridkv_checks.live import run, watch_traffic
+from tests.client import stand_ins
 from tests.state.pools import Layout, Model, engine
 
 TOKENS = Model().tokens
@@ -126,15 +127,13 @@ class Engine:
 
 
 def _describe(rank):
-    counts = ["replica", "bytes_per_token", "recurrent_bytes", "vocab_size"]
+    counts = ["replica", "bytes_per_token", "recurrent_bytes"]
     return RankInfo(
         parts=[paged.part for paged in rank.parts],
-        max_model_len=100,
-        draft_tokens=DRAFT_TOKENS,
-        max_batched_tokens=100,
+        engine=stand_ins.facts("kv_both", device="cpu", draft_tokens=DRAFT_TOKENS),
+        arithmetic={"expert parallelism": "False"},
         **{name: {} for name in ("kinds", "opaque", "unchecked")},
         **dict.fromkeys(counts, 0),
-        **dict.fromkeys(("prefix_caching", "async_scheduling", "has_experts"), False),
     )
 
 

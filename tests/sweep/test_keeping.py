@@ -8,7 +8,6 @@ import pytest
 from hybridkv.client.attach import EngineInfo
 from hybridkv.errors import UsageError
 from hybridkv.launch import PairConfig
-from hybridkv.probe.facts import EngineFacts
 from hybridkv_checks.sweep.baselines import Baselines
 from hybridkv_checks.sweep.eval_task import Question
 from hybridkv_checks.sweep.fingerprint import fingerprint
@@ -16,6 +15,7 @@ from hybridkv_checks.sweep.folder import SweepFolder
 from hybridkv_checks.sweep.journal import Answer, Journal
 from hybridkv_checks.sweep.record import answers_in
 from hybridkv_checks.sweep.sources import Running
+from tests.client import stand_ins
 
 KEY = {"the model": "a", "the flags": "b"}
 ANSWERS = [Answer(question=n, request=f"r{n}", text=f"é\u2028\n{n}") for n in range(3)]
@@ -111,7 +111,7 @@ def test_running_engines_keep_the_key_that_stored_answers_have():
     def key(**changes):
         known = {"model": "org/m", "served_model_names": ["m"], "vllm": "0.35.0", "tp": 2}
         known |= {"device": "cuda", "kernels": "native", "flags": ["--dtype", "bfloat16"]}
-        facts = EngineFacts(transfer={"kv_role": "kv_both"}, **known | changes)
+        facts = stand_ins.facts("kv_both", transfer={"kv_role": "kv_both"}, **known | changes)
         engines = SimpleNamespace(
             endpoints={"decode": SimpleNamespace(url="http://d:8000", transfer={})},
             info={

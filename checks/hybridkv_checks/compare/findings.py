@@ -1,9 +1,11 @@
 """Turns all the requests that share one fault into one finding."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from hybridkv.compat.known_bugs import Match
+from hybridkv.probe.capture.messages import OUTPUT_LAYER
 from hybridkv.state.address import Part
 from hybridkv_checks.compare.difference_map import DifferingHeadSet, difference_map
 from hybridkv_checks.compare.differences import (
@@ -18,7 +20,8 @@ from hybridkv_checks.compare.evidence import Breach
 from hybridkv_checks.compare.judge import RequestFault, comparisons, rule_checks
 from hybridkv_checks.report.catalogue import CATALOGUE, Code
 from hybridkv_checks.report.records import Finding
-from hybridkv_checks.report.where import Where
+from hybridkv_checks.report.sizes import added_up, sizes_of
+from hybridkv_checks.report.where import DamageSize, Where
 from hybridkv_checks.wording import counted, listed, spanned
 
 _SIDES: dict[Code, tuple[str, str]] = {
@@ -49,6 +52,7 @@ class FindingGroup:
     requests: int = 0
     lengths: set[int] = field(default_factory=set)
     parts: dict[Part, None] = field(default_factory=dict)
+    sizes: list[DamageSize] = field(default_factory=list)
     wrong_heads: DifferingHeadSet = field(default_factory=DifferingHeadSet)
 
     def add(self, fault: RequestFault) -> None:
@@ -61,6 +65,7 @@ class FindingGroup:
         self.lengths.add(fault.evidence.prompt_tokens)
         if fault.code == self.first.code:
             self.parts |= dict.fromkeys(fault.parts)
+            self.sizes = added_up([*self.sizes, *_sizes(fault)])
 
     def finding(
         self,
@@ -110,10 +115,10 @@ class FindingGroup:
         if all_requests is not None:
             details.append(
                 f"It struck {self.requests:,} of {counted(all_requests, 'request')}, "
-                f"with prompts of {listed(sorted(self.lengths))} tokens."
+                f"whose prompts had these lengths: {listed(sorted(self.lengths))}."
             )
         where |= {"lengths": sorted(self.lengths), "affected": affected(self.parts)}
-        where["wrong_heads"] = self.wrong_heads.entries()
+        where |= {"wrong_heads": self.wrong_heads.entries(), "sizes": self.sizes}
         message, hint = self._message(failed_loads, compared_all), CATALOGUE[fault.code].hint
         if evidence.counted:
             wording = CATALOGUE[fault.code].variants["no-probe"]
@@ -123,7 +128,8 @@ class FindingGroup:
             return Finding.of(
                 fault.code, message, hint, level="error", where=where, details=details
             )
-        name = where["known_bug"] = self.bug.bug.name
+        name = self.bug.bug.name
+        where["known_bugs"] = [name]
         details.insert(0, self.bug.message)
         if name in allowed:
             message = f"vLLM's known bug {self.bug.label} struck, and is allowed: {message}"
@@ -199,6 +205,25 @@ class FindingGroup:
                 return f"The model's state holds NaN or infinity with no transfer too: {parts}."
 
 
+def _sizes(fault: RequestFault) -> list[DamageSize]:
+    if fault.comparison:
+        return sizes_of(fault.comparison.diff)
+    # A fingerprint says nothing of how far a value is off, so the answer's error stands in.
+    outputs, error = fault.evidence.outputs, fault.evidence.logprob_error
+    if outputs is None or error is None or not (fault.breach or fault.code == "output-mismatch"):
+        return []
+    size = DamageSize(
+        layer=OUTPUT_LAYER,
+        part="logprobs",
+        rank=0,
+        requests=1,
+        values=outputs.tokens,
+        values_compared=outputs.tokens,
+        largest_error=max(error, outputs.limit) if math.isfinite(error) else None,
+    )
+    return [size]
+
+
 def breach_message(breach: Breach, parts: str) -> str:
     engine = _ENGINES[breach.role]
     if breach.source:
@@ -228,7 +253,7 @@ def breach_lines(breach: Breach) -> list[str]:
     within = "" if part.is_recurrent else f", within {spanned('token', tokens)}"
     lines = [
         f"First in {part.layer}, {part.name}, rank {part.rank}: "
-        f"{'heads' if len(heads) > 1 else 'head'} {listed(heads)}{within}."
+        f"{spanned('head', (heads[0], heads[-1] + 1))}{within}."
     ]
     if breach.right_at is not None:
         lines.append(

@@ -311,7 +311,7 @@ def passing_summary(evidence: Evidence, findings: Sequence[Finding], where: str 
         summary = f"State moved in {moved:,} of {requests}. The state itself was not checked."
     if tokens:
         summary += f" The logprobs of {counted(tokens, 'generated token')} are right."
-    allowed = [f.where["known_bug"] for f in findings if f.code == "known-bug-allowed"]
+    allowed = [f.where["known_bugs"][0] for f in findings if f.code == "known-bug-allowed"]
     if allowed:
         summary += f" That leaves out those struck by {listed(dict.fromkeys(allowed))} (allowed)."
     return summary

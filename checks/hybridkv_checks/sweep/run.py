@@ -9,7 +9,6 @@ from typing import Any
 
 from hybridkv.compat.releases import installed_vllm, is_tested
 from hybridkv.launch.planning.models import TOY_PREFIX
-from hybridkv.launch.planning.planting import planted_in
 from hybridkv_checks.report.records import Report, attached_environment, base_environment
 from hybridkv_checks.sweep.baselines import Baselines
 from hybridkv_checks.sweep.eval_task import EvalTask
@@ -31,7 +30,7 @@ class Sweep:
         self._eval_task = EvalTask(plan.task, plan.options)
         self.interrupted = False
 
-    def run(self, path: Path, before_start: Callable[[], None] = lambda: None) -> Report:
+    def run(self, path: Path) -> Report:
         """Ctrl-C ends it with a report of what is in, and sets `interrupted`."""
         plan = self._plan
         folder = SweepFolder(path, [row.row.name for row in plan.rows if row.can_run])
@@ -48,7 +47,6 @@ class Sweep:
                 for row in plan.rows
                 if row.can_run and (name := row.row.name)
             }
-            before_start()
             self._announce(folder)
             for name in runs:
                 folder.mark(name, finished=False)
@@ -57,6 +55,8 @@ class Sweep:
             except KeyboardInterrupt:
                 self.interrupted = True
             records = [self._record(row, runs.get(row.row.name)) for row in plan.rows]
+            for row, record in zip(plan.rows, records, strict=True):
+                record.fault_firings = folder.firings(row.row.name) if row.can_run else 0
             for name, run in runs.items():
                 folder.mark(name, finished=not run.has_more_to_ask())
         seconds = time.monotonic() - self._started
@@ -108,14 +108,13 @@ class Sweep:
 
 
 def sweep_environment(plan: SweepPlan) -> dict[str, Any]:
-    configs = [row.pair.config for row in plan.rows if row.pair]
     environment = base_environment() | {
         "matrix": plan.matrix,
         "connector": listed(dict.fromkeys(row.connector for row in plan.rows if row.pair)),
         "device": "cuda" if plan.gpus else "cpu",
         "toy": any(row.row.config.model.startswith(TOY_PREFIX) for row in plan.rows),
         "stand_ins": {r.stands_in_for: r.row.config.model for r in plan.rows if r.stands_in_for},
-        "planted": next(filter(None, map(planted_in, configs)), None),
+        "planted": next((row.planted for row in plan.rows if row.planted), None),
         "vllm": installed_vllm(),
         "vllm_tested": is_tested(installed_vllm()),
         "lm_eval": importlib.metadata.version("lm-eval"),

@@ -15,6 +15,15 @@ from hybridkv_checks.report.where import ComparedWhere
 
 SIZED_COMMANDS = ("verify-transfer", "scan-tables", "layout", "sweep", "diff", "selftest")
 """The findings of these commands say in `where` how far they reach."""
+COMPARISON_OF = {
+    "transfer-mismatch": "transfer",
+    "overwritten-after-arrival": "transfer",
+    "recompute-mismatch": "recompute",
+    "continuation-mismatch": "continuation",
+    "restored-mismatch": "restored",
+    "state-changed": "kept",
+    "final-state-mismatch": "computed",
+}
 
 
 class EngineSettings(msgspec.Struct):
