@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from hybridkv.compat.known_bugs import Match, PairFacts, matches
+from hybridkv.compat.known_bugs import Match, PairFacts, State, matches
 from hybridkv.compat.known_bugs.conditions import crosses_window_edge, first_window_edge
 from hybridkv.compat.known_bugs.facts import VLLMS_OWN, attention_blocks
 from hybridkv.probe.cache_plan.records import CachePlan, ConnectorInfo
