@@ -1,19 +1,19 @@
 """Several routes in one report, and what HTTP alone can show. No engine."""
 
 import itertools
-import math
 
 import msgspec
 import pytest
-from hybridkv_checks.verify.outputs import Answered, OutputLedger, distance
 
 from hybridkv_checks.compare.counters import Sources, judge_reply, judge_sources, probe_absent
+from hybridkv_checks.compare.evidence import OutputCheck
+from hybridkv_checks.compare.logprobs import LogprobNoise, noise_gaps
 from hybridkv_checks.report.records import warning
 from hybridkv_checks.tables.summary import TraceJudge
 from hybridkv_checks.tables.trace import Begin
 from hybridkv_checks.verify.driver import Route
 from hybridkv_checks.verify.routes import join_routes
-from tests.report.samples import request, transfer
+from tests.report.samples import answered, over_http, request, transfer
 from tests.tables.engine_model import PaperEngine
 from tests.transfer.support import outcome
 
@@ -28,10 +28,11 @@ def joined(failing=(), **others):
     return join_routes(reports | {ROUTES[int(key[1:])]: one for key, one in others.items()})
 
 
-def test_a_pass_rules_out_only_what_the_least_tried_route_does():
+def test_a_pass_counts_its_requests_and_claims_no_rate_for_chosen_prompts():
     report = joined(r0=transfer(*[request()] * 600))
     assert outcome(report) == ("pass", [])
-    assert (report.evidence["requests"], report.evidence["rules_out_one_in"]) == (627, 3)
+    assert (report.evidence["requests"], report.evidence["rules_out_one_in"]) == (627, None)
+    assert "627 requests on 4 routes" in report.summary
 
 
 @pytest.mark.parametrize(
@@ -86,56 +87,48 @@ def test_a_reply_that_counts_its_cached_tokens_settles_it():
     assert [judge_reply(cached, 100, 16) for cached in (99, 0)] == ["pass", "fail"]
 
 
-def test_a_token_that_left_the_top_list_counts_as_far_as_it_must_have_fallen():
-    assert distance({"a": -0.5, "b": -3.0}, {"a": -0.75, "b": -3.0}) == 0.25
-    assert distance({"a": -0.5, "b": -3.0}, {"c": -2.0, "b": -3.0}) == 2.5
-    assert distance({}, {"a": -1.0}) == math.inf
+def judged(*requests, own=0.0, between=0.0, accepted=True):
+    noise = LogprobNoise()
+    noise.own, noise.between = own, between
+    remarks = [*noise_gaps(noise), probe_absent("decode", accepted=accepted)]
+    return over_http(*requests, remarks=remarks)
 
 
-def over_http(*rows, noise=0.0, own_share=1.0, accepted=True):
-    ledger = OutputLedger()
-    ledger.noise, ledger.own_noise = noise, own_share * noise
-    for moved, errors, *failure in rows:
-        row = Answered(request=1, label="test", prompt_tokens=9, moved=moved)
-        row.outputs, row.logprob_error = ledger.judge_errors(errors), min(errors)
-        ledger.add(row, *failure)
-    return ledger.report({}, [probe_absent("decode", accepted=accepted)])
-
-
-GOOD = ("pass", [0.0])
+GOOD = answered()
+FAILED_LOAD = answered("not-applicable", outputs=None, load_failure="HTTP 500")
+UNSTEADY = answered(outputs=OutputCheck(status="not-checked", tokens=2, limit=0.1, first_wrong=1))
 
 
 def test_http_alone_passes_only_if_the_user_accepts_it_and_says_what_it_left():
-    assert outcome(over_http(GOOD, accepted=False)) == ("inconclusive", ["probe-absent"])
-    report = over_http(GOOD)
+    assert outcome(judged(GOOD, accepted=False)) == ("inconclusive", ["probe-absent"])
+    report = judged(GOOD)
     assert outcome(report) == ("pass", ["probe-absent"])
     assert "state itself was not checked" in report.summary
-    assert [c.status for c in report.checks] == ["pass"] * 2 + ["not-checked"] * 3
+    assert [c.name for c in report.checks if c.status != "not-checked"] == ["moved", "outputs"]
 
 
 @pytest.mark.parametrize(
-    ("rows", "noise", "verdict", "code"),
+    ("requests", "noise", "verdict", "code"),
     [
-        ([GOOD, ("fail", [0.0])], 0, "fail", "transfer-bypassed"),
-        ([GOOD, ("pass", [0.5] * 3)], 0.1, "fail", "output-mismatch"),
-        ([GOOD, ("pass", [0.0], "HTTP 500")], 0, "fail", "load-failed"),
-        ([("pass", [0.0], "HTTP 500")], 0, "inconclusive", "connector-refused"),
-        ([GOOD, ("pass", [0.5, 0.0])], 0.1, "inconclusive", "outputs-unsteady"),
-        ([GOOD, ("not-checked", [0.0])], 0, "inconclusive", "transfer-not-seen"),
-        ([("pass", [3.0])], 1.0, "inconclusive", "outputs-too-noisy"),
-        ([("not-applicable", [0.0])], 0, "inconclusive", "nothing-compared"),
+        ([GOOD, answered("fail")], 0, "fail", "transfer-bypassed"),
+        ([GOOD, answered(error=0.5, limit=0.4)], 0.1, "fail", "output-mismatch"),
+        ([GOOD, FAILED_LOAD], 0, "fail", "load-failed"),
+        ([FAILED_LOAD], 0, "inconclusive", "connector-refused"),
+        ([GOOD, UNSTEADY], 0.1, "inconclusive", "outputs-unsteady"),
+        ([GOOD, answered("not-checked")], 0, "inconclusive", "transfer-not-seen"),
+        ([answered(error=3.0, limit=4.0)], 1.0, "inconclusive", "outputs-too-noisy"),
+        ([answered("not-applicable")], 0, "inconclusive", "nothing-compared"),
     ],
 )
-def test_each_thing_that_http_shows_withholds_the_pass(rows, noise, verdict, code):
-    assert outcome(over_http(*rows, noise=noise)) == (verdict, [code, "probe-absent"])
+def test_each_thing_that_http_shows_withholds_the_pass(requests, noise, verdict, code):
+    assert outcome(judged(*requests, own=noise)) == (verdict, [code, "probe-absent"])
 
 
 def test_what_sets_the_engines_apart_is_not_taken_for_noise():
-    off = ("pass", [1.5])
-    assert over_http(off, noise=0.4, own_share=0.5).verdict == "pass"
-    assert over_http(GOOD, noise=0.1, own_share=0).verdict == "pass"
-    report = over_http(off, noise=0.4, own_share=0.01)
-    assert outcome(report) == ("inconclusive", ["engines-disagree", "probe-absent"])
+    assert judged(GOOD, own=0.2, between=0.4).verdict == "pass"
+    for own, between in ((0.004, 0.4), (0, 0.1)):
+        report = judged(GOOD, own=own, between=between)
+        assert outcome(report) == ("inconclusive", ["engines-disagree", "probe-absent"])
 
 
 def test_a_guest_scan_needs_reuse_on_each_engine():

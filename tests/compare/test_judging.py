@@ -11,7 +11,7 @@ from hybridkv.state.diff import Diff, Differ
 from hybridkv.state.values import POISON_BYTE
 from hybridkv_checks.compare.differences import NullEntry
 from hybridkv_checks.compare.evidence import Comparison, RequestEvidence
-from hybridkv_checks.compare.ledger import MAX_ROWS, Ledger, rarest_fault_ruled_out
+from hybridkv_checks.compare.ledger import MAX_ROWS, Ledger
 from hybridkv_checks.compare.tolerance import CEILING, Tolerance
 from hybridkv_checks.scenario.replicas import turns
 from tests.state.pools import Layout, damaged, healthy
@@ -58,7 +58,7 @@ def test_clean_requests_pass():
     assert (report.verdict, report.findings) == ("pass", [])
     assert report.evidence["bytes_compared"] == 4 * SAME.diff.bytes_compared
     assert report.evidence["comparisons"]["moved"]["not_applicable"] == 1
-    assert "too few requests" in report.summary
+    assert "2 requests, and moved in 1." in report.summary
 
 
 @pytest.mark.parametrize(
@@ -147,23 +147,16 @@ def test_a_limit_that_routing_widens_qualifies_the_pass():
     assert outcome(replace(CLEAN, continuation=coarse)) == ("pass", ["tolerance-at-ceiling"])
 
 
-def test_a_wrong_step_of_one_token_prompts_alone_points_at_vllms_padding():
-    longer = replace(CLEAN, continuation=WRONG)
-    one_token, drafting = replace(longer, prompt_tokens=1), {"draft_tokens": 2}
-    assert "placeholders" in judge(one_token, decode=drafting).findings[0].hint
-    assert "placeholders" not in judge(one_token, longer, decode=drafting).findings[0].hint
-
-
 @pytest.mark.parametrize(
     "tolerance",
     [
-        Tolerance(has_experts=True, first_layer="mamba"),
-        Tolerance(["float8_e4m3fn"], before_quantized=["mamba"]),
+        Tolerance(has_experts=True, first_layer="mamba", model_dtype="bfloat16"),
+        Tolerance(["float8_e4m3fn"], before_quantized=["mamba"], model_dtype="bfloat16"),
     ],
 )
 def test_nothing_widens_the_limit_of_a_layer_that_comes_before_it(tolerance):
     tolerance.observe({"mamba": 0.004, "later": 0.2})
-    tolerance.observe_between_engines({"mamba": 0.2, "later": 0.2}, "bfloat16")
+    tolerance.observe_between_engines({"mamba": 0.2, "later": 0.2})
     assert (tolerance.disagreement, tolerance.limit(PART)) == ({"mamba": 0.2}, 0.016)
 
 
@@ -192,13 +185,8 @@ def test_a_long_run_keeps_its_late_failures_in_bounded_rows():
     assert report.evidence["by_request"][-1]["finding"] == "transfer-mismatch"
 
 
-def test_600_clean_requests_rule_out_one_in_200():
-    assert rarest_fault_ruled_out(600) == 200
-    assert rarest_fault_ruled_out(590) < 200
-
-
 def test_a_tolerance_follows_each_layers_noise_up_to_a_ceiling():
-    tolerance = Tolerance()
+    tolerance = Tolerance(["bfloat16"])
     floor = tolerance.limit(PART)
     tolerance.observe({"attention": 0.1})
     assert tolerance.limit(PART) == floor < 1e-5
@@ -211,11 +199,11 @@ def test_a_tolerance_follows_each_layers_noise_up_to_a_ceiling():
 
 
 def test_a_distance_between_the_engines_is_learnt_only_if_rounding_explains_it():
-    tolerance = Tolerance()
+    tolerance = Tolerance(rounds_otherwise=["attention", "mamba"])
     tolerance.observe({"mamba": 1e-6})
-    tolerance.observe_between_engines({"mamba": 1e-5}, "float32")
+    tolerance.observe_between_engines({"mamba": 1e-5})
     assert (tolerance.limit(PART), tolerance.disagreement) == (4e-5, {})
-    tolerance.observe_between_engines({"mamba": 0.02}, "float32")
+    tolerance.observe_between_engines({"mamba": 0.02})
     assert (tolerance.limit(PART), tolerance.disagreement) == (4e-5, {"mamba": 0.02})
 
 
@@ -250,11 +238,13 @@ def test_a_quantized_cache_widens_every_layers_floor_by_its_step():
 
 @pytest.mark.parametrize(("dtype", "disagrees"), [("float32", True), ("bfloat16", False)])
 def test_a_distance_that_routing_can_explain_is_no_verdict_either_way(dtype, disagrees):
-    tolerance = Tolerance(has_experts=True)
-    tolerance.observe_between_engines({"mamba": 0.4}, dtype)
+    tolerance = Tolerance(
+        has_experts=True, first_layer="first", model_dtype=dtype, rounds_otherwise=["mamba"]
+    )
+    tolerance.observe_between_engines({"mamba": 0.4})
     assert (bool(tolerance.disagreement), bool(tolerance.too_noisy())) == (disagrees, not disagrees)
-    assert tolerance.rerouted(["later"], "first") == ([] if disagrees else ["later"])
-    assert tolerance.rerouted(["first", "later"], "first") == []
+    assert tolerance.rerouted(["later"]) == ([] if disagrees else ["later"])
+    assert tolerance.rerouted(["first", "later"]) == []
 
 
 @pytest.mark.parametrize(("prefill", "decode"), [(1, 1), (1, 3), (2, 2), (4, 2), (2, 3)])

@@ -8,15 +8,20 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from hybridkv.compat.known_bugs import KNOWN_BUGS, PairFacts, Side, matches
+from hybridkv.compat.known_bugs import KNOWN_BUGS, PairFacts, Side, State, matches
 from hybridkv.compat.releases import NEWEST, SUPPORTED
+from hybridkv.errors import UsageError
 from hybridkv.launch import PairConfig, plan_pair
+from hybridkv_checks import Workload
+from hybridkv_checks.compare.differences import NullEntry
+from hybridkv_checks.compare.known_bugs import known_bug
 from hybridkv_checks.compare.ledger import Ledger
 from hybridkv_checks.selftest import healthy
-from tests.compare.test_judging import CLEAN, WRONG
+from tests.compare.test_judging import CLEAN, PART, WRONG
 from tests.doctor.stand_ins import outcome
 from tests.doctor.test_reachability import examine_pair
 from tests.layout.support import NIXL, codes, made_up_plan, report_of
+from tests.report.test_text import forms
 
 LAST_SEEN = f"last seen in {NEWEST}"
 LATER = f"{NEWEST.major}.{NEWEST.minor + 1}.0"
@@ -90,24 +95,66 @@ def test_doctor_is_inconclusive_on_an_unsupported_release(vllm):
     assert LAST_SEEN in report.findings[0].text()
 
 
+PADDING = "padded-one-token-prompt"
+WRONG_STEP = msgspec.structs.replace(CLEAN, continuation=WRONG)
+PADDED = msgspec.structs.replace(WRONG_STEP, decode_padded=True)
+
+
+def judged(*requests, vllm=f"{NEWEST}.0", allowed=(), pair=None):
+    side = Side(vllm=vllm)
+    pair = pair or PairFacts(prefill=side, decode=side, state=State(recurrent=True))
+    ledger = Ledger(explain=lambda fault: known_bug(fault, pair), allowed=allowed)
+    for request in (CLEAN, *requests):
+        ledger.add(request)
+    return ledger.report({"allowed": list(allowed)}, {})
+
+
 @pytest.mark.parametrize(
-    ("vllm", "draft_tokens", "lengths", "label"),
-    [
-        (f"{NEWEST}.0", 2, [1], "(padded-one-token-prompt)"),
-        (LATER, 2, [1], f"(padded-one-token-prompt, {LAST_SEEN})"),
-        (f"{NEWEST}.0", 0, [1], None),
-        (f"{NEWEST}.0", 2, [1, 10], None),
-    ],
+    ("vllm", "label"), [(f"{NEWEST}.0", f"{PADDING}:"), (LATER, f"{PADDING}, {LAST_SEEN}:")]
 )
-def test_a_finding_blames_padding_only_where_that_explains_it(vllm, draft_tokens, lengths, label):
-    ledger = Ledger()
-    for length in lengths:
-        sizes = {"prompt_tokens": length, "prefilled": length - 1, "first_query": length - 1}
-        ledger.add(msgspec.structs.replace(CLEAN, continuation=WRONG, **sizes))
-    environment = {"vllm": vllm, "decode": {"draft_tokens": draft_tokens}}
-    finding = ledger.report(environment, {}).findings[0]
-    assert finding.code == "continuation-mismatch"
-    assert label in finding.hint if label else "padded" not in finding.hint
+def test_a_known_bug_fails_the_run_under_its_name(vllm, label):
+    report = judged(PADDED, vllm=vllm)
+    assert (report.verdict, codes(report)) == ("fail", ["continuation-mismatch"])
+    assert label in report.summary
+    assert report.findings[0].where["known_bugs"] == [PADDING]
+
+
+def test_an_allowed_bug_is_a_warning_and_every_form_says_so(tmp_path, capsys):
+    report = judged(PADDED, allowed=[PADDING])
+    assert (report.verdict, codes(report)) == ("pass", ["known-bug-allowed"])
+    assert report.evidence["comparisons"]["transfer"]["pass"] == 1
+    written = forms(report, tmp_path, capsys)
+    assert [name for name, text in written.items() if PADDING not in text.replace("\\", "")] == []
+
+
+@pytest.mark.parametrize(
+    ("request_", "code"),
+    [
+        (WRONG_STEP, "continuation-mismatch"),
+        (msgspec.structs.replace(PADDED, transfer=WRONG), "transfer-mismatch"),
+    ],
+    ids=["not its condition", "not its kind of damage"],
+)
+def test_allowing_a_bug_excuses_nothing_else(request_, code):
+    report = judged(PADDED, request_, allowed=[PADDING])
+    assert (report.verdict, codes(report)) == ("fail", [code, "known-bug-allowed"])
+    assert PADDING not in report.summary
+
+
+@pytest.mark.parametrize(("length", "verdict"), [(127, "pass"), (128, "fail"), (63, "fail")])
+def test_the_window_edge_is_allowed_only_at_the_edge(length, verdict):
+    plan = made_up_plan(family=None, connector=NIXL, window=64, block=64, vllm=f"{NEWEST}.0")
+    nulls = [NullEntry("D", PART, (0, 1))]
+    sizes = {"prompt_tokens": length, "prefilled": length, "first_query": length - 1}
+    request = msgspec.structs.replace(CLEAN, null_entries=nulls, **sizes)
+    report = judged(request, allowed=["nixl-window-edge"], pair=PairFacts.of_plans(plan, plan))
+    assert report.verdict == verdict
+
+
+@pytest.mark.parametrize("name", ["no-such-bug", "nixl-block-sizes"])
+def test_only_a_bug_that_gives_wrong_state_can_be_allowed(name):
+    with pytest.raises(UsageError, match=f"--allow {name} is no known bug"):
+        Workload(allow=[name])
 
 
 @pytest.mark.parametrize(("vllm", "lengths", "scans"), [("0.35.0", (5,), 0), ("0.36.0", (), 1)])

@@ -1,6 +1,5 @@
 """Each row of the table against the installed vLLM, by the row's own command."""
 
-import itertools
 import json
 import os
 import re
@@ -13,7 +12,7 @@ from typing import NamedTuple
 
 import pytest
 
-from hybridkv.compat.known_bugs import KNOWN_BUGS, Side, State, matches
+from hybridkv.compat.known_bugs import KNOWN_BUGS, RequestFacts, Side, State, matches
 from hybridkv.compat.releases import NEWEST, SUPPORTED, installed_vllm, resembled_releases
 from hybridkv.connector_table import connector_name
 from hybridkv.errors import EngineError
@@ -166,12 +165,13 @@ def test_the_command_meets_the_condition_of_its_row(bug, plans):
             replace(Side.of_plan(plans[f"{bug.name}-{role}"]), vllm=facts.decode.vllm)
             for role in ("prefill", "decode")
         )
-        lengths = dict(itertools.pairwise(split(bug.command)[1]))["--lengths"].split(",")
+        # The default scenario has such a request, where the pair drafts.
+        padded = RequestFacts(prompt_tokens=1, padded=decode.draft_tokens > 0, edited_history=True)
         facts = replace(
             facts,
             prefill=prefill,
             decode=decode,
             state=State.of_plan(decode.plan),
-            prompt_lengths=[int(length) for length in lengths],
+            request=None if "--lengths" in bug.command else padded,
         )
     assert [match.bug.name for match in matches(facts)] == [bug.name]

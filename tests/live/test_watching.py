@@ -5,6 +5,7 @@ from hybridkv.errors import UsageError
 from hybridkv.probe.samples import sampler
 from hybridkv.state import hashing
 from hybridkv_checks.live import LiveRun, Sampling
+from hybridkv_checks.live.ledger import rarest_fault_ruled_out
 from hybridkv_checks.live.matching import PATIENCE_SECONDS
 from hybridkv_checks.report.against.records import evidence_of, where_of
 from tests.live.simulated import TOKENS
@@ -210,3 +211,8 @@ def test_ctrl_c_keeps_what_was_found_and_stops_the_sampling(world, p, d):
 def test_bad_options_and_a_missing_side_are_refused(world, d, bad):
     with pytest.raises(UsageError, match="must be" if bad else "both sides"):
         world.watch(int, **bad)
+
+
+def test_600_clean_requests_rule_out_one_in_200():
+    assert rarest_fault_ruled_out(600) == 200
+    assert rarest_fault_ruled_out(590) < 200

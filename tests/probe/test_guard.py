@@ -80,7 +80,9 @@ def watch(pair):
 HOOKS = {
     **dict.fromkeys(["announce", "cut_chunk", "note_hit", "note", "note_requests"], transfer),
     **dict.fromkeys(["capture_before_forward", "keep_output", "capture_after_step"], transfer),
-    "capture_on_arrival": transfer,
+    **dict.fromkeys(
+        ["capture_on_arrival", "read_after_forward", "is_due_for_preemption"], transfer
+    ),
     **dict.fromkeys(["consider", "note_end", "note_loads"], watch),
     **dict.fromkeys(["note_allocation", "note_release", "note_references"], scan),
     **dict.fromkeys(["note_admission", "note_loading", "note_aborts"], scan),

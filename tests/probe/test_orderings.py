@@ -30,7 +30,9 @@ class Runner:
         self.tables = [torch.tensor([table], device=device) for table in self.rank.tables]
         self.block_tables = SimpleNamespace(input_block_tables=self.tables)
         self.output = torch.zeros(16, 4, device=device)
-        self.kv_connector = SimpleNamespace(pre_forward=lambda *args, **kwargs: None)
+        self.kv_connector = SimpleNamespace(
+            pre_forward=lambda *args, **kwargs: None, finish_forward=lambda: None
+        )
         self.connector = SimpleNamespace(get_transfer_results=lambda results: results)
         self.execute_model_state = None
         self.drafter = lambda: None
@@ -47,8 +49,15 @@ class Runner:
         self.drafter()
 
     def forward(self, watch, start, scheduled, prompt_tokens=TOKENS, request="request"):
-        arguments = SimpleNamespace(extra_args={WATCH_ARGUMENT: watch and watch.sign("token")})
-        new = SimpleNamespace(req_id=request, sampling_params=arguments, prompt_len=prompt_tokens)
+        arguments = SimpleNamespace(
+            extra_args={WATCH_ARGUMENT: watch and watch.sign("token")}, max_tokens=1
+        )
+        new = SimpleNamespace(
+            req_id=request,
+            sampling_params=arguments,
+            prompt_len=prompt_tokens,
+            prefill_token_ids=[],
+        )
         batch = SimpleNamespace(
             req_ids=[request],
             num_computed_tokens_np=[start],

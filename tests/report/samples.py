@@ -7,7 +7,8 @@ from hybridkv.probe.tables.records import Edit
 from hybridkv.state.diff import Differ
 from hybridkv_checks import Check, Finding
 from hybridkv_checks.compare.evidence import Comparison, RequestEvidence
-from hybridkv_checks.compare.ledger import Ledger
+from hybridkv_checks.compare.ledger import OVER_HTTP, Ledger
+from hybridkv_checks.compare.logprobs import judge_outputs
 from hybridkv_checks.report import sweep_results as results
 from hybridkv_checks.report.builder import ReportBuilder
 from hybridkv_checks.selftest.outcomes import Outcomes
@@ -59,6 +60,20 @@ def transfer(*requests, gaps=(), evidence=None, **environment):
         ledger.add(msgspec.structs.replace(each, number=number))
     gaps = [msgspec.structs.replace(gap, gap=True) for gap in gaps]
     return ledger.report(ENVIRONMENT | environment, evidence or {}, gaps)
+
+
+def answered(moved="pass", error=0.0, limit=1e-3, **changes):
+    """A request as HTTP alone shows it."""
+    fields = {"number": 1, "label": "test", "prompt_tokens": 9, "prefilled": 0, "counted": moved}
+    fields |= {"outputs": judge_outputs([0.0, error], limit), "logprob_error": error}
+    return RequestEvidence(**fields | changes)
+
+
+def over_http(*requests, remarks=()):
+    ledger = Ledger(OVER_HTTP)
+    for each in requests:
+        ledger.add(each)
+    return ledger.report({}, {}, remarks)
 
 
 def scan(*groups, column=2, name="a"):

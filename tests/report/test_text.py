@@ -7,7 +7,6 @@ from xml.etree import ElementTree
 
 import pytest
 import typer
-from hybridkv_checks.verify.outputs import Answered, OutputLedger
 from markdown_it import MarkdownIt
 from rich.table import Table
 from rich.text import Text
@@ -20,7 +19,17 @@ from hybridkv_checks.verify.driver import Route
 from hybridkv_checks.verify.routes import join_routes
 from hybridkv_cli.console import stdout
 from hybridkv_cli.verdict import finish
-from tests.report.samples import HOSTILE, SHOWN, hostile, request, row, sweep, transfer
+from tests.report.samples import (
+    HOSTILE,
+    SHOWN,
+    answered,
+    hostile,
+    over_http,
+    request,
+    row,
+    sweep,
+    transfer,
+)
 
 CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]")
 
@@ -149,13 +158,7 @@ def test_every_form_names_the_engines(tmp_path, capsys, environment, words):
 
 
 def test_routes_with_and_without_the_probe_share_one_table(tmp_path, capsys):
-    unprobed = OutputLedger()
-    unprobed.add(
-        Answered(
-            request=2, label="a", prompt_tokens=9, moved="pass", outputs="fail", logprob_error=1.0
-        )
-    )
-    reports = transfer(request()), unprobed.report({}, [])
+    reports = transfer(request()), over_http(answered("pass", 1.0))
     routes = Route("prefill", "decode"), Route("prefill", "decode-2")
     report = join_routes(dict(zip(routes, reports, strict=True)))
     page = forms(report, tmp_path, capsys)["report.html"]

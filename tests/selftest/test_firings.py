@@ -4,13 +4,13 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
-from hybridkv_checks.transfer.run import TransferRun
 
 from hybridkv.faults.firings import count_firings, fired, firings_file
 from hybridkv.faults.settings import FIRINGS_VARIABLE
 from hybridkv_checks import load_report
 from hybridkv_checks.report.firings import with_firings
 from hybridkv_checks.sweep.folder import SweepFolder
+from hybridkv_checks.verify.run import TransferRun
 from hybridkv_cli import target
 from hybridkv_cli.main import main
 from tests.report.samples import compared, request, transfer

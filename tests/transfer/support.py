@@ -29,7 +29,7 @@ def outcome(report):
 def assert_clean(report, *notes):
     assert outcome(report) == ("pass", [*notes]), "\n".join(f.text() for f in report.findings)
     assert report.evidence["differing_bytes"] == 0
-    assert [check.status for check in report.checks] == ["pass"] * 4
+    assert [check.status for check in report.checks] == ["pass"] * 8
 
 
 def download_or_skip(model):

@@ -8,7 +8,7 @@ import pytest
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.launch import PairConfig, plan_pair
 from hybridkv_checks import Prompt, Workload
-from hybridkv_checks.scenario.workload import Edges
+from hybridkv_checks.scenario.records import Edges
 from hybridkv_checks.verify.driver import Route, RunSettings, TokenizedPrompts
 from hybridkv_checks.verify.routed import RoutedDriver
 
@@ -33,7 +33,7 @@ def test_only_the_first_prompts_are_tokenized_ahead_and_every_lap_has_all(engine
     cases = tokenized(engine, "aa", "bb", "cc", "dd")
     assert engine.asked == ["aa", "bb"]
     for _ in range(2):
-        assert [bytes(case.tokens) for case in cases] == [b"aa", b"bb", b"cc", b"dd"]
+        assert [bytes(case.prompt) for case in cases] == [b"aa", b"bb", b"cc", b"dd"]
     assert engine.asked == ["aa", "bb", "cc", "dd", "cc", "dd"]
 
 
@@ -57,10 +57,11 @@ def test_each_lap_has_the_users_prompts_and_none_of_the_default_ones(engine, len
     sizes = {"block_sizes": frozenset({2}), "windows": frozenset(), "chunk": 4}
     edges = Edges(**sizes, max_model_len=CONTEXT, vocab_size=300)
     two_laps = [*drawn, "aa", "bb", "cc"] * 2
-    laps = islice(driver.laps(edges, TokenizedPrompts(prompts, engine, CONTEXT, None)), 2)
-    assert [case.label for cases, _ in laps for case in cases] == two_laps
-    through_router = islice(driver._requests(SimpleNamespace(edges=edges)), len(two_laps))
-    assert [prompt.label for _, prompt, _ in through_router] == two_laps
+    given = TokenizedPrompts(prompts, engine, CONTEXT, None)
+    audit = SimpleNamespace(edges=edges, budget_share=lambda _: 0)
+    for rounds in (driver.workload_rounds(edges, given), driver._rounds(audit)):
+        labels = (request.label for one in rounds for request in one.requests)
+        assert list(islice(labels, len(two_laps))) == two_laps
 
 
 @pytest.mark.parametrize("content", ["a b " * 40, [{"role": "user", "content": "a b " * 40}]])

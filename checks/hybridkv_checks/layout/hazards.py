@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from hybridkv.compat.known_bugs import PairFacts, Side, State, matches
+from hybridkv.compat.known_bugs import PairFacts, RequestFacts, Side, State, matches
 from hybridkv.probe.cache_plan.records import CachePlan
 from hybridkv_checks.report.records import Finding
 from hybridkv_checks.wording import counted, listed
@@ -25,7 +25,8 @@ def engine_hazards(plans: Mapping[str, CachePlan]) -> list[Finding]:
 def padded_prompts(plan: CachePlan, lengths: Sequence[int]) -> Iterator[Finding]:
     """This bug needs no connector and only one length, so it is an error if that was asked for."""
     side = Side.of_plan(plan)
-    facts = PairFacts(prefill=side, decode=side, state=State.of_plan(plan), prompt_lengths=[1])
+    request = RequestFacts(prompt_tokens=1, padded=plan.draft_tokens > 0)
+    facts = PairFacts(prefill=side, decode=side, state=State.of_plan(plan), request=request)
     for match in matches(facts):
         yield Finding.of(
             "one-token-prompt-unsafe",
