@@ -8,8 +8,10 @@ import torch
 
 from hybridkv.client.deployment import Deployment, Endpoint
 from hybridkv.probe.capture import recorder
-from hybridkv.probe.capture.messages import Load, RankInfo
+from hybridkv.probe.capture.messages import Call, Load, RankInfo, SumWeights
 from hybridkv.probe.capture.store import CaptureStore
+from hybridkv.probe.capture.weights import weight_sums
+from hybridkv.probe.history.fingerprinter import Position
 from hybridkv.probe.protocol import ROUTE, answered
 from hybridkv.probe.samples import core, sampler
 from hybridkv.probe.samples.calls import SampleCall
@@ -40,6 +42,8 @@ class Engine:
     def __init__(self, name="decode", layout=None, model=None):
         self.name, self.sent = name, []
         self.ranks = engine(model or Model(), layout or Layout())
+        self.model = torch.nn.Linear(2, 2).requires_grad_(False)
+        self.model.weight.fill_(1)
         self.scheduler = SimpleNamespace(hybridkv_sampler=None)
         self.vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_index=0))
         self.recorders = [
@@ -61,7 +65,9 @@ class Engine:
         return answers
 
     def post(self, path, body, headers):
-        if path == ROUTE:
+        if path == ROUTE and msgspec.json.decode(body, type=Call) == SumWeights():
+            answers = [answered(lambda: weight_sums(self.model)) for _ in self.ranks]
+        elif path == ROUTE:
             answers = [answered(lambda rank=rank: _describe(rank)) for rank in self.ranks]
         else:
             answers = [answered(lambda: core.answer(self, body))]
@@ -104,26 +110,63 @@ class Engine:
 
     def load(self, asked, hit=0, stop=TOKENS, failed=False):
         """It loads the tokens from `hit` to `stop`, and then runs."""
+        self._load(asked, hit, stop, failed)
+        if failed:
+            asked.status.name = "FINISHED_ERROR"
+        else:
+            self._step(asked, stop, TOKENS + 1)
+        self.end(asked)
+
+    def _load(self, asked, hit, stop, failed):
         if hit < stop and (watch := self.sampler.watch_for(asked.request_id)):
             for rank, one in zip(self.ranks, self.recorders, strict=True):
                 sizes = {"local_hit": hit, "stop": stop, "prompt_tokens": TOKENS + 1}
                 load = Load(is_async=True, blocks=rank.tables, shared_blocks=[], **sizes)
                 one.before_load(asked.request_id, watch, load)
                 one.after_load(asked.request_id, failed=failed)
-        if failed:
-            asked.status.name = "FINISHED_ERROR"
-        else:
-            self._step(asked, stop, TOKENS + 1)
+
+    def begin(self, prompt, ticket, **fields):
+        """A request that has loaded its state and taken its first step, and that runs on."""
+        asked = self.wait(prompt, ticket, loading=False, **fields)
+        self._load(asked, 0, TOKENS, False)
+        self._step(asked, TOKENS, TOKENS + 1)
+        return asked
+
+    def end(self, asked):
         self.sampler.finished(asked, None)
+        for one in self.recorders:
+            one.finished([asked.request_id])
+
+    def step(self, asked, start=None, stop=None):
+        """A further step, by default of one token. It writes what the cache already holds."""
+        start = asked.computed if start is None else start
+        asked.computed = stop = stop or start + 1
+        for rank, one in zip(self.ranks, self.recorders, strict=True):
+            tables = [torch.tensor(table) for table in rank.tables]
+            row = recorder.BatchRow(asked.request_id, start, stop - start, 0, stop - start, tables)
+            places = {"start": torch.tensor([start]), "length": torch.tensor([stop])}
+            at = Position(**places, most_start=start, scheduled=stop - start, tables=tables)
+            life = recorder.LifeRow(asked.request_id, at, 0, 0, False)
+            if asked.request_id in one.by_request:
+                one.before_forward(row)
+            if is_living := asked.request_id in one.living:
+                one.life_before_forward(life)
+                one.life_after_forward(life)
+            if asked.request_id in one.by_request:
+                one.after_step(row)
+            if is_living:
+                one.life_after_step(life, at.length, torch.tensor(asked._all_token_ids))
+
+    def schedule(self, asked, prompt_tokens):
+        """The request starts, or resumes after its preemption."""
+        for request_id, watch in self.sampler.scheduled([asked.request_id]).items():
+            for one in self.recorders:
+                one.follow(request_id, watch, prompt_tokens)
+                one.begin_stint(request_id, watch.tag, asked._all_token_ids, 10_000)
 
     def _step(self, asked, start, stop):
-        for request_id, watch in self.sampler.scheduled([asked.request_id]).items():
-            for rank, one in zip(self.ranks, self.recorders, strict=True):
-                tables = [torch.tensor(table) for table in rank.tables]
-                row = recorder.BatchRow(request_id, start, stop - start, 0, stop - start, tables)
-                one.follow(request_id, watch, stop)
-                one.before_forward(row)
-                one.after_step(row)
+        self.schedule(asked, stop)
+        self.step(asked, start, stop)
 
 
 def _describe(rank):

@@ -1,19 +1,22 @@
 """Judges one sampled request, from its traces and then from its digests. It needs no engine."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from hybridkv.client.probe import HeldCapture, merged_trace
-from hybridkv.state.address import Part, Span
-from hybridkv.state.pairing import Pairing, Pairings, Scope
+import torch
+
+from hybridkv.client.probe import HeldCapture, Trace, merged_trace
+from hybridkv.probe.capture.watch import Stage
+from hybridkv.state.address import Span
+from hybridkv.state.pairing import Pairings
 from hybridkv.state.snapshot import Digest, Slice
-from hybridkv.state.values import DTYPES
-from hybridkv_checks.compare.delivery import note_load
-from hybridkv_checks.compare.differences import NullEntry
+from hybridkv_checks.compare.delivery import compare_transfer, note_load, transfer_scope
+from hybridkv_checks.compare.differences import null_entries
 from hybridkv_checks.compare.evidence import RequestEvidence
+from hybridkv_checks.compare.judge import RequestFault, blind_spots, first_fault
 from hybridkv_checks.live.matching import Leg, MatchedLegs
-from hybridkv_checks.report.catalogue import Code
 from hybridkv_checks.scenario.engines import Run
 
 QUICK_ABORT_SECONDS = 3.0
@@ -21,11 +24,13 @@ STALL_SECONDS = 10.0
 """Both count from when P was done, since a D that is sent its leg early waits for P."""
 
 MAYBE_BYPASSED = "maybe-bypassed"
+STILL_ANSWERING = "still-answering"
 SKIPS = {
     "nothing": "P's leg was not sampled: it came before the watch, or from an engine not given",
     "ambiguous": "several of P's legs could be meant",
     "over-budget": "the captures did not fit the memory budget",
     "unfinished": "the watch ended first",
+    STILL_ANSWERING: "the watch ended before its answer did, with all its state right so far",
     "given-up": "it waited on D for seconds, and was then aborted",
     "aborted-on-p": "D's load failed after P's leg was cut short, as when a client hangs up",
     MAYBE_BYPASSED: "D loaded nothing, and P's unused leg may be another request's",
@@ -44,108 +49,90 @@ class SampleOutcome:
     match: MatchedLegs
     status: Literal["pass", "fail", "not-applicable", "skipped", "blind"]
     reason: str = ""
-    """This is a key of `SKIPS`, or words. A failure has a `code` instead."""
-    code: Code | None = None
+    """This is a key of `SKIPS`, or words. A failure has a `fault` instead."""
     evidence: RequestEvidence | None = None
-    bytes_compared: int = 0
-    layers: set[str] = field(default_factory=set)
-    """These layers were compared."""
-    parts: list[Part] = field(default_factory=list)
-    """These parts are at fault."""
-    unequal: list[Pairing] = field(default_factory=list)
-    null: NullEntry | None = None
+    fault: RequestFault | None = None
 
 
-class OwedDigests:
-    """Collects the digests that one engine owes for a comparison."""
+class DigestsOnly(HeldCapture):
+    """A snapshot of a user's state. Its digests are asked for in one poll, and come in another."""
 
-    def __init__(self, leg: Leg, capture: HeldCapture, slices: list[Slice]) -> None:
+    def __init__(self, stage: Stage, leg: Leg) -> None:
+        super().__init__(stage, leg.ranks)
         self.leg = leg
-        self._ranks = [capture.origins[index][1] for index, _ in slices]
-        self.slices: dict[int, list[tuple[int, Span]]] = defaultdict(list)
-        for index, span in slices:
-            local_index, rank = capture.origins[index]
-            self.slices[rank].append((local_index, span))
         self.answers: dict[int, list[Digest] | None] = {}
+        self._asked: dict[int, list[Slice]] = defaultdict(list)
+
+    def ask_for(self, slices: Sequence[Slice]) -> None:
+        for index, span in slices:
+            self._asked[self.origins[index][1]].append((index, span))
+
+    @property
+    def job_slices(self) -> dict[int, list[tuple[int, Span]]]:
+        """These are the slices that were asked for, as each rank numbers its shards."""
+        return {
+            rank: [(self.origins[index][0], span) for index, span in asked]
+            for rank, asked in self._asked.items()
+        }
 
     @property
     def is_answered(self) -> bool:
         return len(self.answers) == len(self.leg.ranks)
 
-    def digests(self) -> list[Digest] | None:
-        by_rank = {rank: self.answers[rank] or [] for rank in self.slices}
-        if any(len(by_rank[rank]) != len(asked) for rank, asked in self.slices.items()):
-            return None
-        streams = {rank: iter(digests) for rank, digests in by_rank.items()}
-        return [next(streams[rank]) for rank in self._ranks]
+    @property
+    def is_lost(self) -> bool:
+        return any(len(self.answers[r] or ()) != len(asked) for r, asked in self._asked.items())
+
+    def digests(self, slices: Sequence[Slice], finite: bool = False) -> list[Digest]:
+        known: dict[Slice, Digest] = {}
+        for rank, asked in self._asked.items():
+            known.update(zip(asked, self.answers[rank] or (), strict=True))
+        return [known[piece] for piece in slices]
+
+    def values(self, indices: Sequence[int]) -> Iterator[torch.Tensor]:
+        raise AssertionError("the values of a user's state do not leave the engine")
 
 
-class DigestComparison:
-    """Compares what D loaded: attention from its own prefix hit onward, and all recurrent state."""
+class PendingTransfer:
+    """Waits for the digests that the transfer comparison needs."""
 
     def __init__(
-        self,
-        match: MatchedLegs,
-        evidence: RequestEvidence,
-        prefilled: HeldCapture,
-        resumed: HeldCapture,
+        self, outcome: SampleOutcome, prefilled: DigestsOnly, resumed: DigestsOnly
     ) -> None:
-        assert match.prefill is not None
-        self.match, self._evidence = match, evidence
-        self._in_step = prefilled.tokens == resumed.tokens
-        scope = Scope(tokens=(evidence.local_hit, resumed.tokens))
-        self._plan = plan = Pairings(prefilled.shards, resumed.shards, scope)
-        self.sides = (
-            OwedDigests(match.prefill, prefilled, plan.expected_slices),
-            OwedDigests(match.decode, resumed, plan.actual_slices),
-        )
+        assert outcome.evidence is not None
+        self.match, self._outcome, self._evidence = outcome.match, outcome, outcome.evidence
+        self.sides = prefilled, resumed
+        scope = transfer_scope(self._evidence, resumed.tokens)
+        plan = Pairings(prefilled.shards, resumed.shards, scope)
+        prefilled.ask_for(plan.expected_slices)
+        resumed.ask_for(plan.actual_slices)
 
     def conclude(self) -> SampleOutcome:
         """Call once both sides are answered."""
-        outcome = SampleOutcome(match=self.match, status="pass", evidence=self._evidence)
-        expected, actual = (side.digests() for side in self.sides)
-        if expected is None or actual is None:
+        outcome, evidence, (prefilled, resumed) = self._outcome, self._evidence, self.sides
+        if prefilled.is_lost or resumed.is_lost:
             return replace(outcome, status="skipped", reason="lost")
-        if len({digest.algorithm for digest in (*expected, *actual)}) > 1:
-            reason = "P and D hash in two ways, since only one of them has xxhash installed"
-            return replace(outcome, status="blind", reason=reason)
-        plan = self._plan
-        plan.compare(expected, actual)
-        # P's recurrent state is that of its last token, and says nothing about any other.
-        astray = [p for p in plan.pairings if p.shard.part.is_recurrent and not self._in_step]
-        compared = [p for p in plan.pairings if self._in_step or not p.shard.part.is_recurrent]
-        outcome.bytes_compared = sum(map(_bytes, compared))
-        outcome.layers = {pairing.shard.part.layer for pairing in compared}
-        outcome.unequal = [pairing for pairing in compared if pairing.unequal]
-        holds_final_state = not any(pairing.unequal for pairing in astray)
-        faults: dict[Code, list[Part]] = {
-            "kv-scales-differ": plan.rescaled,
-            "transfer-mismatch": [pairing.shard.part for pairing in outcome.unequal],
-            "state-step-count": [p.shard.part for p in astray if holds_final_state],
-            # NaN is equal to itself byte for byte.
-            "state-not-finite": plan.non_finite,
-        }
-        for code, parts in faults.items():
-            if parts:
-                return replace(outcome, status="fail", code=code, parts=parts)
-        if self._evidence.bypassed and not self.match.is_sibling:
-            return replace(outcome, status="fail", code="transfer-bypassed")
-        if astray:
-            reason = "D resumed at another token than P ended on, from another recurrent state"
-            return replace(outcome, status="blind", reason=reason)
-        if plan.uncovered:
-            return replace(outcome, status="blind", reason=plan.uncovered[0])
-        return (
-            outcome
-            if outcome.bytes_compared
-            else replace(outcome, status="not-applicable", reason="nothing readable moved")
-        )
+        decode = Run("decode", Trace(snapshots={"resumed": resumed}))
+        compare_transfer(evidence, prefilled, decode, fetch_values=False)
+        if self.match.is_sibling and evidence.bypassed:
+            # P owed this answer nothing, since its state went to the first.
+            evidence.prefilled = evidence.first_query or 0
+        if first_fault(evidence):
+            return _failed(outcome, evidence)
+        if blind := blind_spots(evidence):
+            return replace(outcome, status="blind", reason=blind[0].removeprefix("transfer: "))
+        if evidence.transfer and evidence.transfer.diff.bytes_compared:
+            return replace(outcome, status="pass")
+        return replace(outcome, reason="nothing readable moved")
 
 
 def examine(
-    match: MatchedLegs, largest_block: int, draft_tokens: int
-) -> SampleOutcome | DigestComparison:
-    """Returns what the traces alone decide, or else the comparison that is to be made."""
+    match: MatchedLegs, largest_block: int, draft_tokens: int, other_weights: list[str]
+) -> SampleOutcome | PendingTransfer:
+    """Returns what the traces alone decide, or else the comparison that is to be made.
+
+    `other_weights` are the matrices that differ between the two legs' engines.
+    """
     decode, prefill = match.decode, match.prefill
     outcome = SampleOutcome(match=match, status="not-applicable")
     if decode.sample.stand != "ready":
@@ -169,7 +156,7 @@ def examine(
     if evidence.load_failure and match.prefill_was_aborted:
         return replace(outcome, status="skipped", reason="aborted-on-p")
     if evidence.load_failure:
-        return replace(outcome, status="fail", code="load-failed")
+        return _failed(outcome, evidence)
     if not evidence.moved:
         return _without_a_load(outcome, evidence)
     if match.basis in _MIX_UPS:
@@ -180,12 +167,12 @@ def examine(
         return replace(outcome, status="skipped", reason="over-budget")
     if not prefill.ranks or not all(rank.captures for rank in (*prefill.ranks, *decode.ranks)):
         return replace(outcome, status="skipped", reason="lost")
-    captures = HeldCapture("prefilled", prefill.ranks), HeldCapture("resumed", decode.ranks)
-    for side, capture in zip("PD", captures, strict=True):
-        if nulls := [NullEntry(side, s.part, at) for s in capture.shards for at in s.null_spans()]:
-            outcome.parts, outcome.null = [null.part for null in nulls], nulls[0]
-            return replace(outcome, status="fail", code="live-entry-null")
-    return DigestComparison(match, evidence, *captures)
+    evidence.other_weights = other_weights
+    prefilled, resumed = DigestsOnly("prefilled", prefill), DigestsOnly("resumed", decode)
+    evidence.null_entries = null_entries("P", prefilled) + null_entries("D", resumed)
+    if evidence.null_entries:
+        return _failed(outcome, evidence)
+    return PendingTransfer(outcome, prefilled, resumed)
 
 
 def unfinished(match: MatchedLegs) -> SampleOutcome:
@@ -217,7 +204,7 @@ def _without_a_load(outcome: SampleOutcome, evidence: RequestEvidence) -> Sample
         # A request that was cancelled after P leaves a leg for any D that has its prompt.
         return replace(outcome, status="skipped", reason=MAYBE_BYPASSED)
     if evidence.bypassed:
-        return replace(outcome, status="fail", code="transfer-bypassed")
+        return _failed(outcome, evidence)
     if max(evidence.local_hit, evidence.reported_hit) >= evidence.prompt_tokens - 1:
         return replace(outcome, reason="D had the prompt cached")
     # Without P's leg, nobody knows whether there was state that D ignored.
@@ -229,6 +216,5 @@ def _without_a_load(outcome: SampleOutcome, evidence: RequestEvidence) -> Sample
     return replace(outcome, reason="P handed over nothing that D lacked")
 
 
-def _bytes(pairing: Pairing) -> int:
-    part, (start, stop) = pairing.shard.part, pairing.span
-    return int(part.heads * (stop - start) * part.lanes * DTYPES[part.dtype].itemsize)
+def _failed(outcome: SampleOutcome, evidence: RequestEvidence) -> SampleOutcome:
+    return replace(outcome, status="fail", fault=first_fault(evidence))

@@ -2,25 +2,30 @@
 
 import math
 from collections import Counter, defaultdict
-from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Any
 
 from hybridkv_checks.compare.coverage import Coverage
-from hybridkv_checks.live.findings import SampledFindingGroup
-from hybridkv_checks.live.judge import MAYBE_BYPASSED, SKIPS, SampleOutcome
-from hybridkv_checks.live.matching import Place
+from hybridkv_checks.compare.findings import FindingGroup
+from hybridkv_checks.compare.judge import RequestFault, statuses
+from hybridkv_checks.compare.ledger import tallied_check
+from hybridkv_checks.live.findings import RouteFault
+from hybridkv_checks.live.judge import MAYBE_BYPASSED, SKIPS, STILL_ANSWERING, SampleOutcome
+from hybridkv_checks.live.matching import Leg, MatchedLegs, Place
 from hybridkv_checks.report.builder import ReportBuilder
 from hybridkv_checks.report.catalogue import Level
 from hybridkv_checks.report.evidence import Evidence
-from hybridkv_checks.report.records import Check, Finding, Report, Status
+from hybridkv_checks.report.records import Finding, Report
 from hybridkv_checks.wording import counted, listed
 
 _CONFIDENCE = 0.95
 _MOST_PROMPTS = 1_000_000
 _MOST_REASONS = 20
 _FEWEST_SUSPECTS = 5
-_NOT_MOVED = ("load-failed", "transfer-bypassed")
+_CHECKS = ("moved", "transfer", "kept")
+_NOT_COVERED = (
+    "A watch sends nothing, so it has no reference: it does not check that state or answers are "
+    "computed rightly, or that a cache hit is right."
+)
 
 
 class SampleLedger:
@@ -38,13 +43,14 @@ class SampleLedger:
         self.statuses: Counter[str] = Counter()
         self._reasons: dict[str, Counter[str]] = defaultdict(Counter)
         self._routes: dict[str, Counter[str]] = defaultdict(Counter)
-        self._causes: dict[tuple[str, str], SampledFindingGroup] = {}
-        self._suspects: dict[str, SampledFindingGroup] = {}
+        self._causes: dict[tuple[str, str], RouteFault] = {}
+        self._suspects: dict[str, RouteFault] = {}
         """This holds, by route, the bypasses that only a prompt speaks for."""
+        self._tallies: dict[str, Counter[str]] = {name: Counter() for name in _CHECKS}
         self._reached: set[Place] = set()
         self._layers: set[str] = set()
         self._prompts: set[int] = set()
-        self._bytes = self._longest = 0
+        self._bytes = self._bytes_kept = self._longest = 0
 
     @property
     def judged(self) -> int:
@@ -59,32 +65,55 @@ class SampleLedger:
         return bool(self._causes or self._bypassed_routes())
 
     def add(self, outcome: SampleOutcome) -> None:
-        match, status = outcome.match, outcome.status
+        match, status, evidence = outcome.match, outcome.status, outcome.evidence
         self.statuses[status] += 1
-        reason, reasons = outcome.code or outcome.reason, self._reasons[status]
-        if reason in reasons or len(reasons) < _MOST_REASONS:
-            reasons[reason] += 1
+        reasons = self._reasons[status]
+        if outcome.reason in reasons or len(reasons) < _MOST_REASONS:
+            reasons[outcome.reason] += 1
         if status not in ("pass", "fail") and outcome.reason != MAYBE_BYPASSED:
             return
+        assert evidence is not None
         source = self.places[match.prefill.place] if match.prefill else "an unsampled P"
         route = f"{source} to {self.places[match.decode.place]}"
-        now = datetime.now(UTC).isoformat(timespec="seconds")
         if outcome.reason == MAYBE_BYPASSED:
-            first = replace(outcome, code="transfer-bypassed")
-            self._suspects.setdefault(route, SampledFindingGroup(first, route, now)).add(outcome)
+            fault = RequestFault("transfer-bypassed", evidence, [])
+            suspect = self._suspects.setdefault(
+                route, RouteFault(FindingGroup(fault), route, match)
+            )
+            suspect.group.add(fault)
             return
         self._routes[route][status] += 1
-        self._bytes += outcome.bytes_compared
-        self._layers |= outcome.layers
         self._reached |= {leg.place for leg in (match.prefill, match.decode) if leg}
-        if status == "fail":
-            group = SampledFindingGroup(outcome, route, now)
-            self._causes.setdefault((reason, route), group).add(outcome)
+        made = statuses(evidence)
+        if evidence.null_entries or evidence.holds_final_state:
+            made["transfer"] = "fail"
+        if outcome.fault and outcome.fault.breach and not evidence.moved:
+            made["moved"] = "not-applicable"  # D may have had its reasons to load nothing.
+        for name, tally in self._tallies.items():
+            if made[name] in ("pass", "fail"):
+                tally[made[name]] += 1
+        if evidence.transfer:
+            self._bytes += evidence.transfer.diff.bytes_compared
+            self._layers |= {part.layer for part in evidence.transfer.diff.compared}
+        self._bytes_kept += evidence.kept.bytes_compared if evidence.kept else 0
+        if outcome.fault:
+            self._note_fault(outcome.fault, route, match)
             return
-        assert outcome.evidence is not None
-        self._longest = max(self._longest, outcome.evidence.prompt_tokens)
+        self._longest = max(self._longest, evidence.prompt_tokens)
         if len(self._prompts) < _MOST_PROMPTS:
             self._prompts.add(hash(match.decode.sample.prompt))
+
+    def add_untaken(self, prefill: Leg, fault: RequestFault) -> None:
+        """Notes a fault of P in a request that no sampled D came for."""
+        route = f"{self.places[prefill.place]} to an unsampled D"
+        self.statuses["fail"] += 1
+        self._routes[route]["fail"] += 1
+        self._tallies["kept"]["fail"] += 1
+        self._note_fault(fault, route, prefill)
+
+    def _note_fault(self, fault: RequestFault, route: str, legs: MatchedLegs | Leg) -> None:
+        first = RouteFault(FindingGroup(fault), route, legs)
+        self._causes.setdefault((fault.code, route), first).group.add(fault)
 
     def report(self, environment: dict[str, Any], settings: Evidence) -> Report:
         passes, prompts = self.statuses["pass"], len(self._prompts)
@@ -93,12 +122,15 @@ class SampleLedger:
         ]
         bypassed = self._bypassed_routes()
         findings += [
-            cause.finding(cause.count + self._judged_on(cause.route)) for cause in bypassed
+            cause.finding(cause.group.requests + self._judged_on(cause.route)) for cause in bypassed
         ]
         findings += [*self.remarks, *self.coverage.gaps(), *self._blind_spots()]
+        # Long answers are always in flight at the end, so they say nothing of the watch's reach.
+        answering = self._reasons["skipped"][STILL_ANSWERING]
+        skipped = self.statuses["skipped"] - answering
         # A sum would be too high: a request that one engine lost can be counted at the other too.
-        lost = max(self.statuses["skipped"], self.traffic["untaken"], *self.passed_over.values())
-        if missed := self._missed("gap" if lost > self.judged else "warning"):
+        lost = max(skipped, self.traffic["untaken"], *self.passed_over.values())
+        if missed := self._missed("gap" if lost > self.judged or not self.judged else "warning"):
             findings.append(missed)
         if not self.judged and not any(finding.gap for finding in findings):
             message = (
@@ -114,6 +146,10 @@ class SampleLedger:
         if prompts < passes:
             passed += f" with {counted(prompts, 'distinct prompt')}"
         passed += f": the digests of {counted(self._bytes, 'byte')} agree. "
+        if kept := self._tallies["kept"]["pass"]:
+            passed += (
+                f"Each later step found it as it was left, in the {kept:,} that took several. "
+            )
         if one_in and one_in > 1:
             passed += (
                 f"A fault in 1 of every {one_in:,} requests would have shown, at 95% confidence."
@@ -122,13 +158,16 @@ class SampleLedger:
             passed += "That is too few prompts to rule out a fault that comes and goes."
         if lost:
             passed += f" It says nothing of {lost:,} more that could not be compared."
+        if answering:
+            passed += f" It leaves out {answering:,} whose answers outlasted the watch."
+        passed += f" {_NOT_COVERED}"
         evidence: Evidence = {
             "watch": True,
             "requests": self.judged,
             "requests_seen": {role: self.traffic[role] for role in ("prefill", "decode")},
             "distinct_prompts": prompts,
             "longest_prompt": self._longest,
-            "bytes_compared": self._bytes,
+            "bytes_compared": self._bytes + self._bytes_kept,
             "rules_out_one_in": one_in,
             "by_route": {route: dict(counts) for route, counts in sorted(self._routes.items())},
             "not_applicable": dict(self._reasons["not-applicable"]),
@@ -138,23 +177,23 @@ class SampleLedger:
             "layers": self.coverage.kinds,
             **settings,
         }
-        unmoved = sum(self._reasons["fail"][code] for code in _NOT_MOVED)
-        checks = [
-            _check("moved", self.judged - unmoved, unmoved + sum(c.count for c in bypassed)),
-            _check("transfer", passes, self.statuses["fail"] - unmoved),
-        ]
+        tallies = {name: tally.copy() for name, tally in self._tallies.items()}
+        tallies["moved"]["fail"] += sum(cause.group.requests for cause in bypassed)
+        if not tallies["kept"]:
+            tallies["kept"]["not-applicable"] = passes
+        checks = [tallied_check(name, tally) for name, tally in tallies.items()]
         builder = ReportBuilder([*findings, *self.coverage.warnings()], checks, evidence)
         return builder.conclude("verify-transfer", environment, passed=passed)
 
     def _judged_on(self, route: str) -> int:
         return self._routes.get(route, Counter()).total()
 
-    def _bypassed_routes(self) -> list[SampledFindingGroup]:
+    def _bypassed_routes(self) -> list[RouteFault]:
         """Cancelled requests can explain a few suspects, but not most of a route's traffic."""
         return [
             cause
             for route, cause in self._suspects.items()
-            if cause.count >= max(_FEWEST_SUSPECTS, self._judged_on(route) + 1)
+            if cause.group.requests >= max(_FEWEST_SUSPECTS, self._judged_on(route) + 1)
         ]
 
     def _blind_spots(self) -> list[Finding]:
@@ -188,17 +227,13 @@ class SampleLedger:
         (most, why), *others = sorted(causes, reverse=True)
         return Finding.of(
             "samples-not-compared",
-            f"In {counted(most, 'sampled request')} nothing was compared: {why}.",
-            "Give every engine that serves this traffic. "
-            "For long prompts or a high rate, raise --memory-budget or sample a smaller share.",
+            f"Of {counted(most, 'sampled request')} there is no verdict: {why}.",
+            "Give every engine that serves this traffic, and watch for longer than its answers "
+            "take. For long prompts or a high rate, raise --memory-budget or sample a smaller "
+            "share.",
             level=level,
             details=[f"In {count:,}, {why}." for count, why in others],
         )
-
-
-def _check(name: str, passed: int, failed: int) -> Check:
-    status: Status = "fail" if failed else "pass" if passed else "not-checked"
-    return Check(name=name, status=status, summary=f"{passed:,} passed, {failed:,} failed")
 
 
 def rarest_fault_ruled_out(clean_requests: int) -> int:

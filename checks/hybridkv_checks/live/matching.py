@@ -90,7 +90,7 @@ class Matcher:
             else:
                 leg = self._open.setdefault(sample.id, MatchedLegs(fresh)).decode
             leg.sample, leg.changed_at = sample, now
-            if all(sample.id in rank.traces for rank in news.ranks):
+            if sample.stand == "ready" and all(sample.id in rank.traces for rank in news.ranks):
                 leg.ranks = [rank.traces[sample.id] for rank in news.ranks]
 
     def note_that_prefill_stopped_sampling(self, now: float) -> None:
@@ -122,7 +122,7 @@ class Matcher:
         return ripe
 
     def judged(self, match: MatchedLegs) -> None:
-        self._release(match.decode)
+        """Lets P's leg go. The caller releases D's, which may still be answering."""
         if prefill := match.prefill:
             prefill.unjudged -= 1
             if not prefill.unjudged:
@@ -141,6 +141,8 @@ class Matcher:
             if match.basis == "nothing" and match.decode.is_running:
                 _join_by_id(match, left)
         self.untaken += sum(leg.awaits_decode and not leg.is_running for leg in left)
+        for leg in left:
+            self._release(leg)
         unfinished, self._open, self._prefills = list(self._open.values()), {}, {}
         return unfinished
 

@@ -42,6 +42,10 @@ class Poll(msgspec.Struct, tag=True, kw_only=True):
     lease_seconds: Annotated[float, msgspec.Meta(gt=0, le=600)]
     jobs: list[DigestJob] = []
     release: list[str] = []
+    compared: list[str] = []
+    """The captures of these samples are freed, and their requests are still followed."""
+    wants_all_lives: bool = False
+    """Every request that has begun is reported as far as it has come."""
 
 
 class Stop(msgspec.Struct, tag=True):
@@ -78,9 +82,11 @@ class Sample(msgspec.Struct, kw_only=True):
 
 class RankUpdate(msgspec.Struct):
     traces: dict[str, RankTrace]
-    """The traces of the samples that have become ready, by sample id."""
+    """The traces of the samples that have become ready or have ended, by sample id."""
     digests: dict[int, list[Digest] | None]
     """The digests of each finished job, by its id. None if the job was refused or failed."""
+    changed: list[str] = []
+    """The samples that are still followed, and in whose state this rank has found a change."""
 
 
 class SampleUpdate(msgspec.Struct, kw_only=True):
@@ -93,4 +99,6 @@ class SampleUpdate(msgspec.Struct, kw_only=True):
     """No lease was running, so requests may have gone by unseen."""
     samples: list[Sample]
     """A sample is listed when it arrives, while it loads, and when it has stopped running."""
+    ended: dict[str, bool] = {}
+    """The samples whose histories are to be judged, by id. False if the request still runs."""
     ranks: list[RankUpdate]

@@ -58,7 +58,10 @@ def answer(core: Any, text: str) -> SampleUpdate | None:
     news = sampler.renew(call, core.vllm_config.parallel_config.data_parallel_index)
     call.jobs = [job for job in call.jobs if job.replica == news.replica]
     # Workers take calls in order, so they answer after every step that has been planned.
-    news.ranks = _ask_workers(core, call, [s.id for s in news.samples if s.stand == "ready"])
+    ready = [sample.id for sample in news.samples if sample.stand == "ready"]
+    news.ranks = _ask_workers(core, call, [*ready, *news.ended])
+    # A long answer may outlast the watch or its budget, and what was found must not go with it.
+    sampler.report_early(sample for rank in news.ranks for sample in rank.changed)
     # Sampling starts only now that the workers are known to have their hooks.
     scheduler.hybridkv_sampler = sampler
     return news

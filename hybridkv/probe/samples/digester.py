@@ -32,6 +32,14 @@ class Digester:
         self._recorder.release(call.release)
         held = {one.watch.tag: one for one in self._recorder.renew(call.key) if one.watch.sampled}
         news.traces = {sample: _trace(held[sample]) for sample in ready if sample in held}
+        news.changed = [
+            one.watch.tag
+            for one in self._recorder.living.values()
+            if one.watch.tag in held and _has_changed(one)
+        ]
+        for sample in held.keys() & call.compared:
+            held[sample].watch = msgspec.structs.replace(held[sample].watch, stages=())
+            held[sample].captures.clear()
         for job_id in [job_id for job_id, job in self._jobs.items() if job.done()]:
             done = self._jobs.pop(job_id)
             news.digests[job_id] = None if done.exception() else done.result()
@@ -61,6 +69,11 @@ class Digester:
             for job in self._jobs.values():
                 job.cancel()
             self._jobs.clear()
+
+
+def _has_changed(followed: Followed) -> bool:
+    stints = followed.follower.history(private=True).stints if followed.follower else []
+    return any(stint.changes for stint in stints)
 
 
 def _trace(followed: Followed) -> RankTrace:

@@ -30,6 +30,9 @@ class Sampler:
         self._held: dict[str, str] = {}
         """The request id of each held sample, by the sample's id."""
         self._running: dict[str, Sample] = {}
+        self._answering: dict[str, Sample] = {}
+        """The samples that D has begun, and that have not ended, by their request's id."""
+        self._ended: dict[str, bool] = {}
         self._changed: dict[str, Sample] = {}
         self._loading_since: dict[str, float] = {}
         self._requests = self._passed_over = 0
@@ -44,28 +47,40 @@ class Sampler:
         for sample_id in order.release:
             request_id = self._held.pop(sample_id, "")
             self._changed.pop(sample_id, None)
+            self._ended.pop(sample_id, None)
+            if (answering := self._answering.get(request_id)) and answering.id == sample_id:
+                del self._answering[request_id]
             if (running := self._running.get(request_id)) and running.id == sample_id:
                 del self._running[request_id]
                 self._loading_since.pop(request_id, None)
         for request_id in self._loading_since:
             self._time_load(request_id)
+        if order.wants_all_lives:
+            self.report_early(sample.id for sample in self._answering.values())
         news = SampleUpdate(
             replica=replica,
             requests=self._requests,
             passed_over=self._passed_over,
             is_fresh=is_fresh,
             samples=list(self._changed.values()),
+            ended=self._ended,
             ranks=[],
         )
-        self._changed, self._requests, self._passed_over = {}, 0, 0
+        self._changed, self._ended, self._requests, self._passed_over = {}, {}, 0, 0
         return news
+
+    def report_early(self, sample_ids: Iterable[str]) -> None:
+        """The next update has these samples' lives so far, though their requests run on."""
+        for sample_id in sample_ids:
+            if self._held.get(sample_id) in self._answering:
+                self._ended.setdefault(sample_id, False)
 
     def consider(self, request: Any) -> None:
         """Call before the connector sees the request: on P it cuts the prompt."""
         params = request.kv_transfer_params
         params = params if isinstance(params, dict) else {}
         is_ours = watch_of(request.sampling_params) is not None
-        if is_ours or request.resumable or request.request_id in self._running:
+        if is_ours or request.resumable or self._sample_of(request.request_id):
             return
         if self.order.role == "prefill" and not params.get("do_remote_decode"):
             return
@@ -89,11 +104,12 @@ class Sampler:
         self._running[request.request_id] = self._changed[sample.id] = sample
 
     def watch_for(self, request_id: str) -> Watch | None:
-        if (sample := self._running.get(request_id)) is None:
+        if (sample := self._sample_of(request_id)) is None:
             return None
         return Watch(
             tag=sample.id,
             stages=("prefilled",) if self.order.role == "prefill" else ("resumed",),
+            history=True,
             memory_budget=self.order.memory_budget,
             owner=self.order.key,
             keep_seconds=self.order.lease_seconds,
@@ -104,7 +120,8 @@ class Sampler:
         """The watches of the sampled requests that begin, or begin again, in this step."""
         watches = {one: watch for one in request_ids if (watch := self.watch_for(one))}
         if self.order.role == "decode":
-            for request_id in watches:
+            for request_id in watches.keys() & self._running.keys():
+                self._answering[request_id] = self._running[request_id]
                 self._settle(request_id, "ready")
         return watches
 
@@ -120,7 +137,10 @@ class Sampler:
             self._changed[sample.id] = sample
 
     def finished(self, request: Any, reply: dict[str, Any] | None) -> None:
-        if (sample := self._running.get(request.request_id)) is None:
+        if (sample := self._sample_of(request.request_id)) is None:
+            return
+        self._ended[sample.id] = True
+        if self._answering.pop(request.request_id, None):
             return
         if self.order.role == "decode":
             is_ready = request.status.name == "FINISHED_ERROR"
@@ -129,6 +149,9 @@ class Sampler:
             is_ready = request.status.name in ("FINISHED_LENGTH_CAPPED", "FINISHED_STOPPED")
             sample.declined = is_ready and (reply or {}).get("remote_num_tokens") == 0
         self._settle(request.request_id, "ready" if is_ready else "abandoned")
+
+    def _sample_of(self, request_id: str) -> Sample | None:
+        return self._running.get(request_id) or self._answering.get(request_id)
 
     def _settle(self, request_id: str, stand: Stand) -> None:
         if request_id in self._loading_since:
