@@ -42,15 +42,26 @@ _ASK_FOR_STATE = {
 class RequestFailed(EngineError):
     """The engine lives, but answered with an error or not in time."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, *, is_clean: bool = True) -> None:
         super().__init__(message)
         self.status = status
+        """It is None if no answer came in time."""
+        self.is_clean = is_clean
+        """An answer that is not clean is neither a completion nor an error of vLLM's."""
+
+
+class ConnectionLost(EngineError):
+    """The connection was refused, or broke off."""
+
+
+class MalformedReply(EngineError):
+    """A reply with a good status is not one of vLLM's."""
 
 
 class Exchange(NamedTuple):
     """How one HTTP request ended. Without a response, `text` says what happened in its place."""
 
-    ending: Literal["responded", "hung-up", "timed-out", "lost"]
+    ending: Literal["responded", "timed-out", "lost"]
     status: int = 0
     text: str = ""
 
@@ -141,46 +152,34 @@ class EngineClient:
             self._http.post, path, content=body, headers={**_JSON, **(headers or {})}
         )
 
-    def exchange(
-        self,
-        path: str,
-        body: bytes,
-        *,
-        first_event_only: bool = False,
-        hang_up_after: float | None = None,
-    ) -> Exchange:
-        """A POST for callers that expect trouble: it raises nothing, even if the engine has died.
+    def hang_up(self, tokens: Prompt, max_tokens: int, **fields: Any) -> Completion:
+        """Aborts a completion once its answer has begun, and returns that beginning."""
+        body = self.completion_body(tokens, max_tokens, stream=True, **fields)
+        ending, status, text = self._first_event(_path(tokens), body)
+        if ending != "responded":
+            self._raise_if_dying()
+            raise RequestFailed(text) if ending == "timed-out" else ConnectionLost(text)
+        if not httpx.codes.is_success(status) or '"choices"' not in text:
+            message = f"The {self._title} answered: {text[:300]}"
+            raise RequestFailed(message, _status(status, text), is_clean=_is_error(text))
+        with self._understanding():
+            return Completion.of([json.loads(text)])
 
-        It closes the connection after a stream's first event, or after so many seconds of silence.
-        Either makes vLLM abort the request.
-        """
-        timeout = httpx.Timeout(self._timeout, read=hang_up_after or self._timeout)
-        request = self._http.stream("POST", path, content=body, headers=_JSON, timeout=timeout)
+    def _first_event(self, path: str, body: bytes) -> Exchange:
+        """Closes the connection after a stream's first event, which makes vLLM abort it."""
         try:
-            with request as response:
-                if first_event_only and response.is_success:
+            with self._http.stream("POST", path, content=body, headers=_JSON) as response:
+                if response.is_success:
                     event = next(filter(None, response.iter_lines()), "")
                     return Exchange("responded", response.status_code, event.removeprefix("data: "))
                 response.read()
                 return Exchange("responded", response.status_code, response.text)
         except httpx.TimeoutException:
-            if hang_up_after:
-                return Exchange("hung-up")
             return Exchange(
                 "timed-out", text=f"The {self._title} was silent for {self._timeout:g} s."
             )
         except httpx.HTTPError as error:
             return Exchange("lost", text=f"Lost the {self._title}: {error}")
-
-    def hang_up(self, tokens: Prompt, max_tokens: int, **fields: Any) -> None:
-        """Aborts a completion once its answer has begun."""
-        body = self.completion_body(tokens, max_tokens, stream=True, **fields)
-        ending, status, text = self.exchange(_path(tokens), body, first_event_only=True)
-        if ending != "responded":
-            self._raise_if_dying()
-            raise EngineError(text)
-        if not httpx.codes.is_success(status) or '"choices"' not in text:
-            raise RequestFailed(f"The {self._title} answered: {text[:300]}", _status(status, text))
 
     def _post_for_stream(
         self, on_event: Callable[[], None], path: str, **request: Any
@@ -200,7 +199,7 @@ class EngineClient:
             raise RequestFailed(message) from None
         except httpx.TransportError as error:
             self._raise_if_dying()
-            raise EngineError(f"Lost the {self._title}: {error}") from None
+            raise ConnectionLost(f"Lost the {self._title}: {error}") from None
         if response.is_success:
             return response.content
         reason = _reason(response)
@@ -209,14 +208,15 @@ class EngineClient:
                 self._raise_if_dying()
             reason = self._pair.root_cause(self.name) or reason
         message = f"The {self._title} answered HTTP {response.status_code}: {reason}"
-        raise RequestFailed(message, response.status_code)
+        raise RequestFailed(message, response.status_code, is_clean=_is_error(response.text))
 
     @contextmanager
     def _understanding(self) -> Iterator[None]:
         try:
             yield
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise EngineError(f"The {self._title} did not reply as vLLM does: {error!r}.") from None
+            message = f"The {self._title} did not reply as vLLM does: {error!r}."
+            raise MalformedReply(message) from None
 
     def _encode(self, body: dict[str, Any]) -> bytes:
         return json.dumps({"model": self._pair.served_model_name, **body}).encode()
@@ -256,6 +256,12 @@ def _status(status: int, event: str) -> int:
     with suppress(ValueError, LookupError, TypeError):
         return int(json.loads(event)["error"]["code"])
     return status
+
+
+def _is_error(text: str) -> bool:
+    with suppress(ValueError, LookupError, TypeError):
+        return "message" in json.loads(text)["error"]
+    return False
 
 
 def http_client(endpoint: Endpoint, timeout: float) -> httpx.Client:

@@ -1,10 +1,17 @@
 import json
 import math
+from contextlib import closing
 
+import httpx
 import pytest
 
-from hybridkv_checks.soak.answers import Token, logprob_error, tolerance_for
-from hybridkv_checks.soak.caller import read_reply
+from hybridkv.client.completion import Token
+from hybridkv.client.deployment import Deployment, Endpoint
+from hybridkv.client.engine import EngineClient
+from hybridkv_checks.scenario.records import Request
+from hybridkv_checks.scenario.runner import Way, send
+from hybridkv_checks.soak.endings import reply_to
+from hybridkv_checks.soak.references import logprob_error, tolerance_for
 
 REFERENCE = [Token(1, {1: -1.0, 2: -2.0, 3: -3.0}), Token(4, {4: -0.5, 5: -1.5, 6: -2.5})]
 
@@ -12,6 +19,24 @@ REFERENCE = [Token(1, {1: -1.0, 2: -2.0, 3: -3.0}), Token(4, {4: -0.5, 5: -1.5, 
 def reply(tokens, logprob=-1.0):
     top = [{f"token_id:{token}": logprob} for token in tokens]
     return json.dumps({"choices": [{"token_ids": tokens, "logprobs": {"top_logprobs": top}}]})
+
+
+def engine_that(respond, name="decode"):
+    """Its requests go to `respond`, and to no socket."""
+    engine = EngineClient(Deployment({name: Endpoint(name=name, url="")}, "model", "token"), name)
+    engine._http = httpx.Client(base_url="http://engine", transport=httpx.MockTransport(respond))
+    return engine
+
+
+def ask(respond, new_tokens):
+    """With no `new_tokens`, the client hangs up after a stream's first event."""
+    request = Request("fresh", [7, 8], new_tokens or 64, hangs_up=new_tokens is None)
+    with closing(engine_that(respond)) as engine:
+        return reply_to(lambda: send(Way(None, engine), request, "tag", {}))
+
+
+def read_reply(status, text, new_tokens):
+    return ask(lambda _: httpx.Response(status, text=text), new_tokens)
 
 
 def error(message):
@@ -57,10 +82,22 @@ def test_the_tolerance_lies_above_the_noise():
         (500, "Internal Server Error", 2, "broken"),
         (200, "[DONE]", None, "broken"),
         (200, '{"choices": []}', 2, "broken"),
+        (200, '{"choices": [{"token_ids": [1, 2]}]}', 2, "broken"),
     ],
 )
 def test_how_a_reply_ends(status, text, new_tokens, ending):
     assert read_reply(status, text, new_tokens).ending == ending
+
+
+@pytest.mark.parametrize("new_tokens", [2, None])
+@pytest.mark.parametrize(
+    ("trouble", "ending"), [(httpx.ReadTimeout, "hung"), (httpx.RemoteProtocolError, "lost")]
+)
+def test_silence_is_told_from_a_lost_connection(trouble, ending, new_tokens):
+    def respond(_):
+        raise trouble("no reply")
+
+    assert ask(respond, new_tokens).ending == ending
 
 
 def test_a_streamed_null_is_no_number():

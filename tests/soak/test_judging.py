@@ -80,6 +80,8 @@ FAILURES = [
     ("ending", Ending(cause="died", message="D exited."), "run", "engine-died"),
     ("rounds.1.outcomes.wrong", 1, "answers", "wrong-answer"),
     ("rounds.3.states_differing", 1, "state", "transfer-mismatch"),
+    ("rounds.1.states_changed", 1, "state", "state-changed"),
+    ("rounds.0.other_weights", "P and D have different weights.", "state", "engines-disagree"),
     ("rounds.2.states_bypassed", 1, "state", "transfer-bypassed"),
     ("rounds.3.outcomes.hung", 1, "errors", "request-hung"),
     ("rounds.1.outcomes.broken", 1, "errors", "unclean-error"),

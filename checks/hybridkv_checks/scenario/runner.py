@@ -22,6 +22,8 @@ class Way(NamedTuple):
     prefill: EngineClient | None
     decode: EngineClient
     edit_ticket: Callable[[Ticket | None, Prompt], Ticket | None] | None = None
+    join_legs: Callable[..., "Sent"] = hand_over
+    """A stand-in for `hand_over` can hold a request between its legs, or see both of them end."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Sent:
     """If the prompt holds an earlier answer, it begins at this token."""
     completion: Completion | None = None
     failure: RequestFailed | None = None
+    beginning: Completion | None = None
+    """This is what a client that hung up had been sent by then."""
 
     @property
     def tokens(self) -> list[int]:
@@ -109,8 +113,8 @@ def send(
         body = {**({} if is_chat else {"logprobs": TOP_LOGPROBS}), **fields, **more}
         try:
             if request.hangs_up:
-                engine.hang_up(prompt, request.new_tokens, **body)
-                return Sent(request, prompt, tag, answer_at)
+                beginning = engine.hang_up(prompt, request.new_tokens, **body)
+                return Sent(request, prompt, tag, answer_at, beginning=beginning)
             reply = engine.complete(
                 prompt, request.new_tokens, on_first_token=on_first_token, **body
             )
@@ -126,7 +130,7 @@ def send(
         return answer_on(way.decode)
     if request.legs == "prefill":
         return answer_on(way.prefill)
-    return hand_over(way.prefill, prompt, first_leg, decode_leg)
+    return way.join_legs(way.prefill, prompt, first_leg, decode_leg)
 
 
 def predict(engine: EngineClient, tokens: list[int], start: int, **fields: Any) -> list[Token]:

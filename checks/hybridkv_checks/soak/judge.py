@@ -125,7 +125,11 @@ def _judge_states(record: SoakRecord, builder: ReportBuilder) -> None:
     compared = sum(each.states_compared for each in record.rounds)
     differing = sum(each.states_differing for each in record.rounds)
     size = sum(each.bytes_compared for each in record.rounds)
-    summary = f"{counted(compared, 'transfer')} compared, {size:,} bytes; {differing:,} differ"
+    changed = sum(each.states_changed for each in record.rounds)
+    summary = (
+        f"{counted(compared, 'transfer')} compared, {size:,} bytes; {differing:,} differ, "
+        f"and {changed:,} changed between steps"
+    )
     with builder.check("state", summary) as check:
         if differing:
             number, first = next(
@@ -140,6 +144,20 @@ def _judge_states(record: SoakRecord, builder: ReportBuilder) -> None:
                 "Run verify-transfer with the same options.",
                 details=first.first_difference,
             )
+        if changed:
+            number, first = next(
+                (number, each)
+                for number, each in enumerate(record.rounds, 1)
+                if each.states_changed
+            )
+            check.add(
+                "state-changed",
+                f"In {counted(changed, 'sampled request')} a step did not find the state as the "
+                f"request had left it, first in {round_name(number, first)}.",
+                details=first.first_change,
+            )
+        if weights := next(filter(None, (each.other_weights for each in record.rounds)), ""):
+            check.add("engines-disagree", weights)
         # During a fault, a connector may well have D compute what it cannot load.
         calm = [each for each in record.rounds if each.phase == "calm"]
         due = sum(each.states_due for each in calm)

@@ -62,6 +62,11 @@ class Round(msgspec.Struct, kw_only=True):
     bytes_compared: int = 0
     states_differing: int = 0
     first_difference: list[str] = []
+    states_changed: int = 0
+    """This counts the watched requests in which a step did not find the state as it was left."""
+    first_change: list[str] = []
+    other_weights: str = ""
+    """This names the weights that differ between P and D, if any do."""
     states_due: int = 0
     """This counts the watched and answered requests of which D can have had nothing cached."""
     states_bypassed: int = 0
@@ -99,6 +104,9 @@ class Round(msgspec.Struct, kw_only=True):
         self.states_differing += other.states_differing
         self.blind_spot = self.blind_spot or other.blind_spot
         self.first_difference = self.first_difference or other.first_difference
+        self.states_changed += other.states_changed
+        self.first_change = self.first_change or other.first_change
+        self.other_weights = self.other_weights or other.other_weights
 
 
 class Calibration(msgspec.Struct, kw_only=True):

@@ -1,19 +1,27 @@
 """Takes each prompt's answer with no transfer and no cache, taken before the load begins."""
 
 import secrets
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 
+from hybridkv.client.completion import Token
+from hybridkv.client.engine import EngineClient
 from hybridkv.errors import EngineError
 from hybridkv.launch import Deployment
-from hybridkv_checks.soak.answers import Token, logprob_error, tolerance_for
-from hybridkv_checks.soak.caller import Caller
+from hybridkv_checks.compare.logprobs import token_errors
+from hybridkv_checks.scenario.records import Request
+from hybridkv_checks.scenario.runner import Way, send
+from hybridkv_checks.soak.endings import reply_to
 from hybridkv_checks.soak.records import Calibration
 from hybridkv_checks.soak.workload import Mix, SoakPrompt
 
 # D gets so few that it preempts none. P's take other batches, so that their noise is measured.
 _IN_FLIGHT = {"decode": 3, "prefill": 8}
+# Healthy runs are few, so the next one may lie further out than those seen.
+_MARGIN = 10
+_FLOOR = 2e-4
 
 
 @dataclass(frozen=True)
@@ -22,17 +30,26 @@ class References:
     witness: Calibration
 
 
+def logprob_error(reference: list[Token], answer: list[Token]) -> float:
+    return max(token_errors(reference, answer), default=0.0)
+
+
+def tolerance_for(noise: Iterable[float]) -> float:
+    return max(_MARGIN * max(noise), _FLOOR)
+
+
 def take_references(pair: Deployment, mix: Mix, timeout: float) -> References:
     def answers(role: str, cases: list[SoakPrompt]) -> list[list[Token]]:
         def ask(case: SoakPrompt) -> list[Token]:
-            reply = caller.ask(case.tokens, case.new_tokens, {"cache_salt": secrets.token_hex(8)})
+            request, tag = Request("reference", case.tokens, case.new_tokens), secrets.token_hex(8)
+            reply = reply_to(lambda: send(Way(None, engine), request, tag, {"cache_salt": tag}))
             if reply.ending != "answered":
                 pair.raise_if_dead()
                 raise EngineError(f"The {role} engine gave no reference. {reply.message}")
             return reply.tokens
 
         with (
-            closing(Caller(pair, role, timeout)) as caller,
+            closing(EngineClient(pair, role, timeout)) as engine,
             ThreadPoolExecutor(_IN_FLIGHT[role]) as pool,
         ):
             return list(pool.map(ask, cases))

@@ -4,9 +4,10 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
+from hybridkv.client.engine import EngineClient
 from hybridkv.client.metrics import Metrics
 from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv.launch import PairPlan
@@ -14,7 +15,7 @@ from hybridkv.launch.across import PairAcross, launch_across
 from hybridkv.roles import ENGINE_ROLES
 from hybridkv_checks.report.firings import with_firings
 from hybridkv_checks.report.records import Report, pair_environment
-from hybridkv_checks.soak.caller import Caller
+from hybridkv_checks.soak.endings import FAILURES
 from hybridkv_checks.soak.gauges import at_rest, read_metrics
 from hybridkv_checks.soak.judge import judge_soak
 from hybridkv_checks.soak.options import SoakOptions, longest_timer
@@ -111,8 +112,12 @@ class _Soak:
         self._cut_seconds = self._timer + _CUT_MARGIN_SECONDS
         self._patience = options.patience + self._timer
         with closing(StateSampler(pair, self._patience)) as states:
-            sizes = states.block_size, states.max_model_len, states.vocab_size
-        self._mix = Mix(*sizes, options.seed)
+            edges = states.audit.edges
+            sizes = max(edges.block_sizes), edges.max_model_len, edges.vocab_size
+            self._mix = Mix(*sizes, options.seed)
+            self._longest = max((case.tokens for case in self._mix.cases), key=len)
+            for role in ENGINE_ROLES:
+                states.warm_up(role, self._longest)
         self._mixed = self._mix.mixed()
         self._open = ExitStack()
         self._lost: dict[tuple[str, int], int] = {}
@@ -176,7 +181,8 @@ class _Soak:
             is_idle = self._wait(lambda: traffic.is_idle, pause)
             if record.outcomes.get("hung"):
                 raise _Enough("The run was ended at a request that hung with no fault under way.")
-            if record.outcomes.get("wrong", 0) + record.states_differing >= _ENOUGH_WRONG:
+            wrong = record.outcomes.get("wrong", 0) + record.states_differing
+            if wrong + record.states_changed >= _ENOUGH_WRONG:
                 raise _Enough(f"The run was ended after {_ENOUGH_WRONG} wrong results in a round.")
             if traffic.errors_in_a_row >= _ENOUGH_ERRORS_IN_A_ROW:
                 raise _Enough(f"The run was ended after {_ENOUGH_ERRORS_IN_A_ROW} errors in a row.")
@@ -218,6 +224,7 @@ class _Soak:
         self._pair.start("prefill")
         traffic.prefill_is_down = False
         traffic.states = self._states()
+        traffic.states.warm_up("prefill", self._longest)
         # The new P has other state in the blocks that the old one promised.
         traffic.send(self._of_kind("prefill-only", _FILLERS), _FILLERS)
         self._wait(lambda: record.kinds.get("prefill-only") == _FILLERS, self._patience)
@@ -279,8 +286,8 @@ class _Soak:
 
     def _nudge(self, role: str) -> None:
         """An idle engine takes no step, so it neither frees blocks nor updates its metrics."""
-        with closing(Caller(self._pair, role, self._patience)) as caller:
-            caller.ask(self._mix.cases[0].tokens, 1, {})
+        with closing(EngineClient(self._pair, role, self._patience)) as engine, suppress(*FAILURES):
+            engine.complete(self._mix.cases[0].tokens)
 
     def _of_kind(
         self, kind: Kind, count: int | None = None, *, watched: bool = False

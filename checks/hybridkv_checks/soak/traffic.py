@@ -3,22 +3,29 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, closing
+from http import HTTPStatus
 from typing import Any
 
-from hybridkv.client.handoff import hand_over
+from hybridkv.client.engine import ConnectionLost, EngineClient, Prompt, RequestFailed
+from hybridkv.client.handoff import Ticket, hand_over
+from hybridkv.errors import EngineError
 from hybridkv.launch import Deployment
-from hybridkv_checks.soak.answers import logprob_error
-from hybridkv_checks.soak.caller import Caller, FirstLeg, LegFailed, Reply
+from hybridkv.roles import ENGINE_ROLES
+from hybridkv_checks.compare.audit import AuditOutcome
+from hybridkv_checks.scenario.records import Legs, Request
+from hybridkv_checks.scenario.runner import Sent, Way, send
+from hybridkv_checks.soak.endings import FAILURES, Reply, failed, reply_to
 from hybridkv_checks.soak.records import Incident, Outcome, Round
-from hybridkv_checks.soak.references import References
-from hybridkv_checks.soak.states import StateSample, StateSampler
+from hybridkv_checks.soak.references import References, logprob_error
+from hybridkv_checks.soak.states import StateSampler
 from hybridkv_checks.soak.workload import STREAM_TOKENS, SoakRequest
 
 _MOST_INCIDENTS = 4
 _UNCACHED = ("fresh", "growing")
+_LEGS: dict[str, Legs] = {"decode-only": "decode", "prefill-only": "prefill"}
 # Senders back off as a client would. Otherwise an outage would use up the run in instant errors.
 _BACK_OFF_SECONDS = 1.0
 
@@ -91,60 +98,46 @@ class RoundTraffic:
     ) -> None:
         try:
             with ExitStack() as stack:
-                prefill = stack.enter_context(closing(self._prefill_client(self._timeout)))
-                callers = {
-                    role: stack.enter_context(closing(Caller(self._pair, role, self._timeout)))
-                    for role in ("prefill", "decode")
-                }
+                prefill, decode = (
+                    stack.enter_context(closing(EngineClient(self._pair, role, self._timeout)))
+                    for role in ENGINE_ROLES
+                )
                 while not stop.is_set():
                     with self._lock:
                         request = next(requests, None)
                     if request is None:
                         break
-                    if self._serve(request, prefill, callers, gate) in ("error", "broken"):
+                    if self._serve(request, prefill, decode, gate) in ("error", "broken"):
                         stop.wait(_BACK_OFF_SECONDS)
         except BaseException as error:
             done.set_exception(error)
         else:
             done.set_result(None)
 
-    def _prefill_client(self, timeout: float) -> FirstLeg:
-        return FirstLeg(self._pair, "prefill", timeout)
-
     def _serve(
-        self, request: SoakRequest, prefill: FirstLeg, callers: dict[str, Caller], gate: Gate | None
+        self, request: SoakRequest, prefill: EngineClient, decode: EngineClient, gate: Gate | None
     ) -> Outcome:
-        case, kind, states = request.case, request.kind, self.states
+        kind, states = request.kind, self.states
         tag = f"soak-request-{request.number:09}"
-        fields: dict[str, Any] = {"request_id": tag, "cache_salt": request.salt}
-        waited = 0.0
+        audited = states.audit.watch(capture=True, tag=tag) if request.watched else None
+        fields = {"cache_salt": request.salt, **(audited.fields if audited else {})}
+        released_at = math.inf
 
-        def watch(role: str) -> dict[str, Any]:
-            return states.watch(role, tag) if request.watched else {}
-
-        def decode_leg(ticket: dict[str, Any] | None) -> Reply:
-            nonlocal waited
+        def wait_at_gate(ticket: Ticket | None, _: Prompt) -> Ticket | None:
+            nonlocal released_at
             if gate:
                 gate.arrived.append(request.number)
                 gate.opened.wait()
-            began = time.monotonic()
-            reply = callers["decode"].ask(
-                case.tokens,
-                STREAM_TOKENS if kind == "abort-stream" else case.new_tokens,
-                {**fields, **watch("decode"), "kv_transfer_params": ticket},
-                leave_stream=kind == "abort-stream",
-                hang_up_after=request.hang_up_after if kind == "abort-load" else None,
-            )
-            waited = time.monotonic() - began
-            return reply
+            released_at = time.monotonic()
+            return ticket
 
-        if kind in ("decode-only", "prefill-only"):
-            reply = callers[kind.removesuffix("-only")].ask(case.tokens, case.new_tokens, fields)
-        elif kind in ("abort-prefill", "abandoned"):
-            reply = self._first_leg_alone(request, fields)
+        if kind in ("abort-prefill", "abandoned"):
+            reply = self._first_leg_alone(request, {**fields, "request_id": tag})
         else:
-            reply = self._both_legs(prefill, case.tokens, fields | watch("prefill"), decode_leg)
-        sample = states.compare(tag) if request.watched else None
+            way = Way(prefill, decode, wait_at_gate, self._both_legs)
+            reply = self._ask(request, way, tag, fields)
+        waited = time.monotonic() - released_at
+        sample = states.judge(audited, request.number, kind) if audited else None
         with self._lock:
             outcome = self._tally(request, reply)
             if sample:
@@ -156,6 +149,22 @@ class RoundTraffic:
                     blow.failed += outcome == "error"
             return outcome
 
+    def _ask(self, request: SoakRequest, way: Way, tag: str, fields: dict[str, Any]) -> Reply:
+        case, kind = request.case, request.kind
+        hangs_up = kind == "abort-stream"
+        new_tokens = STREAM_TOKENS if hangs_up else case.new_tokens
+        asked = Request(kind, case.tokens, new_tokens, _LEGS.get(kind, "both"), hangs_up=hangs_up)
+        if kind != "abort-load":
+            return reply_to(lambda: send(way, asked, tag, fields))
+        # A client that stops waiting closes its connection, and vLLM then aborts the request.
+        with closing(EngineClient(self._pair, "decode", request.hang_up_after)) as hasty:
+            try:
+                sent = send(way._replace(decode=hasty), asked, tag, fields)
+            except FAILURES as error:
+                return failed(error)
+        reply = reply_to(lambda: sent)
+        return Reply("left") if reply.ending == "hung" else reply
+
     def _first_leg_alone(self, request: SoakRequest, fields: dict[str, Any]) -> Reply:
         """Sends P's leg alone, as a router that dies would.
 
@@ -163,27 +172,28 @@ class RoundTraffic:
         """
         hangs_up = request.kind == "abort-prefill"
         timeout = request.hang_up_after if hangs_up else self._timeout
-        with closing(self._prefill_client(timeout)) as prefill:
+        with closing(EngineClient(self._pair, "prefill", timeout)) as prefill:
             try:
                 prefill.prefill(request.case.tokens, **fields)
-            except LegFailed as error:
-                reply = self._prefill_failure(error)
+            except FAILURES as error:
+                reply = failed(self._excused(error))
                 if not (hangs_up and reply.ending == "hung"):
                     return reply
         return Reply("left")
 
     def _both_legs(
         self,
-        prefill: FirstLeg,
-        tokens: list[int],
-        fields: dict[str, Any],
-        decode_leg: Callable[[dict[str, Any] | None], Reply],
-    ) -> Reply:
-        second: Future[Reply] = Future()
+        prefill: EngineClient,
+        tokens: Prompt,
+        fields: Mapping[str, Any],
+        decode_leg: Callable[[Ticket | None], Sent],
+    ) -> Sent:
+        """Does what `hand_over` does, but sees D's leg to its end when P's has failed."""
+        second: Future[Sent] = Future()
 
-        def leg(ticket: dict[str, Any] | None) -> Reply:
+        def leg(ticket: Ticket | None) -> Sent:
             if not second.set_running_or_notify_cancel():
-                return Reply("left")
+                raise CancelledError
             try:
                 second.set_result(decode_leg(ticket))
             except BaseException as error:
@@ -192,17 +202,22 @@ class RoundTraffic:
 
         try:
             return hand_over(prefill, tokens, fields, leg)
-        except LegFailed as error:
-            first = self._prefill_failure(error)
+        except FAILURES as error:
+            first = self._excused(error)
             if second.cancel():
-                return first
-            # Where the legs go at once, D's must still end well after P's has failed.
-            reply = second.result()
-            return reply if first.ending == "error" else first
+                raise first from None
+            # Where the legs go at once, D's must still end well. If it was D's that failed, this
+            # raises that failure again, unexcused.
+            sent = second.result()
+            if failed(first).ending != "error":
+                raise
+            return sent
 
-    def _prefill_failure(self, error: LegFailed) -> Reply:
-        is_expected = self.prefill_is_down and error.reply.ending == "lost"
-        return Reply("error", message=error.message) if is_expected else error.reply
+    def _excused(self, error: EngineError) -> EngineError:
+        """A lost connection to a P that the soak has killed is a clean error."""
+        if self.prefill_is_down and isinstance(error, ConnectionLost):
+            return RequestFailed(error.message, HTTPStatus.SERVICE_UNAVAILABLE)
+        return error
 
     def _judge(self, request: SoakRequest, reply: Reply) -> tuple[Outcome, str]:
         if reply.ending == "lost":
@@ -235,18 +250,23 @@ class RoundTraffic:
         record.streams_left += reply.ending == "left" and kind == "abort-stream"
         return outcome
 
-    def _tally_state(self, request: SoakRequest, reply: Reply, sample: StateSample) -> None:
+    def _tally_state(self, request: SoakRequest, reply: Reply, sample: AuditOutcome) -> None:
         record = self._round
         record.states_compared += sample.bytes_compared > 0
         record.bytes_compared += sample.bytes_compared
-        record.states_differing += bool(sample.damage)
-        record.blind_spot = record.blind_spot or sample.blind_spot
-        if sample.damage and not record.first_difference:
-            record.first_difference = [
-                f"Request {request.number} ({request.kind}).",
-                *sample.damage,
-            ]
+        record.blind_spot = record.blind_spot or next(iter(sample.blind), "")
+        if sample.state == "fail" and (finding := sample.finding):
+            account = [finding.message, *finding.details]
+            if finding.code == "engines-disagree":
+                record.other_weights = finding.message
+            elif finding.code == "state-changed":
+                record.states_changed += 1
+                record.first_change = record.first_change or account
+            else:
+                record.states_differing += 1
+                record.first_difference = record.first_difference or account
         if reply.ending == "answered" and request.kind in _UNCACHED:
+            is_bypassed = sample.moved == "fail" and not sample.load_failure
             record.states_due += 1
-            record.states_bypassed += sample.bypassed
-            record.states_missed += not (sample.bypassed or sample.bytes_compared)
+            record.states_bypassed += is_bypassed
+            record.states_missed += not (is_bypassed or sample.bytes_compared)
