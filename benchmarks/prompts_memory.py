@@ -33,14 +33,16 @@ FORMS: dict[str, Callable[[random.Random], object]] = {
     "chat": lambda rng: {"messages": [{"role": "user", "content": sentence(rng)}]},
     "token-ids": lambda rng: {"token_ids": rng.choices(range(257, 300), k=200)},
     "array": lambda rng: {"prompt": sentence(rng)},
+    "one-line-array": lambda rng: {"prompt": sentence(rng)},
 }
+ARRAYS = {"array": ("[", ",\n", "]"), "one-line-array": ("[", ", ", "]")}
 
 
 def write_prompts(folder: Path, form: str, size: int) -> Path:
     rng = random.Random(0)
     records = [FORMS[form](rng) for _ in range(1000)]
     lines = [r if isinstance(r, str) else json.dumps(r, ensure_ascii=False) for r in records]
-    start, separator, end = ("[", ",\n", "]") if form == "array" else ("", "\n", "\n")
+    start, separator, end = ARRAYS.get(form, ("", "\n", "\n"))
     block = separator.join(lines)
     path = folder / ("prompts.txt" if form == "text" else "prompts.json")
     with path.open("w", encoding="utf-8") as file:

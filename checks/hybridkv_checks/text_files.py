@@ -4,9 +4,11 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
 from charset_normalizer.utils import identify_sig_or_bom
 
 from hybridkv.errors import UsageError
@@ -17,32 +19,36 @@ _Record = TypeVar("_Record")
 MAX_TEXT_BYTES = 256 << 20
 MAX_LINES = 10_000_000
 MAX_RECORDS = 1_000_000
-_CHUNK_CHARACTERS = 1 << 20
+_CHUNK_SIZE = 1 << 20
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
+_ARRAY_OF_RECORDS = re.compile(rb'\s*\[\s*[{["]')
 
 
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     """Reads UTF-8, or what a byte-order mark names, and makes each line ending a newline."""
-    return "".join(read_chunks(path, max_bytes))
+    return read_utf8(path, max_bytes).decode()
 
 
-def read_chunks(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> Iterator[str]:
-    """Yields the text of `read_text` in runs of whole lines.
+def read_utf8(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
+    """Returns the text of `read_text` as UTF-8.
 
-    One emoji makes a string take four bytes for each character, so a large file is best not joined.
+    One emoji makes a string take four bytes for each character, so a large file is best not one.
     """
     content = read_limited(path, max_bytes)
     encoding = identify_sig_or_bom(content)[0] or "utf_8"
-    file, lines = io.TextIOWrapper(io.BytesIO(content), encoding), 0
+    file, utf8 = io.TextIOWrapper(io.BytesIO(content), encoding), io.BytesIO()
+    lines, starts_line = 0, True
     try:
-        while chunk := file.read(_CHUNK_CHARACTERS) + file.readline():
+        while chunk := file.read(_CHUNK_SIZE):
             if "\0" in chunk:
                 message = f"{path} is not UTF-8 text: it holds zero bytes."
                 raise UsageError(message, "Save it as UTF-8.")
             if (lines := lines + chunk.count("\n")) > MAX_LINES:
                 raise UsageError(f"{path} has more than the limit of {MAX_LINES:,} lines.")
             # Files that were joined with `cat` have a mark at the start of later lines too.
-            yield chunk.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+            unmarked = chunk.removeprefix("\ufeff") if starts_line else chunk
+            utf8.write(unmarked.replace("\n\ufeff", "\n").encode())
+            starts_line = chunk.endswith("\n")
     except UnicodeDecodeError as error:
         # The error counts from the start of the bytes that were read last.
         offset = file.buffer.tell() - len(error.object) + error.start
@@ -51,6 +57,36 @@ def read_chunks(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> Iterator[str]:
             f"{path}, line {line}: not {encoding.upper().replace('_', '-')} text ({error.reason}).",
             "If the file is whole, save it again as UTF-8.",
         ) from None
+    return utf8.getvalue()
+
+
+def line_chunks(utf8: bytes) -> Iterator[str]:
+    """Yields the text in runs of whole lines."""
+    file = io.BytesIO(utf8)
+    while chunk := file.read(_CHUNK_SIZE) + file.readline():
+        yield chunk.decode()
+
+
+def array_items(utf8: bytes) -> list[msgspec.Raw]:
+    """Returns the items, unparsed and not copied, if the text is one array of strict JSON.
+
+    It returns none for any other text, which `json_values` then reads or explains.
+    """
+    if _ARRAY_OF_RECORDS.match(utf8):
+        with suppress(msgspec.DecodeError, RecursionError):
+            return msgspec.json.decode(utf8, type=list[msgspec.Raw])
+    return []
+
+
+def parsed_items(path: Path, items: Iterable[msgspec.Raw], hint: str) -> Iterator[Any]:
+    for number, item in enumerate(items, 1):
+        try:
+            value = json.loads(bytes(item))
+        except (ValueError, RecursionError):
+            raise UsageError(f"{path}, item {number}: too deep or too long.", hint) from None
+        if len(item) > MAX_DEPTH and is_too_deep([value]):
+            raise UsageError(f"{path}, item {number}: nested more than {MAX_DEPTH} deep.", hint)
+        yield value
 
 
 def up_to_the_limit(path: Path, records: Iterable[_Record]) -> Iterator[_Record]:

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import pytest
 
@@ -14,7 +15,7 @@ JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECO
 
 @pytest.fixture(autouse=True, params=[1, 1 << 20], ids=["by-line", "whole"])
 def chunk_size(request, monkeypatch):
-    monkeypatch.setattr("hybridkv_checks.text_files._CHUNK_CHARACTERS", request.param)
+    monkeypatch.setattr("hybridkv_checks.text_files._CHUNK_SIZE", request.param)
 
 
 def load(tmp_path, name, content):
@@ -46,6 +47,34 @@ def test_json_reads_the_same_however_it_was_saved(tmp_path, name, content):
     assert [prompt.content for prompt in load(tmp_path, name, content)] == CONTENTS
 
 
+@pytest.mark.parametrize(
+    ("content", "read"),
+    [
+        (json.dumps(CHAT + CHAT), {"line 1": CHAT + CHAT}),
+        (json.dumps([CHAT, [5, 6]]), {"item 1": CHAT, "item 2": [5, 6]}),
+        (f"{json.dumps(CHAT)}\n[5, 6]", {"line 1": CHAT, "line 2": [5, 6]}),
+        ("[5, 6]", {"line 1": [5, 6]}),
+        ('[{"prompt": "a\ufeffb", "score": NaN}]', {"item 1": "a\ufeffb"}),
+    ],
+)
+def test_an_array_is_one_prompt_or_a_list_of_them(tmp_path, content, read):
+    prompts = load(tmp_path, "p.json", content)
+    assert {prompt.label.removeprefix("p.json, "): prompt.content for prompt in prompts} == read
+
+
+def test_an_array_on_one_line_never_becomes_one_string(tmp_path, monkeypatch):
+    monkeypatch.setattr("hybridkv_checks.text_files._CHUNK_SIZE", 1 << 14)
+    monkeypatch.setattr("hybridkv_checks.scenario.prompts._MOST_BYTES_IN_MEMORY", 1)
+    records = [{"prompt": "word " * 200 + "🙂"}] * 4000
+    size = (tmp_path / "p.json").write_bytes(json.dumps(records, ensure_ascii=False).encode())
+    tracemalloc.start()
+    try:
+        assert len(PromptFile(tmp_path / "p.json")) == len(records)
+        assert tracemalloc.get_traced_memory()[1] < 3 * size
+    finally:
+        tracemalloc.stop()
+
+
 def test_text_lines_stay_text(tmp_path):
     prompts = load(tmp_path, "p.txt", '\ufeff{"prompt": 1}\r\n\r\n  [bold]a\u2028b\x0c \n12')
     assert [prompt.content for prompt in prompts] == [
@@ -75,6 +104,11 @@ def test_text_lines_stay_text(tmp_path):
         ('"a"'.encode("utf-16-le"), "zero bytes"),
         ('{"prompt": "\\ud83d"}', "half of a character"),
         ("[" * 100_000, "too deep"),
+        (json.dumps(RECORDS)[:-1], "line 1: cut off"),
+        ('["a", {"question": "a"}]', "item 2 has no prompt"),
+        ('["a", "\\ud83d"]', "item 2 holds half of a character"),
+        (f'["a", {"[" * 70}{"]" * 70}]', "item 2: nested more than 64"),
+        (f'["a", [{"1" * 5000}]]', "item 2: too deep or too long"),
     ],
     ids=lambda value: repr(value)[:30],
 )

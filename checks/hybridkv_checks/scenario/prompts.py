@@ -1,26 +1,34 @@
 """Reads the prompts that the user brings."""
 
-import itertools
+import io
 import json
 import os
 import re
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, overload
 
 from hybridkv.errors import HybridKVError, UsageError
-from hybridkv_checks.text_files import json_values, read_chunks, up_to_the_limit
+from hybridkv_checks.text_files import (
+    array_items,
+    json_values,
+    line_chunks,
+    parsed_items,
+    read_utf8,
+    up_to_the_limit,
+)
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _KEYS = ("prompt", "messages", "token_ids", "prompt_token_ids")
 _FORMS = 'Each line needs one of "prompt" (text or token ids), "messages" or "token_ids".'
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _MOST_BYTES_IN_MEMORY = 32 << 20
+_FIRST_LINE_BYTES = 16 << 20
 # A bracket alone starts indented JSON, as jq writes it.
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*\{|(\[[\d\s,]+\]|[{[])\s*$)')
 
@@ -99,24 +107,37 @@ def _prompts(path: Path) -> Iterator[Prompt]:
 
 def _records(path: Path) -> Iterator[tuple[str, Any]]:
     """Yields each record, unchecked, with its place in the file."""
-    chunks, start = read_chunks(path), ""
-    while not start.strip() and (chunk := next(chunks, None)) is not None:
-        start += chunk
-    chunks = itertools.chain([start], chunks)
-    suffix, first_line = path.suffix.lower(), start.lstrip().partition("\n")[0]
-    if suffix in _JSON_SUFFIXES or (suffix != ".txt" and _JSON_START.match(first_line)):
-        return _json_records(path, chunks)
-    lines = (line for chunk in chunks for line in chunk.removesuffix("\n").split("\n"))
+    utf8, suffix = read_utf8(path), path.suffix.lower()
+    if suffix in _JSON_SUFFIXES or (suffix != ".txt" and _JSON_START.match(_first_line(utf8))):
+        return _json_records(path, utf8)
+    lines = (line for chunk in line_chunks(utf8) for line in chunk.removesuffix("\n").split("\n"))
     return ((f"line {number}", line) for number, line in enumerate(lines, 1) if line.strip())
 
 
-def _json_records(path: Path, chunks: Iterator[str]) -> Iterator[tuple[str, Any]]:
-    """An array of records reads as its items do."""
-    for line, value in json_values(path, chunks, _FORMS):
+def _first_line(utf8: bytes) -> str:
+    """Skips blank lines. A long line is cut, since it may be a whole array."""
+    file = io.BytesIO(utf8)
+    while line := file.readline(_FIRST_LINE_BYTES).decode(errors="ignore"):
+        if line.strip():
+            break
+    return line
+
+
+def _json_records(path: Path, utf8: bytes) -> Iterator[tuple[str, Any]]:
+    """An array of records reads as its items do. One that fills the file is parsed item by item."""
+    items = array_items(utf8)
+    if not all(map(_is_message, parsed_items(path, items, _FORMS))):
+        yield from _numbered(parsed_items(path, items, _FORMS))
+        return
+    for line, value in json_values(path, line_chunks(utf8), _FORMS):
         if isinstance(value, list) and value and not _are_ids(value) and not _are_messages(value):
-            yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
+            yield from _numbered(value)
         else:
             yield f"line {line}", value
+
+
+def _numbered(items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    return ((f"item {number}", item) for number, item in enumerate(items, 1))
 
 
 def _content(value: Any, place: str) -> Any:
@@ -151,4 +172,8 @@ def _are_ids(value: Any) -> bool:
 
 
 def _are_messages(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(m, dict) and "role" in m for m in value)
+    return isinstance(value, list) and all(map(_is_message, value))
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in value
