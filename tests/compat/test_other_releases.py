@@ -107,7 +107,8 @@ def test_what_a_command_lacks_is_named_before_any_engine_starts(
     status, report = run(line, edited_vllm(tmp_path / "site", {module: edit}), tmp_path / "out")
     assert (status, report["verdict"]) == (3, "inconclusive")
     assert named in report["findings"][0]["message"]
-    assert not list((tmp_path / "out").glob("*.log"))
+    # The launcher's own log is that of the import, which runs beside the check.
+    assert {log.name for log in (tmp_path / "out").glob("*.log")} <= {"launcher.log"}
 
 
 # It changes two signatures once they are loaded, where no source shows it.

@@ -4,8 +4,8 @@ Imports are most of an engine's start-up, and most of its memory. Each child run
 entry point with the argv and environment of its command. This process then exits, which hands
 the engines to the supervisor.
 
-A child may be told to wait for `RELEASE`, so that the launcher can start engines on GPUs in turn,
-or import early. Where forking proves unsafe for GPUs, this process exits with 0 and no child.
+Each child waits for `RELEASE`, so that the launcher can start engines on GPUs in turn, and can
+import early. Where forking proves unsafe for GPUs, this process exits with 0 and no child.
 """
 
 import gc
@@ -148,8 +148,7 @@ def main() -> None:
     for engine in engines:
         if (pid := os.fork()) == 0:
             os.close(events)
-            if engine["waits"]:
-                signal.sigwait([RELEASE])
+            signal.sigwait([RELEASE])
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             _become(engine)
             sys.exit(vllm_main())

@@ -130,11 +130,12 @@ class Pair(Deployment):
             )
         ]
 
-    def _import_early(self) -> None:
+    def _import_early(self, progress: Progress) -> None:
         engines = self._engine_commands()
         if self.plan.device == "cpu" and not fork_server.reason_to_execute(engines, "cpu"):
+            progress("importing vLLM")
             groups = fork_server.sharing_imports(engines)
-            self._early_importers = [self._fork(group, wait=True) for group in groups]
+            self._early_importers = [self._fork(group) for group in groups]
 
     def _start(self, progress: Progress) -> None:
         deadline = time.monotonic() + self.plan.config.startup_timeout
@@ -153,13 +154,11 @@ class Pair(Deployment):
                 self._release(command.role)
         else:
             progress("importing vLLM")
-            groups = fork_server.sharing_imports(engines, any_gpu=on_gpus)
-            importers = [self._fork(group, wait=on_gpus) for group in groups]
-            if on_gpus:
-                self._wait_for_imports(importers, deadline)
-                self._gpu_forks = self.pids.keys() & {command.role for command in engines}
-                if len(self._gpu_forks) < len(engines):
-                    progress(f"the import cannot be shared; see {self._launcher_log}")
+            groups = fork_server.sharing_imports(engines, any_gpu=True)
+            self._wait_for_imports([self._fork(group) for group in groups], deadline)
+            self._gpu_forks = self.pids.keys() & {command.role for command in engines}
+            if len(self._gpu_forks) < len(engines):
+                progress(f"the import cannot be shared; see {self._launcher_log}")
         for command in engines if on_gpus or reason else ():
             if on_gpus:
                 progress(f"{command.role}: starting on GPU {command.env['CUDA_VISIBLE_DEVICES']}")
@@ -183,8 +182,8 @@ class Pair(Deployment):
         with suppress(ProcessLookupError):
             os.kill(self.pids[role], fork_server.RELEASE)
 
-    def _fork(self, commands: Sequence[Command], *, wait: bool) -> str:
-        """Returns the name of the process that forks the engines. They may `wait` for release."""
+    def _fork(self, commands: Sequence[Command]) -> str:
+        """Returns the name of the process that forks the engines. They wait for release."""
         engines = [
             {"role": c.role, "argv": c.argv, "env": c.env, "log": str(self.logs[c.role])}
             for c in commands
@@ -194,7 +193,7 @@ class Pair(Deployment):
             _FORK_SERVER,
             fork_server.import_environment(commands[0]),
             self._launcher_log,
-            stdin=json.dumps([engine | {"waits": wait} for engine in engines]),
+            stdin=json.dumps(engines),
             reports=True,
         )
         return name
@@ -296,7 +295,6 @@ def prepare_pair(plan: PairPlan, log_dir: Path) -> Iterator[Callable[[], Pair]]:
             pair._start(lambda _: None)
             return pair
 
-        pair._import_early()
         yield start
 
 
@@ -305,15 +303,18 @@ def _unstarted(
     plan: PairPlan, log_dir: str | os.PathLike[str], progress: Progress, stop: threading.Event
 ) -> Iterator[Pair]:
     plan.check_connector(progress)
-    require(*plan._features)
     log_dir = Path(log_dir).absolute()
     with ExitStack() as stack:
         _claim_log_dir(log_dir, stack)
         plan = replace(plan, _ports=claim_ports(plan._ports, stack))
-        _build_toy(plan.config.model, progress)
         tree = ProcessTree(_launcher_log(log_dir))
         stack.callback(tree.close)
-        yield Pair(plan, log_dir, tree, stop)
+        pair = Pair(plan, log_dir, tree, stop)
+        # The import takes one core, so the other reads vLLM's source meanwhile. No engine runs yet.
+        pair._import_early(progress)
+        require(*plan._features)
+        _build_toy(plan.config.model, progress)
+        yield pair
 
 
 def _claim_log_dir(log_dir: Path, stack: ExitStack) -> None:

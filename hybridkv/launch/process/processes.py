@@ -2,27 +2,37 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from hybridkv.errors import EngineError
 from hybridkv.launch.process import supervisor
 
 SUPERVISOR = "supervisor"
+# A socket's path may have 107 bytes. Our folder's name takes 18 of them, and vLLM's own names 37.
+_LONGEST_PARENT_BYTES = 107 - 18 - 37
 
 
 class ProcessTree:
-    """Named processes that end with this object, or with this process. Safe in any thread."""
+    """Named processes that end with this object, or with this process. Safe in any thread.
+
+    They get a temporary folder that goes with them, since vLLM leaves its sockets and its
+    rendezvous files behind.
+    """
 
     def __init__(self, log: Path, grace_seconds: float = 5.0) -> None:
         self._lock = threading.Lock()
         self._pending = b""
         self._pids: dict[str, int] = {}
         self._statuses: dict[int, int] = {}
+        self._folder = _make_temporary_folder()
         self._events, writer = os.pipe()
         os.set_blocking(self._events, False)
         try:
@@ -34,6 +44,7 @@ class ProcessTree:
                         "-P",
                         supervisor.__file__,
                         *map(str, (writer, os.getpid(), grace_seconds)),
+                        self._folder,
                     ],
                     stdin=subprocess.PIPE,
                     stdout=output,
@@ -56,10 +67,13 @@ class ProcessTree:
         reports: bool = False,
     ) -> None:
         """Start a process, with `env` on top of ours. One that `reports` may announce others."""
+        # torch keeps compiled kernels under TMPDIR, and the next launch should find them.
+        kernels = os.path.join(tempfile.gettempdir(), f"torchinductor_uid_{os.getuid()}")
+        inherited = {"TORCHINDUCTOR_CACHE_DIR": kernels, **os.environ, "TMPDIR": self._folder}
         request = {
             "name": name,
             "argv": list(argv),
-            "env": {**os.environ, **env},
+            "env": {**inherited, **env},
             "log": str(log),
             "stdin": stdin,
             "reports": reports,
@@ -103,6 +117,8 @@ class ProcessTree:
             os.killpg(pid, signal.SIGKILL)
         self._supervisor.wait()
         os.close(self._events)
+        # The supervisor has removed the folder, unless it was killed.
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _supervisor_status(self) -> int | None:
         ended = os.waitid(os.P_PID, self._supervisor.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -122,3 +138,16 @@ class ProcessTree:
                 self._pids[event["name"]] = event["pid"]
             else:
                 self._statuses[event["pid"]] = event["status"]
+
+
+def _make_temporary_folder() -> str:
+    parent = tempfile.gettempdir()
+    if len(os.fsencode(parent)) > _LONGEST_PARENT_BYTES:
+        parent = "/tmp"
+    try:
+        return tempfile.mkdtemp(prefix="hybridkv-", dir=parent)
+    except OSError as error:
+        raise EngineError(
+            f"Cannot make the engines' temporary folder in {parent}: {error.strerror}.",
+            f"Set TMPDIR to a writable folder, in a path of up to {_LONGEST_PARENT_BYTES} bytes.",
+        ) from None

@@ -2,7 +2,8 @@
 
 The launcher can be killed outright, so it cannot be the one that cleans up. This process runs in
 a session of its own, adopts every orphan below it, and ends all of its descendants once its stdin
-closes or its parent changes. It imports nothing heavy, so it always answers at once.
+closes or its parent changes. It then removes their temporary folder. It imports nothing heavy, so
+it always answers at once.
 
 Both pipes carry JSON lines. Requests, on stdin, are written by `ProcessTree.start`. Events, on the
 descriptor given as the first argument, are {"name", "pid"} for a start and {"pid", "status"} for an
@@ -15,6 +16,7 @@ import fcntl
 import json
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -132,6 +134,7 @@ class _Supervisor:
 
 def main() -> None:
     events, launcher, grace_seconds = int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])
+    temporary_folder = sys.argv[4]
     os.set_inheritable(events, False)
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
@@ -140,6 +143,7 @@ def main() -> None:
         supervisor.run()
     finally:
         supervisor.end_descendants(grace_seconds)
+        shutil.rmtree(temporary_folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,10 @@
 
 import socket
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from pathlib import Path
 
 import httpx
 import psutil
@@ -154,3 +156,25 @@ def test_a_descendant_that_left_the_session_and_ignores_sigterm_is_ended(tmp_pat
     finally:
         tree.close()
     assert living([stubborn]) == []
+
+
+@pytest.mark.parametrize("ending", ["closed", "launcher gone", "supervisor killed"])
+@pytest.mark.parametrize("parent", ["", "long" * 20], ids=["usual", "long"])
+def test_the_temporary_folder_holds_a_socket_and_goes_with_the_processes(
+    ending, parent, tmp_path, monkeypatch
+):
+    if parent:
+        (tmp_path / parent).mkdir()
+        monkeypatch.setattr("tempfile.tempdir", str(tmp_path / parent))
+    log = tmp_path / "log"
+    with closing(ProcessTree(log, grace_seconds=0.1)) as tree:
+        tree.start("a", ["sh", "-c", "echo $TMPDIR; exec sleep 60"], {}, log)
+        folder = Path(wait_for(log.read_text).strip())
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(str(folder / str(uuid.uuid4())))
+        if ending == "launcher gone":
+            tree._supervisor.stdin.close()
+            wait_for(lambda: not folder.exists())
+        elif ending == "supervisor killed":
+            tree._supervisor.kill()
+    assert not folder.exists()
