@@ -16,26 +16,34 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 OPT_IN = ("gpu", "matrix")
-ENGINES = "engines"
-# Slow tests that start no engine. All others are taken to start one.
-WITHOUT_ENGINES = (
+SERVERS = "servers"
+# How the ids begin of the slow tests that start no server, and so can run beside a pair. All others
+# are taken to start one. Those of host/ and toys/ call a small engine with no API server.
+WITHOUT_SERVERS = (
+    "tests/cli/test_completion.py",
     "tests/compat/test_contract.py",
+    "tests/compat/test_known_bugs.py::test_the_command_meets_the_condition",
+    "tests/compat/test_other_releases.py::test_what_a_command_lacks",
     "tests/connector/layout/test_attention.py",
     "tests/connector/layout/test_digest.py",
     "tests/connector/layout/test_families.py",
     "tests/doctor/test_trials.py",
     "tests/host/test_*_kernels.py",
+    "tests/host/test_drafts.py",
     "tests/host/test_linear.py",
+    "tests/host/test_models.py",
     "tests/host/test_registry.py",
     "tests/layout/test_command.py",
     "tests/layout/test_large_models.py",
-    "tests/release/*",
-    "tests/released/*",
+    "tests/release/",
+    "tests/released/",
     "tests/report/test_browser.py",
-    "tests/state/*",
+    "tests/report/test_examples.py::test_the_workflow",
+    "tests/state/",
     "tests/sweep/test_eval_task.py",
     "tests/tables/test_table_kinds.py",
     "tests/tables/test_tile_kernel.py",
+    "tests/toys/",
 )
 
 
@@ -64,10 +72,10 @@ def wants_two_workers(config):
 
 def group_of(item):
     """One worker runs a group, in order. So there is one pair at a time, and a file shares it."""
-    file = item.nodeid.partition("::")[0]
-    if item.get_closest_marker("slow") and not any(fnmatch(file, glob) for glob in WITHOUT_ENGINES):
-        return ENGINES
-    return file
+    is_exempt = any(fnmatch(item.nodeid, f"{start}*") for start in WITHOUT_SERVERS)
+    if item.get_closest_marker("slow") and not is_exempt:
+        return SERVERS
+    return item.nodeid.partition("::")[0]
 
 
 def pytest_collection_modifyitems(config, items):
@@ -75,9 +83,12 @@ def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if any(map(item.get_closest_marker, unasked))]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
+    for item in items:
+        if group_of(item) == SERVERS:
+            item.add_marker(SERVERS)
     if hasattr(config, "workerinput"):
         # The longest group starts first.
-        items.sort(key=lambda item: group_of(item) != ENGINES)
+        items.sort(key=lambda item: group_of(item) != SERVERS)
         for item in items:
             item.add_marker(pytest.mark.xdist_group(group_of(item)))
 

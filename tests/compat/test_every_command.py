@@ -8,7 +8,8 @@ import sys
 import httpx
 import pytest
 
-from hybridkv.compat.releases import installed_vllm
+from hybridkv.compat.releases import NEWEST, installed_vllm, release_of
+from tests.launch.support import assert_no_kernel_was_interpreted
 from tests.transfer.support import mtp
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_release]
@@ -17,13 +18,16 @@ HYBRIDKV = (sys.executable, "-m", "hybridkv_cli")
 ON_CPU = ("--device", "cpu")
 
 
+def repeated_on_the_newest(test):
+    """The whole suite runs on the newest release, and a test in the command's folder does this."""
+    return pytest.mark.matrix(test) if release_of(installed_vllm()) == NEWEST else test
+
+
 def passing(command, out, *words):
     argv = [*HYBRIDKV, command, "--json", "--out", out, *words]
     done = subprocess.run(argv, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    for log in out.rglob("*.log"):
-        # The host platform says so once for each kernel that it has left to the interpreter.
-        assert "interpret" not in log.read_text(errors="replace"), log
+    assert_no_kernel_was_interpreted(out)
     return json.loads(done.stdout)
 
 
@@ -42,23 +46,27 @@ def test_layout(tmp_path):
     assert {group["kind"] for group in groups} == {"recurrent", "full-attention"}
 
 
+@repeated_on_the_newest
 def test_scan_tables(tmp_path):
     statuses = {c["name"]: c["status"] for c in passing("scan-tables", tmp_path, *ON_CPU)["checks"]}
     assert (statuses["state columns"], statuses["resumed state"]) == ("pass", "pass")
 
 
+@repeated_on_the_newest
 def test_selftest_with_the_fault_that_differs_between_releases(tmp_path):
     words = ("--plant", "state-wrong-position", "--healthy", "0", *ON_CPU)
     assert passing("selftest", tmp_path, *words)["evidence"]["faults_caught"] == 1
 
 
 def test_sweep(tmp_path):
+    """This is hybridkv's own gate: a row of a real suite, on made-up questions."""
     subprocess.run([sys.executable, "-m", "tests.sweep.sums", tmp_path / "sums"], check=True)
-    words = ("--model", "toy:granite", "--limit", "4", "--max-tokens", "8", *ON_CPU)
+    words = ("--hybrid-ssm", "--only", "qwen3.5-1-1-mtp", "--limit", "8", *ON_CPU)
     report = passing("sweep", tmp_path / "run", *words, "--data", tmp_path / "sums")
     assert len(report["evidence"]["rows"]) == 1
 
 
+@repeated_on_the_newest
 def test_serve_and_doctor(tmp_path):
     argv = [*HYBRIDKV, "serve", "--json", "--out", tmp_path / "serve", *ON_CPU]
     with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as serve:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import pytest
 
 from hybridkv.compat.known_bugs import KNOWN_BUGS, Side, State, matches
-from hybridkv.compat.releases import NEWEST, SUPPORTED, installed_vllm, resembled_releases
+from hybridkv.compat.releases import NEWEST, installed_vllm, is_tested, release_of
 from hybridkv.connector_table import connector_name
 from hybridkv.errors import EngineError
 from hybridkv.launch import plan_pair
@@ -31,6 +31,10 @@ from tests.layout.support import plan_all
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_release]
 each_row = pytest.mark.parametrize("bug", KNOWN_BUGS.values(), ids=KNOWN_BUGS)
+
+REFUSAL_IN_CI = "nixl-same-settings"
+# tests/transfer/test_nixl.py runs the same pairs, and asks more of their findings.
+SHOWN_BY_TEST_NIXL = ("nixl-window-edge", "nixl-copied-groups")
 
 
 def split(line):
@@ -94,9 +98,15 @@ def results():
 
 
 def marks_of(bug):
-    """An older release never changes, so there CI runs only the rows that set it apart."""
-    is_newest = resembled_releases(installed_vllm()) == [NEWEST]
-    return () if is_newest or not all(map(bug.is_in, SUPPORTED)) else pytest.mark.matrix
+    """CI shows each silent bug once, on the last release that has it, and one refusal.
+
+    The other runs only measure vLLM, whose releases never change. An untested vLLM gets them all.
+    """
+    if not is_tested(installed_vllm()):
+        return ()
+    is_last = release_of(installed_vllm()) == (bug.last or NEWEST)
+    is_due = bug.effect != "refused" or bug.name == REFUSAL_IN_CI
+    return () if is_last and is_due and bug.name not in SHOWN_BY_TEST_NIXL else pytest.mark.matrix
 
 
 @pytest.mark.parametrize(

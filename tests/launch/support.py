@@ -81,3 +81,9 @@ if __name__ == "__main__":
 
     use_stand_ins(Path(sys.argv.pop(1)), setattr)
     run()
+
+
+def assert_no_kernel_was_interpreted(folder):
+    for log in folder.rglob("*.log"):
+        # The host platform says so once for each kernel that it has left to the interpreter.
+        assert "interpret" not in log.read_text(errors="replace"), log

@@ -19,6 +19,7 @@ from hybridkv_checks import scan_tables, scan_trace
 from hybridkv_checks.selftest.cases import drafting
 from hybridkv_checks.tables.workload import Conversation, Planner, Request
 from hybridkv_cli.main import main
+from tests.launch.support import assert_no_kernel_was_interpreted
 
 pytestmark = pytest.mark.slow
 
@@ -96,7 +97,10 @@ class TestOneEngineWithWholeTiles:
 def test_the_command_passes_a_healthy_pair_and_saves_its_trace(tmp_path, capsys):
     words = ["--device", "cpu", "--decode-tp", "2", "--requests", "32", "--poison", "--save"]
     assert main(["scan-tables", *words, "--json", "--out", str(tmp_path)]) == 0
-    evidence = json.loads(capsys.readouterr().out)["evidence"]
+    report = json.loads(capsys.readouterr().out)
+    evidence, statuses = report["evidence"], {c["name"]: c["status"] for c in report["checks"]}
+    assert (statuses["state columns"], statuses["resumed state"]) == ("pass", "pass")
+    assert_no_kernel_was_interpreted(tmp_path)
     for count in (
         "loads",
         "state_seeds",
