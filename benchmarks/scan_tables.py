@@ -27,7 +27,7 @@ from hybridkv.probe.tables.records import (
     TableRead,
 )
 from hybridkv_checks import scan_tables, scan_trace
-from hybridkv_checks.tables.trace import Begin, End, Engine, Steps, TraceWriter
+from hybridkv_checks.tables.trace import Begin, End, Steps, TracedEngine, TraceWriter
 
 BLOCK, WINDOW, CHUNK, DECODE_STEPS = 128, 1024, 8192, 16
 FULL_TABLE, WINDOW_TABLE, STATE_TABLE = TABLES = [
@@ -144,7 +144,7 @@ def write_synthetic(path: Path, requests: int, tokens: int) -> None:
     writer = TraceWriter(path)
     writer.add(Begin({}))
     layout = Layout(tables=TABLES, num_blocks=1 << 24, max_model_len=tokens + DECODE_STEPS)
-    writer.add(Engine("decode", layout, layout.num_blocks))
+    writer.add(TracedEngine("decode", layout, layout.num_blocks))
     for records in SyntheticEngine().run(requests, tokens):
         writer.add(Steps("decode", records))
     writer.close(End(requests=requests))

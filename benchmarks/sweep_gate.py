@@ -13,7 +13,7 @@ from connector_report import publish, table
 
 from hybridkv_checks import Row, load_suite
 from hybridkv_checks.sweep import statistics
-from hybridkv_checks.sweep.accuracy import Tally, rule_on_accuracy
+from hybridkv_checks.sweep.accuracy import PairedCounts, rule_on_accuracy
 from hybridkv_checks.sweep.options import DEFAULT_MARGIN
 
 QUESTIONS = 1319
@@ -21,13 +21,13 @@ FLIPPING = 0.10
 SHELL_BAND = 0.05
 
 
-def draw(rng: np.random.Generator, row: Row, drop: float) -> Tally:
+def draw(rng: np.random.Generator, row: Row, drop: float) -> PairedCounts:
     """Unsteady questions are a coin toss in each arm. The fault loses steady ones."""
     unsteady = round(2 * (FLIPPING - drop) * QUESTIONS)
     steady = round((row.expected or 0) * QUESTIONS - unsteady / 2)
     both, lost, gained, _ = map(int, rng.multinomial(unsteady, [0.25] * 4))
     broken = int(rng.binomial(steady, drop * QUESTIONS / steady))
-    return Tally(
+    return PairedCounts(
         questions=QUESTIONS,
         right=steady + both + lost,
         lost=lost + broken,

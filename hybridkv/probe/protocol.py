@@ -24,25 +24,25 @@ class ProbeOff(EngineError):
     """The probe has switched itself off, so no later call can succeed."""
 
 
-class Answer(msgspec.Struct):
+class ProbeReply(msgspec.Struct):
     value: msgspec.Raw = msgspec.Raw(msgspec.msgpack.encode(None))
     error: str | None = None
 
 
 def answered(work: Callable[[], object]) -> bytes:
-    """The packed `Answer` of `work`. An error raised into vLLM's RPC loop could end the engine."""
+    """The packed `ProbeReply` of `work`. An error raised into vLLM's RPC loop could end the engine."""
     try:
-        return msgspec.msgpack.encode(Answer(msgspec.Raw(msgspec.msgpack.encode(work()))))
+        return msgspec.msgpack.encode(ProbeReply(msgspec.Raw(msgspec.msgpack.encode(work()))))
     except Exception as error:
         return refused(error)
 
 
 def refused(error: Exception) -> bytes:
-    """The packed `Answer` to a call that ended in `error`."""
+    """The packed `ProbeReply` to a call that ended in `error`."""
     if isinstance(error, Refusal):
-        return msgspec.msgpack.encode(Answer(error=str(error)))
+        return msgspec.msgpack.encode(ProbeReply(error=str(error)))
     logger.error("A call to the probe failed", exc_info=error)
-    return msgspec.msgpack.encode(Answer(error=f"{type(error).__name__}: {error}"))
+    return msgspec.msgpack.encode(ProbeReply(error=f"{type(error).__name__}: {error}"))
 
 
 def refuse_unless_supported(*features: str) -> None:
@@ -59,8 +59,8 @@ def refuse_unless_supported(*features: str) -> None:
 
 
 def unpack(packed: bytes, answer_type: Any) -> Any:
-    """The value of a packed `Answer`. Raises `Refusal` if it has none."""
-    answer = msgspec.msgpack.decode(packed, type=Answer)
+    """The value of a packed `ProbeReply`. Raises `Refusal` if it has none."""
+    answer = msgspec.msgpack.decode(packed, type=ProbeReply)
     if answer.error is not None:
         raise Refusal(answer.error)
     return msgspec.msgpack.decode(answer.value, type=answer_type)

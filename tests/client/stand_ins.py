@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import msgspec
 
 from hybridkv.probe.facts import EngineFacts
-from hybridkv.probe.protocol import ROUTE, TOKEN_HEADER, Answer
+from hybridkv.probe.protocol import ROUTE, TOKEN_HEADER, ProbeReply
 
 TOKEN = "the-probes-token"
 
@@ -48,7 +48,7 @@ def stand_in(probe=None, models=("m",), key=None, certificate=None, junk=False):
             elif self.headers[TOKEN_HEADER] != TOKEN:
                 self.reply(403)
             else:
-                answer = Answer(msgspec.Raw(msgspec.msgpack.encode(probe)))
+                answer = ProbeReply(msgspec.Raw(msgspec.msgpack.encode(probe)))
                 self.reply(200, msgspec.msgpack.encode([msgspec.msgpack.encode(answer)]))
 
         def reply(self, status, body=b""):

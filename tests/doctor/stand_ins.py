@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import msgspec
 
-from hybridkv.probe.protocol import ROUTE, TOKEN_HEADER, Answer
+from hybridkv.probe.protocol import ROUTE, TOKEN_HEADER, ProbeReply
 from hybridkv.transfer_config import named_connector
 from tests.client import stand_ins
 
@@ -58,7 +58,7 @@ def facts(given):
         drafts_from_hidden_states=given.get("drafts", False),
         transfer=named_connector(given["connector"]) | role if given["connector"] else {},
     )
-    answer = Answer(msgspec.Raw(msgspec.msgpack.encode(described)))
+    answer = ProbeReply(msgspec.Raw(msgspec.msgpack.encode(described)))
     return msgspec.msgpack.encode([msgspec.msgpack.encode(answer)])
 
 

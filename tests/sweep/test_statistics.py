@@ -5,12 +5,17 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 
 from hybridkv_checks.sweep import statistics
-from hybridkv_checks.sweep.accuracy import Tally, count_drafts, rule_on_accuracy, rule_on_drafts
+from hybridkv_checks.sweep.accuracy import (
+    PairedCounts,
+    count_drafts,
+    rule_on_accuracy,
+    rule_on_drafts,
+)
 
 
 def ruling(questions, right, lost, gained, others=0, **fields):
-    tally = Tally(questions=questions, right=right, lost=lost, gained=gained, **fields)
-    healthy = Tally(questions=questions, right=right, lost=0, gained=0)
+    tally = PairedCounts(questions=questions, right=right, lost=lost, gained=gained, **fields)
+    healthy = PairedCounts(questions=questions, right=right, lost=0, gained=0)
     return rule_on_accuracy([tally, *[healthy] * others], 0.03)[0]
 
 

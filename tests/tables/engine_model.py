@@ -13,7 +13,7 @@ from hybridkv.probe.tables.records import (
     TableRead,
 )
 from hybridkv_checks.tables.summary import TraceJudge
-from hybridkv_checks.tables.trace import Begin, End, Engine, Resumed, Steps
+from hybridkv_checks.tables.trace import Begin, End, Resumed, Steps, TracedEngine
 
 FULL, WINDOW, STATE = range(3)
 
@@ -132,7 +132,7 @@ class PaperEngine:
         records = [*self.records, self._next, drain or Drain(held=sorted(self._counts))]
         return [
             Begin({}),
-            Engine("decode", self.layout, self.layout.num_blocks),
+            TracedEngine("decode", self.layout, self.layout.num_blocks),
             Steps("decode", records),
             *self.events,
             End(requests=3),

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 
 from hybridkv.client.attach import attach, endpoints_of, token_of
 from hybridkv.client.deployment import Endpoint
-from hybridkv.compat.releases import is_tested
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.launch.planning.config import LOOPBACK
 from hybridkv_checks.doctor import PARTS, machine
@@ -16,7 +15,7 @@ from hybridkv_checks.doctor.side_channel import check_side_channels
 from hybridkv_checks.doctor.trials import Trial, judge_internals, judge_nixl
 from hybridkv_checks.doctor.versions import check_versions, installed
 from hybridkv_checks.report.builder import CheckBuilder, ReportBuilder
-from hybridkv_checks.report.records import Report, base_environment
+from hybridkv_checks.report.records import Report, base_environment, vllm_environment
 from hybridkv_checks.wording import counted, listed
 
 _TRIALS = {"nixl": judge_nixl, "internals": judge_internals}
@@ -122,7 +121,7 @@ def _report(outcomes: list[CheckBuilder], device: str | None) -> Report:
     findings, checks = builder.findings, builder.checks
     environment = base_environment()
     if device and (vllm := installed("vllm")):
-        environment |= {"device": device, "vllm": vllm, "vllm_tested": is_tested(vllm)}
+        environment |= {"device": device, **vllm_environment(vllm)}
     passed = f"{counted(sum(check.status == 'pass' for check in checks), 'check')} passed"
     if findings:
         passed += f", with {counted(len(findings), 'warning')}"

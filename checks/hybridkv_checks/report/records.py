@@ -172,6 +172,14 @@ def base_environment() -> dict[str, Any]:
     return {"hybridkv": importlib.metadata.version("hybridkv"), "python": platform.python_version()}
 
 
+def vllm_environment(*versions: str | None) -> dict[str, Any]:
+    """Takes the installed version, or each engine's. An engine that does not tell gives None."""
+    return {
+        "vllm": listed(sorted(set(filter(None, versions)))) or "unknown",
+        "vllm_tested": all(map(is_tested, versions)),
+    }
+
+
 def engine_settings(config: PairConfig, name: str) -> dict[str, Any]:
     role = role_of(name)
     flags = Flags.parse(config.vllm_args) | Flags.parse(getattr(config, f"{role}_args"))
@@ -190,8 +198,7 @@ def pair_environment(plan: PairPlan) -> dict[str, Any]:
         "device": plan.device,
         "kernels": config.kernels if plan.device == "cpu" else "vllm",
         "planted": planted_in(config),
-        "vllm": plan.vllm_version,
-        "vllm_tested": plan.vllm_is_tested,
+        **vllm_environment(plan.vllm_version),
         **_by_role(engines),
     }
 
@@ -201,7 +208,6 @@ def attached_environment(attached: Attached) -> dict[str, Any]:
     names, served = attached.names(), attached.served_model_name
     facts = {name: found for name in names if (found := attached.info[name].facts)}
     transfers = filter(None, (attached.endpoints[name].transfer for name in names))
-    versions = {attached.info[name].vllm for name in names}
     is_toy = served.startswith(TOY_PREFIX)
     drafters = {name: found.draft_model for name, found in facts.items() if found.draft_model}
 
@@ -216,8 +222,7 @@ def attached_environment(attached: Attached) -> dict[str, Any]:
         "connector": named(map(connector_name, transfers)),
         "device": named(found.device for found in facts.values()),
         "kernels": named(found.kernels for found in facts.values()),
-        "vllm": named(sorted(filter(None, versions))),
-        "vllm_tested": all(map(is_tested, versions)),
+        **vllm_environment(*(attached.info[name].vllm for name in names)),
         **_by_role({name: {"tp": f.tp, "flags": f.flags} for name, f in facts.items()}),
         **({"draft_models": drafters} if drafters else {}),
     }

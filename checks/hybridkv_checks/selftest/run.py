@@ -14,7 +14,7 @@ from hybridkv.launch import Pair, PairConfig, PairPlan, plan_pair
 from hybridkv.launch.planning.planting import known_fault
 from hybridkv_checks.report.catalogue import Code
 from hybridkv_checks.report.files import write_report
-from hybridkv_checks.report.records import Report, base_environment
+from hybridkv_checks.report.records import Report, base_environment, vllm_environment
 from hybridkv_checks.selftest.cases import FaultCase, FaultSetup
 from hybridkv_checks.selftest.healthy import HEALTHY_SETUPS
 from hybridkv_checks.selftest.launches import PairQueue
@@ -37,8 +37,7 @@ class SelfTest:
         plan = plan_pair(PairConfig(device=device, router=False))
         self._environment: dict[str, Any] = base_environment() | {
             "device": plan.device,
-            "vllm": plan.vllm_version,
-            "vllm_tested": plan.vllm_is_tested,
+            **vllm_environment(plan.vllm_version),
             "connectors": [],
             "models": [],
         }

@@ -17,7 +17,7 @@ _DRAFT_SLACK = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tally:
+class PairedCounts:
     """Holds one row's answers. `right` is the baseline's count; the pair lost and gained some."""
 
     questions: int
@@ -42,7 +42,7 @@ class Ruling:
     status: Confirmation
 
 
-def rule_on_accuracy(tallies: Sequence[Tally], margin: float) -> list[Ruling]:
+def rule_on_accuracy(tallies: Sequence[PairedCounts], margin: float) -> list[Ruling]:
     """Judges all rows at once, since each row's threshold depends on the others."""
     p_values = [statistics.drop_p_value(tally.lost, tally.gained) for tally in tallies]
     return [
@@ -53,7 +53,9 @@ def rule_on_accuracy(tallies: Sequence[Tally], margin: float) -> list[Ruling]:
     ]
 
 
-def _rule(tally: Tally, p_value: float, adjusted: float, margin: float, level: float) -> Ruling:
+def _rule(
+    tally: PairedCounts, p_value: float, adjusted: float, margin: float, level: float
+) -> Ruling:
     questions, right, lost, gained = tally.questions, tally.right, tally.lost, tally.gained
     baseline = statistics.score_interval(right, questions)
     pair = statistics.score_interval(right - lost + gained, questions)

@@ -7,9 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hybridkv.compat.releases import installed_vllm, is_tested
+from hybridkv.compat.releases import installed_vllm
 from hybridkv.launch.planning.models import TOY_PREFIX
-from hybridkv_checks.report.records import Report, attached_environment, base_environment
+from hybridkv_checks.report.records import (
+    Report,
+    attached_environment,
+    base_environment,
+    vllm_environment,
+)
 from hybridkv_checks.sweep.baselines import Baselines
 from hybridkv_checks.sweep.eval_task import EvalTask
 from hybridkv_checks.sweep.folder import SweepFolder
@@ -115,8 +120,7 @@ def sweep_environment(plan: SweepPlan) -> dict[str, Any]:
         "toy": any(row.row.config.model.startswith(TOY_PREFIX) for row in plan.rows),
         "stand_ins": {r.stands_in_for: r.row.config.model for r in plan.rows if r.stands_in_for},
         "planted": next((row.planted for row in plan.rows if row.planted), None),
-        "vllm": installed_vllm(),
-        "vllm_tested": is_tested(installed_vllm()),
+        **vllm_environment(installed_vllm()),
         "lm_eval": importlib.metadata.version("lm-eval"),
         "rows": {row.row.name: row.settings() | {"task": plan.task} for row in plan.rows},
     }

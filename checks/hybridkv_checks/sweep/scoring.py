@@ -14,7 +14,7 @@ from hybridkv_checks.report.sweep_results import (
     Interval,
     Scores,
 )
-from hybridkv_checks.sweep.accuracy import Ruling, Tally, rule_on_drafts
+from hybridkv_checks.sweep.accuracy import PairedCounts, Ruling, rule_on_drafts
 from hybridkv_checks.sweep.eval_task import EvalTask
 from hybridkv_checks.sweep.journal import Answer
 from hybridkv_checks.sweep.matrix import Row
@@ -36,7 +36,7 @@ class Paired:
     pair: list[Answer]
     baseline_marks: dict[str, dict[int, bool]]
     pair_marks: dict[str, dict[int, bool]]
-    tally: Tally
+    tally: PairedCounts
 
 
 def pair_up(row: Row, record: RowRecord, eval_task: EvalTask) -> Paired | None:
@@ -51,7 +51,7 @@ def pair_up(row: Row, record: RowRecord, eval_task: EvalTask) -> Paired | None:
         eval_task.marks({number: arm[number].text or "" for number in numbers}) for arm in arms
     ]
     before, after = (arm[eval_task.filter] for arm in marks)
-    tally = Tally(
+    tally = PairedCounts(
         questions=len(numbers),
         right=sum(before.values()),
         lost=sum(before[number] > after[number] for number in numbers),

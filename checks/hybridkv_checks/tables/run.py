@@ -27,7 +27,7 @@ from hybridkv_checks.report.records import (
 from hybridkv_checks.tables.options import ScanOptions
 from hybridkv_checks.tables.resume import compare_resumed
 from hybridkv_checks.tables.summary import Inconsistent, TraceJudge
-from hybridkv_checks.tables.trace import Begin, End, Engine, Event, Steps, TraceWriter
+from hybridkv_checks.tables.trace import Begin, End, Event, Steps, TracedEngine, TraceWriter
 from hybridkv_checks.tables.traffic import Traffic, replica_names
 from hybridkv_checks.tables.workload import Conversation, Planner
 from hybridkv_checks.wording import counted
@@ -142,7 +142,7 @@ class Scan:
             names = replica_names(role, len(pools))
             self._engines[role] = _Traced(probe, names, pools[0])
             for name, layout, blocks in zip(names, probe.layouts, pools, strict=True):
-                self._add(Engine(name, layout, blocks))
+                self._add(TracedEngine(name, layout, blocks))
                 self._progress(f"{name}: tracing a pool of {counted(blocks, 'block')}")
         try:
             self._work(traffic, planner)

@@ -14,7 +14,7 @@ from hybridkv_checks.report.evidence import Evidence, ScanCounts
 from hybridkv_checks.report.records import Check, Finding, Report, Status
 from hybridkv_checks.report.where import Where
 from hybridkv_checks.tables.judge import EngineJudge
-from hybridkv_checks.tables.trace import Begin, End, Engine, Event, Resumed, Steps, read_trace
+from hybridkv_checks.tables.trace import Begin, End, Event, Resumed, Steps, TracedEngine, read_trace
 from hybridkv_checks.tables.violations import ViolationLog
 from hybridkv_checks.wording import counted, listed
 
@@ -69,7 +69,7 @@ class TraceJudge:
                 judge = self._judges[event.role]
                 for record in event.records:
                     judge.add(record)
-            elif isinstance(event, Engine):
+            elif isinstance(event, TracedEngine):
                 self._judges[event.role] = EngineJudge(event.role, event.layout, self._violations)
                 self._pools[event.role] = event.pool_blocks
             elif isinstance(event, Resumed):

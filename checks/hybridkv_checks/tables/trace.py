@@ -34,7 +34,7 @@ class Begin(msgspec.Struct, tag=True):
     settings: dict[str, Any] = {}
 
 
-class Engine(msgspec.Struct, tag=True):
+class TracedEngine(msgspec.Struct, tag="Engine"):
     role: str
     layout: Layout
     pool_blocks: int
@@ -68,7 +68,7 @@ class End(msgspec.Struct, tag=True, kw_only=True):
     """This CRC-32 covers the earlier frames' lengths and CRCs, so that none can go missing."""
 
 
-Event = Begin | Engine | Steps | Resumed | End
+Event = Begin | TracedEngine | Steps | Resumed | End
 
 
 class TraceWriter:
@@ -206,7 +206,7 @@ def _events(path: Path, file: BinaryIO) -> Iterator[Event]:
 
 
 def _check_size(event: Event, limits: TraceLimits) -> None:
-    if isinstance(event, Engine):
+    if isinstance(event, TracedEngine):
         limits.add_engine(event.layout)
     elif isinstance(event, Steps):
         for record in event.records:

@@ -12,7 +12,7 @@ from hybridkv.client.probe import ProbeClient
 from hybridkv.launch import Deployment
 from hybridkv.probe.capture.watch import Watch
 from hybridkv.roles import role_of
-from hybridkv_checks.tables.workload import Conversation, Request, Route
+from hybridkv_checks.tables.workload import Conversation, Destination, Request
 
 _MEMORY_BUDGET = 4 << 30
 _MOST_WATCHED = 16
@@ -90,7 +90,7 @@ class Traffic:
         return xxhash.xxh3_64_hexdigest(repr([self.answers[key] for key in sorted(keys)]).encode())
 
     def _ask(
-        self, engines: dict[str, str], route: Route, ask: Request, request: str, salt: str
+        self, engines: dict[str, str], route: Destination, ask: Request, request: str, salt: str
     ) -> list[int]:
         role = engines["decode" if route == "both" else route]
         fields: dict[str, Any] = {"request_id": request, "cache_salt": salt}

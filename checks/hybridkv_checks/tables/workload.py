@@ -8,9 +8,9 @@ from hybridkv.errors import UsageError
 from hybridkv.probe.tables.records import TILE_KEYS, Layout, Table
 from hybridkv_checks.scenario.records import random_tokens
 
-Route = Literal["prefill", "decode", "both"]
+Destination = Literal["prefill", "decode", "both"]
 
-_ROLES: tuple[Route, ...] = ("prefill", "decode")
+_ROLES: tuple[Destination, ...] = ("prefill", "decode")
 # A running state, the one it was copied from, a checkpoint and a cached one.
 _STATE_BLOCKS = 4
 _LONGEST_REQUESTS_IN_POOL = 2.5
@@ -36,7 +36,7 @@ class Request:
 class Conversation:
     """Describes requests that follow one another, and may hit each other's cache."""
 
-    route: Route
+    route: Destination
     asks: list[Request]
     same_rank: bool = False
     """All such conversations go to one data-parallel rank. Others take turns."""
@@ -72,7 +72,7 @@ class Planner:
     def pool_blocks(self, layout: Layout) -> int:
         return int(_LONGEST_REQUESTS_IN_POOL * self.fewest_blocks(layout))
 
-    def short(self, route: Route) -> Conversation:
+    def short(self, route: Destination) -> Conversation:
         """It leaves a block id in the first column of the tables' first row."""
         return Conversation(route, [Request(self._tokens(5), 2)])
 
@@ -140,11 +140,11 @@ class Planner:
             for table in self._decode_groups
         )
 
-    def _route(self) -> Route:
-        routes: list[Route] = ["both", "both", "both", "decode", "decode", "prefill"]
+    def _route(self) -> Destination:
+        routes: list[Destination] = ["both", "both", "both", "decode", "decode", "prefill"]
         return self._rng.choice(routes) if len(self.roles) > 1 else self.roles[0]
 
-    def _conversation(self, route: Route, length: int, *, compare: bool) -> Conversation:
+    def _conversation(self, route: Destination, length: int, *, compare: bool) -> Conversation:
         """Returns a prompt, one that extends it, and one that parts from it."""
         rng = self._rng
         first = self._tokens(min(length, self.longest * 3 // 4))
@@ -157,14 +157,14 @@ class Planner:
         ]
         return Conversation(route, asks)
 
-    def _second_turn(self, route: Route) -> Conversation:
+    def _second_turn(self, route: Destination) -> Conversation:
         """Returns an answer that crosses a block's end, and a prompt that can hit what it left
         there.
         """
         first = self._ask(min(self._block, self.longest // 3) - 4, min(12, self.longest // 4))
         return Conversation(route, [first, Request(self._tokens(2), 2, compare=True, follows=True)])
 
-    def _leaver(self, route: Route, *, abort_load: bool = False) -> Conversation:
+    def _leaver(self, route: Destination, *, abort_load: bool = False) -> Conversation:
         tokens = self._tokens(self._rng.randint(2, self.longest // 2))
         if abort_load:
             return Conversation(route, [Request(tokens, 1, abort_load=True)])
