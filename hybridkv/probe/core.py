@@ -27,7 +27,7 @@ def serve_calls() -> None:
 
 
 def serve(core: Any, route: str, call: str) -> list[bytes]:
-    """Returns packed `ProbeReply`s: one from each rank for `ROUTE`, and otherwise the core's own."""
+    """Returns packed replies: one from each rank for `ROUTE`, and otherwise the core's own."""
     if route == TABLES_ROUTE:
         # A scan is answered even while the probe is off, so that it can give its pool back.
         return [answered(lambda: _session(core).answer(msgspec.json.decode(call, type=TableCall)))]

@@ -30,7 +30,7 @@ class ProbeReply(msgspec.Struct):
 
 
 def answered(work: Callable[[], object]) -> bytes:
-    """The packed `ProbeReply` of `work`. An error raised into vLLM's RPC loop could end the engine."""
+    """The packed reply of `work`. An error raised into vLLM's RPC loop could end the engine."""
     try:
         return msgspec.msgpack.encode(ProbeReply(msgspec.Raw(msgspec.msgpack.encode(work()))))
     except Exception as error:

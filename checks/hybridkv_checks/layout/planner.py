@@ -49,7 +49,7 @@ def plan_engines(
         require("layout-nixl")
     if setup.config.model.startswith(TOY_PREFIX):
         get_toy(setup.config.model.removeprefix(TOY_PREFIX)).build()
-    progress(f"planning for {setup.platform}")
+    progress(f"asking vLLM how it would lay out the cache on {setup.platform}")
     commands = [_with_secrets(command, setup.pair.config) for command in setup.commands]
     return plan_commands(commands, setup.capability, log_dir, setup.config.startup_timeout)
 

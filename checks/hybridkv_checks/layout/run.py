@@ -235,7 +235,7 @@ def _planned_as_cuda(setup: Setup) -> Finding:
         "planned-as-cuda",
         f"The figures are vLLM's plan for {setup.platform}, made without using a GPU. "
         "Such plans have never been compared with an engine on a GPU.",
-        details=[f"The host platform was passed over: {reason}."] if reason else [],
+        details=[f"The plan is not for the CPU: {reason}."] if reason else [],
     )
 
 

@@ -37,7 +37,7 @@ class Setup:
     @property
     def platform(self) -> str:
         if self.capability is None:
-            return "the host platform"
+            return "the CPU"
         return "CUDA at compute capability {}.{}".format(*self.capability)
 
     @property

@@ -150,9 +150,7 @@ class _RowJudge:
             case "error":
                 return [Finding.of("row-error", record.reason, record.hint)]
             case "stopped":
-                return [
-                    Finding.of("row-stopped", f"{record.reason} --keep-going asks every question.")
-                ]
+                return [Finding.of("row-stopped", record.reason)]
             case "unfinished":
                 message = (
                     f"{record.reason} Of {counted(result.questions, 'question')}, the pair has "
@@ -187,14 +185,17 @@ def _passed(results: Sequence[RowResult]) -> str:
     moved = sum(result.transfer.moved for result in ran if result.transfer)
     exact = sum(result.state.requests for result in ran if result.state)
     confirmed = sum(bool(r.accuracy and r.accuracy.status == "confirmed") for r in ran)
-    state = f"the state of all {exact:,} sampled is exact" if exact else "no state was compared"
-    summary = f"In {counted(len(ran), 'row')}, all {moved:,} eligible requests moved, and {state}."
+    state = f"it is exact in the {exact:,} that were sampled" if exact else "none was compared"
+    summary = (
+        f"In {counted(len(ran), 'row')}, state moved for all {moved:,} requests that needed it, "
+        f"and {state}."
+    )
     if confirmed == len(ran):
         summary += " Accuracy is confirmed."
     else:
         summary += (
-            " The verdict rests on that, since accuracy is unconfirmed in "
-            f"{counted(len(ran) - confirmed, 'row')}."
+            f" Accuracy is unconfirmed in {counted(len(ran) - confirmed, 'row')}, "
+            "so the pass rests on the transfer alone."
         )
     if skipped := len(results) - len(ran):
         summary += f" This machine could not hold {counted(skipped, 'more row')}."

@@ -149,11 +149,13 @@ class Scan:
             waited: float | None = self._wait_for_rest()
         except _Stalled:
             message = f"With requests waiting, no engine took a step for {_STALL_SECONDS:g} s."
-            self._note_gap("workload-stalled", message, "The pool may be full of held blocks.")
+            hint = "Leaked or leased blocks may have filled the pool. Try more --pool-blocks."
+            self._note_gap("workload-stalled", message, hint)
             waited = None
         if traffic.failures:
             first, failed = traffic.failures[0], counted(len(traffic.failures), "request")
-            self._note_gap("request-failed", f"{failed} failed. {first.message}")
+            hint = "The engines' logs have the cause. On a pair, run verify-transfer first."
+            self._note_gap("request-failed", f"{failed} failed. {first.message}", hint)
             waited = None  # The lease of a request that never reached decode may rightly run on.
         for role in list(self._engines):
             engine = self._engines.pop(role)

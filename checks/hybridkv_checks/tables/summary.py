@@ -118,9 +118,9 @@ class TraceJudge:
         return ReportBuilder(findings, checks, self._evidence(counts)).conclude(
             "scan-tables",
             self._begin.environment,
-            passed=f"{'No harmful' if warned else 'No wrong'} entry among "
-            f"{counts['entries']:,}, in {counted(counts['steps'], 'step')} with "
-            f"{counted(counts['reuses'], 'block reuse')}.",
+            passed=f"All {counts['entries']:,} live entries of the block tables were right, over "
+            f"{counted(counts['steps'], 'step')} and {counted(counts['reuses'], 'block reuse')}."
+            + (" Some entries below the window were stale, and did no harm." if warned else ""),
         )
 
     def _add_resumed(self, event: Resumed) -> None:
@@ -295,8 +295,9 @@ class TraceJudge:
         return [
             Finding.of(
                 "trace-incomplete",
-                f"On {role}, the forward passes traced and those planned differ by "
-                f"{judge.missing_forwards:,}.",
+                f"The trace of {role} is off by {counted(judge.missing_forwards, 'step')} from "
+                "what its scheduler planned.",
+                "Scan again. If it recurs, look for an error of the probe in that engine's log.",
             )
             for role, judge in self._judges.items()
             if judge.missing_forwards

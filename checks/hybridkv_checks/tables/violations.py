@@ -72,7 +72,7 @@ class ViolationLog:
             if code in effects:
                 continue
             first = cause.first
-            details = [*first.details, f"Seen {_extent(cause)}."]
+            details = [*first.details, f"It happened {_extent(cause)}."]
             places = [EngineGroup(engine=engine, group=group) for engine, group in cause.places]
             where = first.where | {"sightings": cause.violations, "places": places}
             if code == root and effects:
@@ -87,7 +87,8 @@ class ViolationLog:
 def _extent(cause: _ViolationGroup) -> str:
     requests = f" in {counted(len(cause.requests), 'request')}" if cause.requests else ""
     engines = dict.fromkeys(engine for engine, _ in cause.places)
-    return f"{counted(cause.violations, 'time')}{requests} on {listed(engines)}"
+    times = "once" if cause.violations == 1 else f"{cause.violations:,} times"
+    return f"{times}{requests} on {listed(engines)}"
 
 
 def _place(where: Where) -> str:

@@ -24,5 +24,6 @@ SELFTEST: dict[Code, Entry] = {
         levels=("gap",),
         meaning="A fault was never planted.",
         causes="The finding before it says why.",
+        hint="Mend what the earlier findings name, and try again with `--plant FAULT`.",
     ),
 }

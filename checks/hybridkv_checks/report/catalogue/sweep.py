@@ -31,6 +31,7 @@ SWEEP: dict[Code, Entry] = {
     "nothing-ran": Entry(
         levels=("gap",),
         meaning="Every row was skipped.",
+        hint="Use a machine with more GPUs or memory, or --device cpu to run toys instead.",
     ),
     "row-error": Entry(
         levels=("gap",),
@@ -46,6 +47,7 @@ SWEEP: dict[Code, Entry] = {
         levels=("gap",),
         meaning="A wrong state or 50 failed requests ended a row.",
         causes="Use `--keep-going`.",
+        hint="--keep-going asks every question.",
     ),
     "baseline-failed": Entry(
         levels=("gap",),
@@ -55,11 +57,13 @@ SWEEP: dict[Code, Entry] = {
     "nothing-moved": Entry(
         levels=("gap",),
         meaning="No request had state that D lacked.",
+        hint="Use longer prompts or more --shots, and empty the prefix cache of attached engines.",
     ),
     "state-not-compared": Entry(
         levels=("gap",),
         meaning="A sample could not be compared.",
         causes="Raise `--state-samples`.",
+        hint="Run verify-transfer on this row's settings, which says what it cannot compare.",
     ),
     "drafts-not-counted": Entry(
         levels=("gap",),
@@ -70,10 +74,12 @@ SWEEP: dict[Code, Entry] = {
         levels=("gap",),
         meaning="A drop in accuracy was not ruled out.",
         causes="Only `--require-accuracy` reports this.",
+        hint="Ask more questions (--limit), or allow a larger drop with --margin.",
     ),
     "earlier-error": Entry(
         levels=("warning",),
         meaning="An engine failed in an earlier try of a resumed row.",
+        hint="If it recurs, look in the row's logs before you resume.",
     ),
     "expected-not-applied": Entry(
         levels=("note",),

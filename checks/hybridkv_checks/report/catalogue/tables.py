@@ -154,12 +154,13 @@ SCAN_TABLES: dict[Code, Entry] = {
         levels=("error",),
         meaning="A step put out NaN or infinity, and no table explains it.",
         causes="The model overflowed, or under `--poison` read memory that is not the request's.",
-        hint="No table explains it. Try --poison, a wider --dtype, or verify-transfer.",
+        hint="No block table explains it. Try --poison, a wider --dtype, or verify-transfer.",
     ),
     "tables-not-checked": Entry(
         levels=("gap",),
         meaning="A table follows rules that the probe does not know.",
         causes="Try another attention backend, or no speculation.",
+        hint="Try another attention backend, or turn speculation off.",
     ),
     "not-exercised": Entry(
         levels=("gap",),
@@ -175,16 +176,18 @@ SCAN_TABLES: dict[Code, Entry] = {
         levels=("gap",),
         meaning="The trace lacks some steps.",
         causes="A saved trace reached 4 GiB, or the disk filled.",
+        hint="Save the scan again, with fewer --requests or more room on the disk.",
     ),
     "scanned-as-guest": Entry(
         levels=("warning",),
         meaning="No preemption was forced, and no idle batch ran.",
         causes="The engines serve others.",
-        hint="For those, let scan-tables launch engines with the same flags.",
+        hint="To check those too, let scan-tables launch its own engines with the same flags.",
     ),
     "trace-not-saved": Entry(
         levels=("note",),
         meaning="The run was judged whole, but its saved trace lacks steps.",
         causes="The causes are those of `trace-incomplete`.",
+        hint="For a whole trace, use fewer --requests or make room on the disk.",
     ),
 }
