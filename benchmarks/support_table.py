@@ -156,9 +156,14 @@ def result_of(report: Report) -> Result:
     return Result(cell, plain(f"{report.summary} {place}"))
 
 
+def commands_page(page: Path) -> Path:
+    return page.resolve().parents[1] / "reports/support-commands.md"
+
+
 def published(page: Path | None) -> dict[str, Result]:
-    """By command, what an earlier page says."""
-    text = page.read_text() if page and page.exists() else ""
+    """By command, what an earlier page and its report say."""
+    pages = [page, commands_page(page)] if page else []
+    text = "".join(one.read_text() for one in pages if one.exists())
     results = dict.fromkeys(re.findall(r"^hybridkv .*", text, re.MULTILINE), Result("pass"))
     for line, reason in re.findall(r"^- `(hybridkv .*?)`: (.*)", text, re.MULTILINE):
         # A shared launch fills no cell unless it passes.
@@ -226,7 +231,11 @@ def main() -> int:
         "`nixl` is vLLM's NixlConnector. *Fail* means that the check found an error, and *no "
         "result* that no state could be checked, for the reason beside it.",
         table(["Family or feature", "Unequal TP", *columns, "To reproduce"], rows),
-        "## The commands that passed",
+        "[A report](../reports/support-commands.md) has the commands that passed.",
+    )
+    publish(
+        commands_page(options.out) if options.out else None,
+        "The commands behind the support table",
         "Features of one model share a launch. Where it does not pass, each is run alone.",
         "\n".join(["```sh", *passed, "```"]),
         *(["These shared launches did not pass:", "\n".join(split.values())] if split else []),
