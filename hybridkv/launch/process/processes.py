@@ -67,9 +67,11 @@ class ProcessTree:
         reports: bool = False,
     ) -> None:
         """Start a process, with `env` on top of ours. One that `reports` may announce others."""
+        inherited = {**os.environ, "TMPDIR": self._folder}
         # torch keeps compiled kernels under TMPDIR, and the next launch should find them.
         kernels = os.path.join(tempfile.gettempdir(), f"torchinductor_uid_{os.getuid()}")
-        inherited = {"TORCHINDUCTOR_CACHE_DIR": kernels, **os.environ, "TMPDIR": self._folder}
+        # It must not come first: torch sets it again, and setproctitle needs the first untouched.
+        inherited.setdefault("TORCHINDUCTOR_CACHE_DIR", kernels)
         request = {
             "name": name,
             "argv": list(argv),
