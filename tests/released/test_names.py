@@ -19,7 +19,11 @@ RELEASED = json.loads(Path(__file__).with_name("signatures.json").read_text())
 
 @pytest.mark.parametrize("name", all_names())
 def test_a_name_keeps_its_signature(name):
-    assert signature_of(name) == RELEASED[name]
+    now, released = signature_of(name), RELEASED[name]
+    if now and released:
+        # A further parameter at the end breaks no caller, as long as it has a default.
+        now = re.sub(rf"^({re.escape(released[:-1])})(, \w+=(\(\)|[^,]+))+\)$", r"\1)", now)
+    assert now == released
 
 
 def has_attribute(cls, name):

@@ -5,18 +5,18 @@ import pytest
 from hybridkv.state.capture_file import save_capture
 from hybridkv.state.diff import Differ
 from hybridkv_checks import diff_captures, judge_against, load_report
-from hybridkv_checks.compare.evidence import Comparison
-from hybridkv_checks.report.sizes import added_up, sizes_of
+from hybridkv_checks.compare.evidence import Breach, Comparison, RuleCheck, WrongHeads
 from tests.released.results import FILES
 from tests.report.samples import request, scan, transfer
-from tests.state.pools import damaged, healthy
+from tests.state.pools import Model, damaged, healthy
 from tests.tables.engine_model import WINDOW
 
 
-def off_by(error, tokens=1, lanes=None):
+def off_by(error, tokens=1, lanes=None, length=9):
     """Head 0 of K is wrong in its first tokens."""
-    wrong = damaged(lambda truth: truth["k"][0, :tokens, :lanes].add_(error))
-    return Comparison(rule="exact", diff=Differ(healthy(), wrong).diff())
+    model = Model(tokens=length)
+    wrong = damaged(lambda truth: truth["k"][0, :tokens, :lanes].add_(error), model)
+    return Comparison(rule="exact", diff=Differ(healthy(model), wrong).diff())
 
 
 def run(*comparisons, seed=0):
@@ -47,21 +47,29 @@ def test_more_tokens_of_a_later_request_are_new():
 
 
 def test_a_fault_that_follows_the_prompts_length_has_not_grown_on_a_longer_one():
-    short, long = request(2, transfer=off_by(0.05)), request(9, transfer=off_by(0.05, tokens=8))
+    short, long = (
+        request(2, transfer=off_by(0.05, length=1)),
+        request(9, transfer=off_by(0.05, tokens=8, length=8)),
+    )
     assert verdict(transfer(short, long), transfer(short)) == "pass"
 
 
 @pytest.mark.parametrize("error", [300.0, float("inf")])
 def test_a_larger_error_in_a_later_request_is_new(error):
-    def sized(*comparisons):
-        report = run(*comparisons)
-        sizes = (size for each in comparisons for size in sizes_of(each.diff))
-        report.findings[0].where["sizes"] = added_up(sizes)
-        return report
-
     small = off_by(0.05)
-    assert verdict(sized(small, off_by(error)), sized(small, small)) == "fail"
-    assert verdict(sized(small, small), run(small, small)) == "pass"
+    assert verdict(run(small, off_by(error)), run(small, small)) == "fail"
+    assert verdict(run(small, small), run(small, small)) == "pass"
+
+
+@pytest.mark.parametrize(("error", "expected"), [(1e-5, "pass"), (2.0, "fail")])
+def test_changed_state_that_now_reaches_the_answer_is_new(error, expected):
+    place = WrongHeads(healthy().shards[0].part, [0], (0, 1))
+    kept = RuleCheck(breaches=[Breach(role="decode", step=2, position=10, places=[place])])
+
+    def changed(logprob_error):
+        return transfer(request(kept=kept, logprob_error=logprob_error))
+
+    assert verdict(changed(error), changed(1e-6)) == expected
 
 
 def test_a_larger_error_in_a_later_layer_of_a_capture_is_new(tmp_path):

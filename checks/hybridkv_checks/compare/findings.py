@@ -1,11 +1,9 @@
 """Turns all the requests that share one fault into one finding."""
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from hybridkv.compat.known_bugs import Match
-from hybridkv.probe.capture.messages import OUTPUT_LAYER
 from hybridkv.state.address import Part
 from hybridkv_checks.compare.difference_map import DifferingHeadSet, difference_map
 from hybridkv_checks.compare.differences import (
@@ -65,7 +63,8 @@ class FindingGroup:
         self.lengths.add(fault.evidence.prompt_tokens)
         if fault.code == self.first.code:
             self.parts |= dict.fromkeys(fault.parts)
-            self.sizes = added_up([*self.sizes, *_sizes(fault)])
+            if fault.comparison:
+                self.sizes = added_up([*self.sizes, *sizes_of(fault.comparison.diff)])
 
     def finding(
         self,
@@ -203,25 +202,6 @@ class FindingGroup:
                 return f"D computed {what} itself, although P had the state that it lacked."
             case _:
                 return f"The model's state holds NaN or infinity with no transfer too: {parts}."
-
-
-def _sizes(fault: RequestFault) -> list[DamageSize]:
-    if fault.comparison:
-        return sizes_of(fault.comparison.diff)
-    # A fingerprint says nothing of how far a value is off, so the answer's error stands in.
-    outputs, error = fault.evidence.outputs, fault.evidence.logprob_error
-    if outputs is None or error is None or not (fault.breach or fault.code == "output-mismatch"):
-        return []
-    size = DamageSize(
-        layer=OUTPUT_LAYER,
-        part="logprobs",
-        rank=0,
-        requests=1,
-        values=outputs.tokens,
-        values_compared=outputs.tokens,
-        largest_error=max(error, outputs.limit) if math.isfinite(error) else None,
-    )
-    return [size]
 
 
 def breach_message(breach: Breach, parts: str) -> str:

@@ -20,6 +20,7 @@ _ERROR_ON_THE_SAME_PROMPTS = 3
 _ERROR_ON_OTHER_PROMPTS = 10
 # The largest of a few errors follows the one value that was hit, which may have been close to 0.
 _ERROR_OF_FEW_VALUES, _FEW_VALUES = 100, 8
+_LOGPROB_NOISE = 1e-3
 _EXACT_EXTENT = 1.5
 # Under a tolerance, noise decides how many values get past the limit.
 _TOLERATED_EXTENT = 10
@@ -86,8 +87,10 @@ def _errors(code: str, where: ComparedWhere, evidence: ComparedEvidence) -> dict
         first = f"{where.get('part')} of {where.get('layer')}"
         errors[first] = error(where["largest_error"], where.get("values", 1))
     rows = requests_on_route(evidence, where)
-    struck = [row for row in rows if row["finding"] == code and row.get("outputs") == "fail"]
-    if logprobs := [found for row in struck if (found := row.get("logprob_error"))]:
+    # A fingerprint says nothing of how far a value is off, but the answer's logprobs do.
+    judged = [row for row in rows if row.get("outputs") in ("pass", "fail")]
+    struck = [row.get("logprob_error") or 0 for row in judged if row["finding"] == code]
+    if logprobs := [max(found, _LOGPROB_NOISE) for found in struck]:
         errors["the logprobs"] = error(max(logprobs), len(logprobs))
     return errors
 
