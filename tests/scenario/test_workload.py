@@ -1,4 +1,4 @@
-import os
+import operator
 import random
 
 import pytest
@@ -35,8 +35,8 @@ def test_shared_prefixes_and_answers_follow_the_real_blocks_and_windows(block):
     sizes = {"block_sizes": frozenset({block}), "windows": frozenset({4096})}
     rounds = scenario(**sizes, max_model_len=1 << 17).rounds
     stem, *branches = (request.prompt for request in rounds[0].conversations[0][:4])
-    shared = [len(os.path.commonprefix([stem, branch])) - 2 * block for branch in branches]
-    assert sorted(shared) == [-1, 0, 1]
+    shared = [list(map(operator.eq, stem, branch)).index(False) for branch in branches]
+    assert sorted(shared) == [2 * block - 1, 2 * block, 2 * block + 1]
     answers = [
         range(len(request.prompt), len(request.prompt) + request.new_tokens - 1)
         for one in rounds
