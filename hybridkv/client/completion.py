@@ -16,7 +16,7 @@ class Token(NamedTuple):
 class Completion:
     token_ids: list[int]
     answer: list[Token]
-    """It is empty unless logprobs were asked for, and not in a chat."""
+    """It is empty unless logprobs were asked for."""
     prompt_logprobs: list[Mapping[str, Any] | None]
     kv_transfer_params: dict[str, Any] | None
     cached_tokens: int | None
@@ -27,7 +27,7 @@ class Completion:
         """A reply that was not streamed is one event."""
         choices = [event["choices"][0] for event in events if event["choices"]]
         ids = [token for choice in choices for token in choice.get("token_ids") or ()]
-        tops = [top for c in choices for top in (c.get("logprobs") or {}).get("top_logprobs", ())]
+        tops = [top for choice in choices for top in _top_logprobs(choice.get("logprobs") or {})]
         return cls(
             token_ids=ids,
             answer=[
@@ -52,6 +52,15 @@ class Completion:
 def cached_tokens(reply: Mapping[str, Any]) -> int | None:
     details = (reply.get("usage") or {}).get("prompt_tokens_details") or {}
     return details.get("cached_tokens")
+
+
+def _top_logprobs(logprobs: Mapping[str, Any]) -> list[Mapping[str, float | None]]:
+    """A chat lists its logprobs in another form than a completion."""
+    of_a_chat = [
+        {entry["token"]: entry["logprob"] for entry in (token, *token["top_logprobs"])}
+        for token in logprobs.get("content") or ()
+    ]
+    return [*of_a_chat, *logprobs.get("top_logprobs", ())]
 
 
 def _token_id(name: str) -> int:

@@ -97,6 +97,8 @@ class EngineClient:
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
+        if _path(tokens) == _CHAT and "logprobs" in fields:
+            fields |= {"logprobs": True, "top_logprobs": fields["logprobs"]}
         return self._encode(body | fields)
 
     def complete(

@@ -14,6 +14,7 @@ from tests.client.stand_ins import facts
 from tests.state.pools import Layout, Model, Rank
 
 WATCH = Watch(tag="tag", stages=("finished",), history=True, memory_budget=1 << 30)
+PLAIN = Layout()
 _MOST_HEADS = 4
 
 
@@ -25,7 +26,7 @@ def _values(part, tokens, rows):
 
 
 class PaperRank:
-    def __init__(self, room=12, window=None, layout=Layout(), rank=0, device="cpu"):
+    def __init__(self, room=12, window=None, layout=PLAIN, rank=0, device="cpu"):
         model = Model(tokens=room, window=window)
         self.rank, self.device = Rank(model, layout, rank, model.truth(), device), device
         self.drafts, self.parts = layout.draft_taps, self.rank.parts

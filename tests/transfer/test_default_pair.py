@@ -30,8 +30,9 @@ def test_every_edge_passes_byte_for_byte(pair, tmp_path):
     # A reference is cut where P's hit ended. These two hit in the middle of the chunk that computed
     # the cached state, and attention rounds differently over another number of keys.
     repeated, again = rows["a repeated prompt"], rows["an extended prompt, again"]
-    exact = [row for row in rows.values() if row not in (repeated, again)]
-    assert {rule for row in exact for rule in row["rules"].values()} == {"exact"}
+    exact = [row["rules"] for row in rows.values() if row not in (repeated, again)]
+    assert {rules[name] for rules in exact for name in rules.keys() - {"computed"}} == {"exact"}
+    assert [path for path, count in report.evidence["paths"].items() if not count] == []
     assert again["rules"]["transfer"] == "exact"
     assert all(layer["limit"] < 5e-5 for layer in report.evidence["tolerance"].values())
     # Against the fresh run that had the original's chunks, what they hit is exact too.
@@ -98,7 +99,11 @@ def test_text_and_chat_are_encoded_by_the_engine(pair):
 
 
 def test_the_memory_budget_holds_and_captures_are_released(pair):
-    tight = verify_transfer(pair, Workload(lengths=[200]), memory_budget=100_000)
+    by_fingerprints = verify_transfer(pair, Workload(lengths=[200]), memory_budget=200_000)
+    statuses = {check.name: check.status for check in by_fingerprints.checks}
+    assert outcome(by_fingerprints) == ("pass", [])
+    assert (statuses["transfer"], statuses["recompute"]) == ("pass", "not-applicable")
+    tight = verify_transfer(pair, Workload(lengths=[200]), memory_budget=10_000)
     assert outcome(tight) == ("inconclusive", ["engine-error"])
     assert "memory budget" in tight.summary
     # Together these captures are several times the budget.

@@ -36,9 +36,10 @@ def pair(launched, switch):
 
 
 def test_every_edge_passes(pair):
-    report = verify_transfer(pair)
-    assert_clean(report, DRAFT_NOTE)
-    assert report.findings[0].where["layers"] == [DRAFT_LAYER]
+    report = verify_transfer(pair, Workload(allow=["padded-one-token-prompt"]))
+    assert outcome(report) == ("pass", ["known-bug-allowed", DRAFT_NOTE])
+    assert report.findings[1].where["layers"] == [DRAFT_LAYER]
+    assert report.evidence["paths"]["accepted draft"] and report.evidence["paths"]["rejected draft"]
     lengths = {row["prompt_tokens"] for row in report.evidence["by_request"]}
     assert {3, 4, *report.environment["decode"]["block_sizes"]} <= lengths
 

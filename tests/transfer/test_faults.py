@@ -18,10 +18,13 @@ def run_with(tmp_path_factory):
     connector = "tests.transfer.faulty_nixl:FaultyNixl"
     with probed_pair(connector=connector, prefill_env=env, decode_env=env) as pair:
 
-        def run(fault, save_to=None, **workload):
+        def run(fault, save_to=None, budget=1 << 30, **workload):
             switch.write_text(fault)
             return verify_transfer(
-                pair, Workload(**{"lengths": [40, 50]} | workload), save_to=save_to
+                pair,
+                Workload(**{"lengths": [40, 50]} | workload),
+                save_to=save_to,
+                memory_budget=budget,
             )
 
         yield run
@@ -63,6 +66,15 @@ def test_damage_is_named_by_where_it_happened(run_with, fault, code, pattern):
     where = report.findings[0].where
     assert (where["layer"], where["part"]) == (LAST_MAMBA_LAYER, "ssm")
     assert (where["pattern"], where["rule"]) == (pattern, "exact")
+
+
+@pytest.mark.parametrize("fault", ["flip-bit", "drop-write"])
+def test_fingerprints_alone_find_the_same_head(run_with, fault):
+    report = run_with(fault, budget=150_000)
+    assert outcome(report) == ("fail", ["restored-mismatch"])
+    where = report.findings[0].where
+    assert (where["layer"], where["part"], where["step"]) == (LAST_MAMBA_LAYER, "ssm", 1)
+    assert where["heads"] == ([1, 2] if fault == "flip-bit" else [0, 8])
 
 
 def test_a_token_folded_in_twice_exceeds_the_tolerance(run_with):

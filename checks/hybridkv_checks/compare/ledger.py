@@ -31,7 +31,7 @@ _Cause = tuple[Code, str | None]
 """This is a finding's code, and the name of its known bug."""
 
 OVER_HTTP = ("moved", "outputs")
-WITHOUT_REFERENCES = ("moved", "transfer", "restored", "kept")
+THROUGH_A_ROUTER = ("moved", "transfer", "restored", "kept", "outputs")
 MAX_ROWS = 1000
 # A request that hits wrong state that an earlier one left in a cache ends with one of these.
 _INHERITED: tuple[Code, ...] = (

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, cast
 from hybridkv.client.completion import Completion, Token
 from hybridkv.client.engine import EngineClient, Prompt, RequestFailed
 from hybridkv.client.handoff import Ticket, hand_over
-from hybridkv.errors import EngineError
 from hybridkv_checks.scenario.records import Conversation, Request, Round
 
 TOP_LOGPROBS = 5
@@ -105,8 +104,7 @@ def send(
             first_leg["kv_transfer_params"] = earlier.kv_transfer_params | asks
 
     def answer_on(engine: EngineClient, **more: Any) -> Sent:
-        is_chat = bool(prompt) and isinstance(prompt[0], Mapping)
-        body = {**({} if is_chat else {"logprobs": TOP_LOGPROBS}), **fields, **more}
+        body = {"logprobs": TOP_LOGPROBS, **fields, **more}
         try:
             if request.hangs_up:
                 engine.hang_up(prompt, request.new_tokens, **body)
@@ -139,5 +137,5 @@ def predict(engine: EngineClient, tokens: list[int], start: int, **fields: Any) 
         fields["prompt_logprobs"] = TOP_LOGPROBS
     predicted = engine.complete(tokens, **fields).predicted(tokens, start)
     if len(predicted) != len(tokens) - start + 1:
-        raise EngineError(f"The {engine.endpoint.title} does not return the logprobs asked for.")
+        raise RequestFailed(f"The {engine.endpoint.title} does not return the logprobs asked for.")
     return predicted

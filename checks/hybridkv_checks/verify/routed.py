@@ -4,15 +4,19 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
-from hybridkv.client.engine import EngineClient
+from hybridkv.client.engine import EngineClient, RequestFailed
 from hybridkv_checks.compare.audit import TransferAudit
-from hybridkv_checks.compare.ledger import WITHOUT_REFERENCES, Ledger
+from hybridkv_checks.compare.evidence import RequestEvidence
+from hybridkv_checks.compare.judge import first_fault
+from hybridkv_checks.compare.ledger import THROUGH_A_ROUTER, Ledger
+from hybridkv_checks.compare.logprobs import noise_gaps
 from hybridkv_checks.report.records import Finding, Report
 from hybridkv_checks.scenario.engines import Probes
 from hybridkv_checks.scenario.prompts import Prompt
 from hybridkv_checks.scenario.records import Request, Round
 from hybridkv_checks.scenario.runner import Way
 from hybridkv_checks.verify.driver import Driver, Route, RunSettings, limited
+from hybridkv_checks.verify.http_outputs import HttpOutputs
 from hybridkv_checks.verify.witness import Witness, Witnessed
 from hybridkv_checks.wording import counted
 
@@ -36,6 +40,7 @@ class RoutedDriver(Driver):
         self._long_enough = self._longest_drawn = 0
         self._sent = self._unseen = 0
         self._failures: list[Finding] = []
+        self._outputs: HttpOutputs | None = None
 
     @property
     def failed(self) -> bool:
@@ -47,6 +52,10 @@ class RoutedDriver(Driver):
         witness = Witness(audit, is_routed=True, needs_values=False)
         most = workload.requests and workload.requests * max(len(self._due), 1)
         with closing(EngineClient(self._probes.deployment, "router")) as router:
+            # With the probe's own port, the router is the only way to an engine's API.
+            decode = self._probes.client(self._probes.deployment.names("decode")[0])
+            reference = router if self._due else decode
+            self._outputs = HttpOutputs(Way(None, router), reference, (), audit.edges)
             for round_ in limited(self._rounds(audit), most):
                 with witness.watching(round_, lambda _: Way(None, router)) as requests:
                     for seen in requests:
@@ -57,6 +66,8 @@ class RoutedDriver(Driver):
 
     def reports(self, environment: dict[str, Any]) -> dict[Route, Report]:
         gaps = [*self.remarks, *self._failures[:1]]
+        if self._outputs and not self.failed:
+            gaps += noise_gaps(self._outputs.noise)
         if unseen := self._unseen - len(self._failures):
             message = (
                 f"The probes did not see {unseen:,} of {counted(self._sent, 'request')} on both a "
@@ -64,8 +75,8 @@ class RoutedDriver(Driver):
             )
             gaps.append(Finding.of("transfer-not-seen", message, _UNSEEN_HINT))
         message = (
-            "Requests could be sent only through the router, so state was held to what the engines "
-            "had computed, and to no run without a transfer."
+            "Requests could be sent only through the router, so only the answers, and not the "
+            "state, were held to runs without a transfer."
         )
         notes = [Finding.of("references-not-run", message)]
         hint = "Send more with --requests, or give the engines' own API ports."
@@ -118,7 +129,7 @@ class RoutedDriver(Driver):
             return
         route = Route(seen.legs[0].engine, seen.legs[1].engine, via_router=True)
         if route not in self._ledgers:
-            ledger = self._ledgers[route] = self.new_ledger(route, self._probes, WITHOUT_REFERENCES)
+            ledger = self._ledgers[route] = self.new_ledger(route, self._probes, THROUGH_A_ROUTER)
             ledger.note_coverage(audit.coverage)
             ledger.possible_paths = audit.possible_paths
             if evidence.replicas and route in self._due:
@@ -130,7 +141,26 @@ class RoutedDriver(Driver):
             self._longest[route] = max(self._longest.get(route, 0), length)
         if any(leg.trace.over_budget for leg in seen.legs) and evidence.moved:
             ledger.note_blind("transfer: the captures did not fit the memory budget")
+        self._examine_outputs(evidence, seen)
         self.settings.tell(route, evidence, ledger.add(evidence))
+
+    def _examine_outputs(self, evidence: RequestEvidence, seen: Witnessed) -> None:
+        assert seen.legs is not None
+        reply, stints = seen.sent.completion, seen.legs[1].stints
+        if seen.sent.request.hangs_up:
+            evidence.not_due.append("outputs")
+        if not (self._outputs and reply and stints) or first_fault(evidence):
+            return
+        # The router may have tokenized the prompt, so its tokens are those that D had.
+        prompt = stints[0].tokens[: evidence.prompt_tokens]
+        try:
+            if not reply.answer:
+                raise RequestFailed("Its reply has no logprobs with token ids.")
+            self._outputs.examine(evidence, prompt, reply, calibrates=not self.failed)
+        except RequestFailed as failure:
+            self._outputs = None
+            message = f"No reference could run through the router. {failure.message}"
+            self.remarks.append(Finding.of("references-not-run", message, level="gap"))
 
 
 class _Untokenized:

@@ -1,42 +1,30 @@
 """Sends the workload to engines that have no probe, and judges what HTTP shows."""
 
-import random
 import secrets
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
-from hybridkv.client.completion import Completion
 from hybridkv.client.engine import EngineClient
 from hybridkv.compat.known_bugs import KNOWN_BUGS, Match, PairFacts, Side, State
 from hybridkv.launch import Attached
 from hybridkv_checks.compare.counters import Counters, for_counting, judge_reply, probe_absent
-from hybridkv_checks.compare.evidence import OutputCheck, RequestEvidence
+from hybridkv_checks.compare.evidence import RequestEvidence
 from hybridkv_checks.compare.judge import RequestFault
 from hybridkv_checks.compare.known_bugs import known_bug
 from hybridkv_checks.compare.ledger import OVER_HTTP, Ledger
 from hybridkv_checks.compare.logprobs import (
-    SMALLEST_LIMIT,
     LogprobNoise,
-    distance,
-    judge_outputs,
     noise_gaps,
-    token_errors,
 )
 from hybridkv_checks.report.records import Report, Status
-from hybridkv_checks.scenario.records import Edges, Request, Round, random_tokens
-from hybridkv_checks.scenario.runner import Sent, Way, predict, run_round, send
+from hybridkv_checks.scenario.records import Edges, Round
+from hybridkv_checks.scenario.runner import Sent, Way, predict, run_round
 from hybridkv_checks.verify.driver import Driver, Route, RunSettings, TokenizedPrompts
+from hybridkv_checks.verify.http_outputs import HttpOutputs
 from hybridkv_checks.wording import listed
 
-_RETRIES = 2
-_CALIBRATION_PROMPTS = 8
-# Rounding adds up over an answer, but not to so many times that of its first step. A fault of
-# decoding itself does, and must not be learnt as noise.
-_MOST_GROWTH = 8
-# An engine as steady as float32 has no noise that comes and goes at so many times the limit.
-_BEYOND_DOUBT = 10
 # Neither is published. A guess only decides which lengths are tried.
 _CHUNK, _CONTEXT = 512, 2048
 # Its largest token id is a lower bound on the vocabulary, which is not published either.
@@ -52,8 +40,6 @@ class UnprobedDriver(Driver):
         self._names = engines.names() if route.via_router else [route.prefill, route.decode]
         self._ledger = Ledger(OVER_HTTP, self._explain, settings.workload.allow)
         self._noise = LogprobNoise()
-        self._first_step_noise = self._answer_noise = 0.0
-        self._rng = random.Random(0)
 
     @property
     def failed(self) -> bool:
@@ -79,9 +65,11 @@ class UnprobedDriver(Driver):
             if self._route.via_router:
                 self._way = Way(None, clients[-1])
             # Behind a router any engine may have answered, so each one's rounding counts.
-            self._others = [one for one in clients[: len(self._names)] if one is not self._decode]
+            others = [one for one in clients[: len(self._names)] if one is not self._decode]
             self._counters = Counters(decodes, self._route.via_router)
-            self._edges = edges = self._guess_edges()
+            edges = self._guess_edges()
+            self._outputs = HttpOutputs(self._way, self._decode, others, edges)
+            self._noise = self._outputs.noise
             prompts = self.settings.workload.prompts
             given = TokenizedPrompts(prompts, prefill, edges.max_model_len, None)
             for round_ in self.workload_rounds(edges, given):
@@ -133,54 +121,10 @@ class UnprobedDriver(Driver):
                 raise sent.failure
             evidence.load_failure = sent.failure.message
         elif sent.completion:
-            errors = self._errors(sent.tokens, sent.completion)
-            evidence.logprob_error = max(errors)
-            evidence.outputs = self._judge(sent, errors)
+            self._outputs.examine(
+                evidence, sent.tokens, sent.completion, calibrates=not self.failed
+            )
         return evidence
-
-    def _judge(self, sent: Sent, errors: list[float]) -> OutputCheck:
-        if max(errors) > self._noise.limit and not self.failed:
-            self._calibrate(len(sent.prompt), len(errors))
-        check, limit = judge_outputs(errors, self._noise.limit), self._noise.limit
-        if check.status == "pass" or (
-            limit == SMALLEST_LIMIT and max(errors) > _BEYOND_DOUBT * limit
-        ):
-            return check
-        # An error that does not repeat may be noise from other traffic, or a rare fault.
-        again = Request(sent.request.label, sent.prompt, len(errors))
-        for _ in range(_RETRIES):
-            tag = secrets.token_hex(8)
-            reply = send(self._way, again, tag, {"cache_salt": tag}).completion
-            if not reply or max(self._errors(sent.tokens, reply)) <= limit:
-                check.status = "not-checked"
-                break
-        return check
-
-    def _errors(self, prompt: list[int], reply: Completion) -> list[float]:
-        reference = predict(self._decode, prompt + reply.token_ids[:-1], len(prompt))
-        return token_errors(reference, reply.answer) or [float("inf")]
-
-    def _calibrate(self, length: int, new_tokens: int) -> None:
-        """This runs before an alarm, so that none rests on the noise of a few prompts."""
-        noise, edges = self._noise, self._edges
-        # One decode step is the least that shows how its kernels round.
-        new_tokens = max(new_tokens, 2)
-        length = max(min(length, edges.max_model_len - new_tokens), 3)
-        for _ in range(_CALIBRATION_PROMPTS):
-            prompt, tag = random_tokens(self._rng, length, edges.vocab_size), secrets.token_hex(8)
-            alone = Request("noise", prompt, new_tokens, legs="decode")
-            sent = send(Way(None, self._decode), alone, tag, {"cache_salt": tag})
-            if sent.completion is None:
-                raise sent.failure or AssertionError
-            tokens = prompt + sent.completion.token_ids[:-1]
-            reference = predict(self._decode, tokens, length)
-            errors = token_errors(reference, sent.completion.answer)
-            self._first_step_noise = max(self._first_step_noise, *errors[:2])
-            self._answer_noise = max(self._answer_noise, *errors)
-            for other in self._others:
-                apart = distance(reference, predict(other, tokens, length))
-                noise.between = max(noise.between, apart)
-        noise.own = min(self._answer_noise, _MOST_GROWTH * self._first_step_noise)
 
     def _explain(self, fault: RequestFault) -> Match | None:
         """HTTP tells nothing of the settings, so only a bug that the user has named is known."""

@@ -241,9 +241,10 @@ VERIFY_TRANSFER: dict[Code, Entry] = {
         causes="NixlConnector finds nothing to load then. The answer is right, and proves nothing.",
     ),
     "references-not-run": Entry(
-        levels=("warning",),
-        meaning="Only the comparisons that need no reference run were made.",
-        causes="Give the engines' own API ports.",
+        levels=("warning", "gap"),
+        meaning="Through a router, state is held to no reference run.",
+        causes="Give the engines' own API ports. It is inconclusive if the router does not pass "
+        "on `logprobs`, `prompt_logprobs` and token ids.",
     ),
     "draft-slot-not-recomputed": Entry(
         levels=("note",),
