@@ -58,6 +58,7 @@ def test_a_healthy_pair_passes_by_its_own_ports_with_the_same_answers(rig):
         send(pair, mixed(1))
     assert outcome(watch.report) == ("pass", []), watch.report.to_json()
     assert watch.report.evidence["requests"] >= 10
+    assert {check.name: check.status for check in watch.report.checks}["kept"] == "pass"
 
 
 def test_one_bad_transfer_and_one_bypass_are_caught(rig, tmp_path):
