@@ -28,6 +28,8 @@ class Completion:
         choices = [event["choices"][0] for event in events if event["choices"]]
         ids = [token for choice in choices for token in choice.get("token_ids") or ()]
         tops = [top for choice in choices for top in _top_logprobs(choice.get("logprobs") or {})]
+        # Where the prompt's logprobs were asked for, vllm-router puts P's before D's.
+        tops = tops[max(len(tops) - len(ids), 0) :]
         return cls(
             token_ids=ids,
             answer=[

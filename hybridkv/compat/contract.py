@@ -233,6 +233,7 @@ _PROBE: Needs = (
     *_of(_BATCH, "query_start_loc_np", "seq_lens", "idx_mapping_np"),
     *_of(_BATCH, "is_prefilling_np", "num_draft_tokens_per_req"),
     *_of(_RUNNER, "req_states", "attn_groups"),
+    *_of("config.compilation:CompilationConfig", "static_all_moe_layers"),
     *_of("v1.worker.gpu.states:RequestState", "all_token_ids", "num_computed_tokens"),
     *_of("v1.worker.gpu.kv_connector:KVConnector", "finish_forward(*args)"),
     *_of("v1.core.sched.output:NewRequestData", "prefill_token_ids"),

@@ -97,6 +97,7 @@ def describe_engine(config: Any) -> EngineFacts:
         prefix_caching=cache.enable_prefix_caching,
         async_scheduling=bool(scheduler.async_scheduling),
         draft_tokens=config.num_speculative_tokens,
-        has_experts=bool(model.is_moe),
+        # A config may give a number of experts though no layer has any.
+        has_experts=bool(config.compilation_config.static_all_moe_layers),
         is_quantized=bool(model.quantization),
     )

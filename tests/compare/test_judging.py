@@ -199,7 +199,7 @@ def test_a_tolerance_follows_each_layers_noise_up_to_a_ceiling():
 
 
 def test_a_distance_between_the_engines_is_learnt_only_if_rounding_explains_it():
-    tolerance = Tolerance(rounds_otherwise=["attention", "mamba"])
+    tolerance = Tolerance(layers=["attention", "mamba"], rounds_otherwise=True)
     tolerance.observe({"mamba": 1e-6})
     tolerance.observe_between_engines({"mamba": 1e-5})
     assert (tolerance.limit(PART), tolerance.disagreement) == (4e-5, {})
@@ -239,7 +239,7 @@ def test_a_quantized_cache_widens_every_layers_floor_by_its_step():
 @pytest.mark.parametrize(("dtype", "disagrees"), [("float32", True), ("bfloat16", False)])
 def test_a_distance_that_routing_can_explain_is_no_verdict_either_way(dtype, disagrees):
     tolerance = Tolerance(
-        has_experts=True, first_layer="first", model_dtype=dtype, rounds_otherwise=["mamba"]
+        has_experts=True, first_layer="first", model_dtype=dtype, rounds_otherwise=True
     )
     tolerance.observe_between_engines({"mamba": 0.4})
     assert (bool(tolerance.disagreement), bool(tolerance.too_noisy())) == (disagrees, not disagrees)

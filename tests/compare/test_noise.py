@@ -12,7 +12,13 @@ from hybridkv.client.completion import Token
 from hybridkv.probe.capture.messages import RankInfo
 from hybridkv.probe.capture.weights import weight_sums
 from hybridkv.state.diff import Differ, Scope
-from hybridkv_checks.compare.logprobs import judge_outputs, token_error, token_errors
+from hybridkv_checks.compare.logprobs import (
+    LogprobNoise,
+    judge_outputs,
+    noise_gaps,
+    token_error,
+    token_errors,
+)
 from hybridkv_checks.compare.tolerance import Tolerance
 from hybridkv_checks.compare.weights import differing_weights
 from hybridkv_checks.scenario.budget import capture_bytes, fitting_values, history_bytes
@@ -65,16 +71,20 @@ def test_a_token_that_is_not_the_likeliest_is_no_greedy_answer():
     assert token_errors([token], [token]) == [2.9]
 
 
-@pytest.mark.parametrize(("layers", "disagrees"), [((), True), ([*"abcde", "mamba"], False)])
-def test_engines_with_the_same_settings_have_no_further_allowance(layers, disagrees):
-    tolerance = Tolerance(model_dtype="bfloat16", rounds_otherwise=layers)
+@pytest.mark.parametrize(("otherwise", "disagrees"), [(False, True), (True, False)])
+def test_engines_with_the_same_settings_have_no_further_allowance(otherwise, disagrees):
+    tolerance = Tolerance(
+        model_dtype="bfloat16", layers=[*"abcde", "mamba"], rounds_otherwise=otherwise
+    )
     tolerance.observe({"mamba": 0.004})
     tolerance.observe_between_engines({"mamba": 0.04})
     assert bool(tolerance.disagreement) == disagrees
 
 
 def test_what_another_tp_explains_grows_with_the_depth_of_a_layer():
-    tolerance = Tolerance(model_dtype="bfloat16", rounds_otherwise=["first", *"abcd", "last"])
+    tolerance = Tolerance(
+        model_dtype="bfloat16", layers=["first", *"abcd", "last"], rounds_otherwise=True
+    )
     tolerance.observe_between_engines({"first": 0.04, "last": 0.04})
     assert tolerance.disagreement == {"first": 0.04}
 
@@ -86,10 +96,40 @@ def test_a_distance_between_equal_engines_never_widens_the_limit():
     assert (tolerance.limit(SSM), tolerance.disagreement) == (4e-5, {})
 
 
-def test_a_wrong_decode_kernel_in_float32_is_not_learnt_as_noise():
+def test_more_noise_than_float32_can_have_is_too_much():
     tolerance = Tolerance(["float32"])
     tolerance.observe({"mamba": 0.02})
     assert tolerance.too_noisy() == ["mamba"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "prefill", "decoding", "is_noise"),
+    [
+        ("bfloat16", 0.004, 0.02, True),
+        ("bfloat16", 0.004, 0.06, False),
+        ("bfloat16", 0.02, 0.06, True),
+        ("float32", 1e-6, 2e-5, True),
+        ("float32", 1e-6, 1e-3, False),
+    ],
+)
+def test_a_wrong_decode_kernel_is_not_learnt_as_noise(dtype, prefill, decoding, is_noise):
+    tolerance = Tolerance(model_dtype=dtype, layers=["first", "mamba"])
+    tolerance.observe({"mamba": prefill})
+    assert tolerance.observe_decoding({"mamba": decoding}) is is_noise
+    assert (tolerance.limit(SSM) > decoding, not tolerance.too_noisy()) == (is_noise, is_noise)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "error", "is_noise"),
+    [(torch.bfloat16, 0.06, True), (torch.bfloat16, 0.25, False), (torch.float32, 0.06, False)],
+)
+def test_logprobs_alone_show_how_much_rounding_can_explain(dtype, error, is_noise):
+    logits = 2 * torch.randn(30, 500, generator=torch.Generator().manual_seed(0))
+    tops = logits.to(dtype).float().log_softmax(1).topk(5).values.tolist()
+    reference = [Token(0, dict(enumerate(top))) for top in tops]
+    noise = LogprobNoise()
+    noise.observe_decoding([error] * 29 + [3.0], reference)
+    assert [gap.code for gap in noise_gaps(noise)] == ([] if is_noise else ["outputs-too-noisy"])
 
 
 def sums(tp, drift=0.0):
@@ -104,7 +144,7 @@ def sums(tp, drift=0.0):
     return [weight_sums(torch.nn.ParameterDict(shard)) for shard in shards]
 
 
-@pytest.mark.parametrize(("prefill", "decode"), itertools.product((1, 2, 4), repeat=2))
+@pytest.mark.parametrize(("prefill", "decode"), list(itertools.product((1, 2, 4), repeat=2)))
 def test_other_weights_show_at_any_tp_and_equal_ones_never_do(prefill, decode):
     ranks = rank_info(tp=prefill), rank_info(tp=decode)
     assert differing_weights(*ranks, sums(prefill), sums(decode)) == []

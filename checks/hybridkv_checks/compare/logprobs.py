@@ -1,6 +1,8 @@
 """Holds an answer's logprobs to a reference's. Greedy text alone hides most damage to state."""
 
 import math
+import statistics
+from collections import deque
 from collections.abc import Iterable, Sequence
 
 from hybridkv.client.completion import Token
@@ -12,6 +14,11 @@ SMALLEST_LIMIT = 1e-3
 # Unrelated prompts give about this much, so a wider limit could catch nothing.
 WIDEST_LIMIT = 2.0
 _LISTED = 5
+_MOST_SAMPLES = 4096
+# Where two kernels only round otherwise, most logits lie within so many steps of their type.
+_TYPICAL_STEPS = 3
+# Logits in float32 show no steps, and those of kernels that multiply in TF32 lie so close.
+_TYPICAL_IN_FLOAT32 = 2**-7
 
 
 def token_error(expected: Token, actual: Token) -> float:
@@ -49,6 +56,16 @@ def distance(ours: Iterable[Token], theirs: Iterable[Token]) -> float:
     return max(map(token_error, ours, theirs), default=0.0)
 
 
+def _logit_step(token: Token) -> float:
+    """Returns the step of the logits' type, or 0 for float32.
+
+    Logprobs differ by what their logits do, so in a 16-bit type by whole steps of it.
+    """
+    gaps = [value - max(token.logprobs.values()) for value in token.logprobs.values()]
+    steps = (2.0**-exponent for exponent in range(2, 11))
+    return next((s for s in steps if all(abs(math.remainder(g, s)) < 1e-5 for g in gaps)), 0.0)
+
+
 class LogprobNoise:
     """Gathers how far runs with no transfer and no cache have lain apart."""
 
@@ -56,6 +73,28 @@ class LogprobNoise:
         self.own = 0.0
         """This is the noise within one engine, which is rounding and nothing else."""
         self.between = 0.0
+        self._decoded: deque[float] = deque(maxlen=_MOST_SAMPLES)
+        self._logit_steps: deque[float] = deque(maxlen=_MOST_SAMPLES)
+
+    def observe_decoding(self, errors: Iterable[float], prefilled: Iterable[Token]) -> None:
+        """Takes in how far one-token steps lay from a prefill of the same tokens."""
+        self._decoded.extend(errors)
+        self._logit_steps.extend(map(_logit_step, prefilled))
+
+    @property
+    def logit_step(self) -> float:
+        return statistics.median_low(self._logit_steps or [0.0])
+
+    @property
+    def unexplained(self) -> float:
+        """Returns how far decoding typically lies from a prefill, if rounding cannot explain that.
+
+        The median passes over the few tokens that rounding sends to another expert.
+        """
+        typical = statistics.median_low(self._decoded or [0.0])
+        return (
+            typical if typical > max(_TYPICAL_STEPS * self.logit_step, _TYPICAL_IN_FLOAT32) else 0
+        )
 
     @property
     def limit(self) -> float:
@@ -73,8 +112,21 @@ def judge_outputs(errors: Sequence[float], limit: float) -> OutputCheck:
     return OutputCheck(status=status, tokens=len(errors), limit=limit, first_wrong=first)
 
 
+def decoding_gaps(noise: LogprobNoise) -> list[Finding]:
+    if not noise.unexplained:
+        return []
+    message = (
+        f"With no transfer, D's decoding lies {noise.unexplained:.2g} from its own prefill of the "
+        "same tokens, which is more than rounding explains."
+    )
+    hint = "Its decode kernels may be wrong. Try `-- --enforce-eager`, or another backend."
+    return [Finding.of("outputs-too-noisy", message, hint)]
+
+
 def noise_gaps(noise: LogprobNoise) -> list[Finding]:
     """Says why outputs that are within the limit are no pass, where nothing else vouches."""
+    if gaps := decoding_gaps(noise):
+        return gaps
     if noise.limit > WIDEST_LIMIT:
         message = (
             f"With no transfer, logprobs already lie {noise.limit / MARGIN:.2g} apart, so outputs "

@@ -17,6 +17,8 @@ _SUMMING_FLOOR = 64 * torch.finfo(torch.float32).eps
 _ROUNDING_STEPS = 2
 # Kernels for float32 multiply in TF32 at worst, so more noise than this is no rounding.
 _MOST_FLOAT32_NOISE = 2**-7
+# A long answer in float32 may drift so far from a prefill of the same tokens.
+_SMALLEST_FAULT = 1e-4
 
 
 class Tolerance:
@@ -30,24 +32,26 @@ class Tolerance:
         first_layer: str = "",
         before_quantized: Iterable[str] = (),
         model_dtype: str = "float32",
-        rounds_otherwise: Sequence[str] = (),
+        layers: Sequence[str] = (),
+        rounds_otherwise: bool = False,
     ) -> None:
         """`dtypes` are those of the cache. No expert comes before the state of `first_layer`.
 
-        `rounds_otherwise` has every layer, in order, if P and D differ in TP, device or kernels.
+        `layers` are in the model's order. With `rounds_otherwise`, P and D differ in TP, device or
+        kernels.
         """
         dtypes = {*dtypes, model_dtype}
         self._most_noise = _MOST_FLOAT32_NOISE if dtypes <= {"float32", RAW} else CEILING / 2
-        # Each layer rounds two more sums otherwise, and such errors add up as a random walk.
-        step = max(_ROUNDING_STEPS * rounding_step(model_dtype), _SUMMING_FLOOR)
-        self._explained = {
-            layer: step * math.sqrt(1 + 2 * depth) for depth, layer in enumerate(rounds_otherwise)
-        }
-        self._rounding = step
+        plain = [dtype for dtype in dtypes if DTYPES[dtype].itemsize > 1]
+        self._rounding = max(_ROUNDING_STEPS * max(map(rounding_step, plain)), _SUMMING_FLOOR)
+        self._depths = {layer: depth for depth, layer in enumerate(layers)}
+        self._rounds_otherwise = rounds_otherwise
         # Any rounding can tip a quantized value over, and every later layer then feels the step.
         self._quantum = max(map(rounding_step, filter(is_quantized, dtypes)), default=0.0)
         self._before_quantized = set(before_quantized)
         self._first_layer = first_layer
+        self._prefill_noise: dict[str, float] = {}
+        self._unexplained: dict[str, None] = {}
         self.reroutes = has_experts and model_dtype != "float32"
         """Rounding can then send a token to another expert."""
         self.healthy_runs = 0
@@ -58,31 +62,59 @@ class Tolerance:
         """P and D lie this far apart in these layers, which is more than rounding explains."""
 
     def observe(self, errors: dict[str, float]) -> None:
-        """Takes in the distance between two runs on one engine."""
+        """Takes in the distance between two prefills on one engine, in different chunks."""
+        _raise_to(self._prefill_noise, errors)
+        self._learn(errors)
+
+    def observe_decoding(self, errors: dict[str, float]) -> bool:
+        """Takes in the distance of a run with one-token steps. Says whether rounding explains it.
+
+        Those steps take the decode kernels, and a fault in these must not be learnt as noise.
+        """
+        most = {
+            layer: max(
+                MARGIN * self._largest_alike(self._prefill_noise, layer),
+                self._other_kernels(layer),
+                self._jump(layer),
+                _SMALLEST_FAULT,
+            )
+            for layer in errors
+        }
+        beyond = [layer for layer, error in errors.items() if not error <= most[layer]]
+        self._unexplained |= dict.fromkeys(beyond)
+        if not beyond:
+            self._learn(errors)
+        return not beyond
+
+    def observe_between_engines(self, errors: dict[str, float]) -> None:
+        """Other weights or settings on one side must not be learnt as noise."""
+        own = {layer: self._largest_alike(self._own_noise, layer) for layer in errors}
+
+        def most(layer: str) -> float:
+            explained = self._other_kernels(layer) if self._rounds_otherwise else self._rounding
+            return max(MARGIN * own[layer], explained, self._jump(layer))
+
+        if beyond := {layer: error for layer, error in errors.items() if error > most(layer)}:
+            _raise_to(self.disagreement, beyond)
+        elif self._rounds_otherwise:
+            _raise_to(self._noise, errors)
+        else:
+            # Engines with the same settings have no more noise between them than within one.
+            _raise_to(self._noise, {name: min(error, own[name]) for name, error in errors.items()})
+
+    def _learn(self, errors: dict[str, float]) -> None:
         self.healthy_runs += 1
         _raise_to(self._own_noise, errors)
         _raise_to(self._noise, errors)
 
-    def observe_between_engines(self, errors: dict[str, float]) -> None:
-        """Other weights or settings on one side must not be learnt as noise."""
+    def _other_kernels(self, layer: str) -> float:
+        """Each layer rounds two more sums otherwise, and such errors add up as a random walk."""
+        return self._rounding * math.sqrt(1 + 2 * self._depths.get(layer, 0))
 
-        def own(layer: str) -> float:
-            # A layer that can jump says nothing about the noise of one that cannot.
-            jump = self._jump(layer)
-            alike = [noise for name, noise in self._own_noise.items() if self._jump(name) <= jump]
-            return max(alike, default=0)
-
-        def rounding(layer: str) -> float:
-            explained = self._explained.get(layer, self._rounding)
-            return max(MARGIN * own(layer), explained, self._jump(layer))
-
-        if beyond := {layer: error for layer, error in errors.items() if error > rounding(layer)}:
-            _raise_to(self.disagreement, beyond)
-        elif self._explained:
-            _raise_to(self._noise, errors)
-        else:
-            # Engines with the same settings have no more noise between them than within one.
-            _raise_to(self._noise, {name: min(error, own(name)) for name, error in errors.items()})
+    def _largest_alike(self, noise: dict[str, float], layer: str) -> float:
+        """A layer that can jump says nothing about the noise of one that cannot."""
+        alike = (error for name, error in noise.items() if self._jump(name) <= self._jump(layer))
+        return max(alike, default=0)
 
     def _step(self, layer: str) -> float:
         return 0 if layer in self._before_quantized else self._quantum
@@ -110,7 +142,8 @@ class Tolerance:
         return list(dict.fromkeys(wrong)) if is_explained else []
 
     def too_noisy(self) -> list[str]:
-        return [layer for layer, noise in self._noise.items() if not noise <= self._most_noise]
+        noisy = [layer for layer, noise in self._noise.items() if not noise <= self._most_noise]
+        return list(dict.fromkeys([*self._unexplained, *noisy]))
 
     def table(self) -> dict[str, dict[str, float]]:
         """Returns for each layer that it judged, the noise measured and the widest limit used."""

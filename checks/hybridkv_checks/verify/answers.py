@@ -15,6 +15,7 @@ from hybridkv_checks.compare.logprobs import (
     LogprobNoise,
     distance,
     judge_outputs,
+    token_error,
     token_errors,
 )
 from hybridkv_checks.compare.tolerance import Tolerance
@@ -61,7 +62,7 @@ class AnswerExaminer:
                 # Some prompts are noisier than others: measure this one before raising an alarm.
                 chunks = [step.stop for step in prefill.trace.steps]
                 self._calibrate(replicas, tokens, start, end, reference, chunks)
-                if is_beyond_noise() and not self._has_calibrated:
+                if (is_beyond_noise() or self.noise.unexplained) and not self._has_calibrated:
                     self._calibrate_on_other_prompts(replicas)
             if differ:
                 evidence.computed = self._by_tolerance(differ)
@@ -106,13 +107,15 @@ class AnswerExaminer:
         cuts = [*chunks, start // 3 | 1, *range(start - 1, len(tokens))]
         with engines.holding():
             stepped = engines.finish("decode", replicas, tokens, start, end, cuts)
-            tolerance.observe(_errors(whole.final, stepped.final))
-            self.noise.own = max(self.noise.own, distance(whole.predicted, stepped.predicted))
+            apart = list(map(token_error, whole.predicted, stepped.predicted))
+            self.noise.observe_decoding(apart, whole.predicted)
+            if tolerance.observe_decoding(_errors(whole.final, stepped.final)):
+                self.noise.own = max(self.noise.own, *apart)
             on_prefill = engines.finish("prefill", replicas, tokens, start, end)
             tolerance.observe_between_engines(_errors(whole.final, on_prefill.final))
         if engines.rounds_otherwise and not tolerance.disagreement:
-            apart = distance(whole.predicted, on_prefill.predicted)
-            self.noise.between = max(self.noise.between, apart)
+            between = distance(whole.predicted, on_prefill.predicted)
+            self.noise.between = max(self.noise.between, between)
 
     def _calibrate_on_other_prompts(self, replicas: Replicas) -> None:
         """This runs before the first alarm, so that none rests on the noise of one prompt."""

@@ -37,7 +37,8 @@ class DirectDriver(Driver):
 
     def reports(self, environment: dict[str, Any]) -> dict[Route, Report]:
         evidence: Evidence = self._examiner.limits() if self._examiner else {"tolerance": {}}
-        return {self._route: self._ledger.report(environment, evidence, self.remarks)}
+        gaps = self._examiner.gaps() if self._examiner and not self.failed else []
+        return {self._route: self._ledger.report(environment, evidence, [*self.remarks, *gaps])}
 
     def rounds(self) -> Generator[None, None, None]:
         settings, ledger = self.settings, self._ledger

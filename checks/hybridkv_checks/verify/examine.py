@@ -16,8 +16,10 @@ from hybridkv_checks.compare.delivery import Save
 from hybridkv_checks.compare.differences import null_entries
 from hybridkv_checks.compare.evidence import Comparison, RequestEvidence
 from hybridkv_checks.compare.judge import first_fault
+from hybridkv_checks.compare.logprobs import decoding_gaps
 from hybridkv_checks.compare.tolerance import Tolerance, is_quantized
 from hybridkv_checks.report.evidence import Evidence
+from hybridkv_checks.report.records import Finding
 from hybridkv_checks.scenario.engines import Engines, Run
 from hybridkv_checks.scenario.records import random_tokens
 from hybridkv_checks.scenario.replicas import Replicas
@@ -43,6 +45,9 @@ class Examiner:
 
     def limits(self) -> Evidence:
         return {"tolerance": self._tolerance.table(), "logprob_limit": self._answers.noise.limit}
+
+    def gaps(self) -> list[Finding]:
+        return decoding_gaps(self._answers.noise)
 
     def examine(self, evidence: RequestEvidence, seen: Witnessed, save: Save) -> None:
         """Call while the pair is otherwise idle, so that each reference runs alone."""
@@ -184,15 +189,21 @@ class Examiner:
 
     def _calibrate(self, tokens: list[int], step: range) -> None:
         """Runs the tokens with no transfer, in two chunkings and at both engines' TP."""
+        tolerance, uneven = self._tolerance, [step.start // 3 | 1, 2 * step.start // 3]
         # Single tokens at the end take the decode kernels, which round differently again.
-        uneven = [step.start // 3 | 1, 2 * step.start // 3, *range(step.start - 3, step.start)]
+        stepped = [*uneven, *range(step.start - 3, step.start)]
+        # Only the first prompt is chosen so that none of its uneven chunks is a single token.
+        is_first = not tolerance.healthy_runs
         with self._engines.holding():
             whole = []
             for role in ("prefill", "decode"):
                 whole.append(self._engines.replay(role, self._replicas, tokens, (), step))
                 with self._engines.holding():
-                    other = self._engines.replay(role, self._replicas, tokens, uneven, step)
-                    self._tolerance.observe(_distance(whole[-1], other, step))
+                    if is_first:
+                        other = self._engines.replay(role, self._replicas, tokens, uneven, step)
+                        tolerance.observe(_distance(whole[-1], other, step))
+                    other = self._engines.replay(role, self._replicas, tokens, stepped, step)
+                    tolerance.observe_decoding(_distance(whole[-1], other, step))
             self._tolerance.observe_between_engines(_distance(whole[0], whole[1], step))
 
 
@@ -207,7 +218,8 @@ def _tolerance_of(engines: Engines) -> Tolerance:
         first_layer=layers[0],
         before_quantized={part.layer for part in plain},
         model_dtype=max((engine.dtype for engine in facts), key=rounding_step),
-        rounds_otherwise=layers if engines.rounds_otherwise else (),
+        layers=layers,
+        rounds_otherwise=engines.rounds_otherwise,
     )
 
 

@@ -21,8 +21,8 @@ from hybridkv_checks.scenario.runner import TOP_LOGPROBS, Way, predict, send
 
 _RETRIES = 2
 _CALIBRATION_PROMPTS = 8
-# Rounding adds up over an answer, but not to so many times that of its first step. A fault of
-# decoding itself does, and must not be learnt as noise.
+# Rounding adds up over an answer, but not to so many times that of its first step, or a step of the
+# logits' type. A fault of decoding itself does, and must not be learnt as noise.
 _MOST_GROWTH = 8
 # An engine as steady as float32 has no noise that comes and goes at so many times the limit.
 _BEYOND_DOUBT = 10
@@ -50,7 +50,8 @@ class HttpOutputs:
             self._calibrate(len(prompt), len(errors))
         limit, evidence.logprob_error = self.noise.limit, max(errors)
         check = evidence.outputs = judge_outputs(errors, limit)
-        is_beyond_doubt = limit == SMALLEST_LIMIT and max(errors) > _BEYOND_DOUBT * limit
+        is_steady = limit == SMALLEST_LIMIT and not self.noise.logit_step
+        is_beyond_doubt = is_steady and max(errors) > _BEYOND_DOUBT * limit
         if check.status == "pass" or is_beyond_doubt:
             return
         # An error that does not repeat may be noise from other traffic, or a rare fault.
@@ -81,9 +82,12 @@ class HttpOutputs:
             tokens = prompt + reply.token_ids[:-1]
             predicted = predict(self._reference, tokens, length)
             errors = token_errors(predicted, reply.answer)
+            # The first token comes from the prefill.
+            noise.observe_decoding(errors[1:], predicted)
             self._first_step_noise = max([self._first_step_noise, *errors[:2]])
             self._answer_noise = max([self._answer_noise, *errors])
             for other in self._others:
                 apart = distance(predicted, predict(other, tokens, length))
                 noise.between = max(noise.between, apart)
-        noise.own = min(self._answer_noise, _MOST_GROWTH * self._first_step_noise)
+        most = _MOST_GROWTH * max(self._first_step_noise, noise.logit_step)
+        noise.own = min(self._answer_noise, most)

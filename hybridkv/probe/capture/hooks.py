@@ -94,6 +94,8 @@ class _RunnerHooks:
         self._has_run = is_watched and self._runner.execute_model_state is not None
         for row in self._followed_rows():
             self._recorder.after_forward(row, self._runner.execute_model_state.hidden_states)
+        for life in self._followed_lives():
+            self._recorder.life_output(life, self._runner.execute_model_state.hidden_states)
 
     def capture_after_step(self, *_: Any, **__: Any) -> None:
         for row in self._followed_rows():
@@ -139,7 +141,8 @@ class _RunnerHooks:
             )
             others_decode = decoding > (0 if batch.is_prefilling_np[index] else 1)
             drafted = 0 if drafts is None else int(drafts[index])
-            rows.append(LifeRow(request_id, at, slot, drafted, others_decode))
+            first_token = int(batch.query_start_loc_np[index])
+            rows.append(LifeRow(request_id, at, slot, drafted, others_decode, first_token))
         return rows
 
     def _state_use(self, metadata: Any, row: int) -> StateUse:

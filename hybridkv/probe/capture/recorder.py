@@ -29,8 +29,12 @@ class Followed:
     captures: dict[Stage, PendingCapture] = field(default_factory=dict)
     output: torch.Tensor | None = None
     follower: Follower | None = None
+    resumed_with: int = 0
+    """The request had so many tokens when it last started or resumed."""
     ends_at: int = 0
     """The request has computed so many tokens when it has generated all that it may."""
+    lacks_output: bool = False
+    """The `finished` capture is of this step, and its hidden state has yet to be added."""
     used_at: float = field(default_factory=time.monotonic)
 
     @property
@@ -75,6 +79,7 @@ class LifeRow:
     """Its index in the runner's tensors by request."""
     drafts: int
     beside_decoding: bool
+    first_token_index: int = 0
 
 
 class Recorder:
@@ -113,7 +118,7 @@ class Recorder:
         watch, trace = followed.watch, followed.trace
         if trace.request_id != request_id or not (watch.history or "finished" in watch.stages):
             return
-        self.living[request_id] = followed
+        self.living[request_id], followed.resumed_with = followed, len(tokens)
         followed.ends_at = watch.step_to or trace.prompt_tokens + max_tokens - 1
         if watch.history:
             followed.follower = followed.follower or Follower(self._fingerprinter)
@@ -241,6 +246,16 @@ class Recorder:
             if "finished" in followed.watch.stages and _may_be_last(followed, row) and not is_done:
                 self._capture_the_end(followed, row.at)
 
+    def life_output(self, row: LifeRow, hidden_states: torch.Tensor) -> None:
+        """Call before sampling. No state holds what the last layer has computed, but this does."""
+        followed = self.living[row.request_id]
+        if followed.lacks_output and (capture := followed.captures.get("finished")):
+            index = row.first_token_index + _surely_computed(followed, row.at) - 1
+            last = hidden_states[index].clone()
+            # Only the device knows the token's position, so it counts as the first.
+            capture.add(self._output(last), (0, 1), last[None, None], None)
+        followed.lacks_output = False
+
     def life_after_step(self, row: LifeRow, stop: torch.Tensor, token_ids: torch.Tensor) -> None:
         if follower := self.living[row.request_id].follower:
             follower.after_step(stop, token_ids)
@@ -251,23 +266,20 @@ class Recorder:
         fingerprinter, first = self._fingerprinter, followed.watch.answer_from
         first = followed.trace.prompt_tokens - 1 if first is None else first
         query, most = max(at.most_start - fingerprinter.slack, 0), at.most_start + at.scheduled
-        states = [paged for paged in self.parts if paged.part.is_recurrent]
         spans = [
             (paged, paged.span(query, most, first))
             for paged in self.parts
             if paged.part.is_recurrent or not (paged.part.lookahead or paged.part.packing)
         ]
         self._make_room(followed, _host_bytes(spans))
-        is_prefill = at.most_start + at.scheduled <= followed.trace.prompt_tokens
-        tokens = at.length if is_prefill else at.start + 1
-        capture = PendingCapture(fingerprinter.absorbed(states[0], at) if states else tokens)
+        capture = PendingCapture(at.start + _surely_computed(followed, at))
         for paged, span in spans:
             if paged.part.is_recurrent:
                 block = fingerprinter.own_block(paged, at)
             else:
                 block = at.tables[paged.placement.group][paged.columns(span, 0)]
             capture.add(paged.part, span, paged.read(block, span), block)
-        followed.captures["finished"] = capture
+        followed.captures["finished"], followed.lacks_output = capture, True
 
     @contextmanager
     def _within_budget(self, request_id: str) -> Iterator[Followed]:
@@ -348,6 +360,11 @@ class Recorder:
 
 def _may_be_last(followed: Followed, row: LifeRow) -> bool:
     return row.at.most_start + row.at.scheduled >= followed.ends_at
+
+
+def _surely_computed(followed: Followed, at: Position) -> int:
+    """Returns how many of the step's tokens are no drafts."""
+    return max(min(followed.resumed_with - at.most_start, at.scheduled), 1)
 
 
 def _host_bytes(spans: Sequence[tuple[PagedPart, Span]]) -> int:

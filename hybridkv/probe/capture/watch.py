@@ -24,7 +24,7 @@ Stage = Literal["prefilled", "arrived", "resumed", "stepped", "finished"]
     resumed     just before the first forward from `resume_at` on
     stepped     after the step that reaches `step_to`: what it wrote, and its output
     finished    after the last step, or that which reaches `step_to`: K/V from `answer_from` on,
-                and recurrent state. With drafts, only that step's first token counts
+                recurrent state and output. With drafts, only that step's first token counts
 """
 
 

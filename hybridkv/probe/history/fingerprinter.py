@@ -97,14 +97,10 @@ class Fingerprinter:
                 reads.append(DeviceRead(bundle, at.start + offset - 1, _joined(saved)))
             count = 1 if use.accepted is None else self._drafts + 1
             drafts = torch.arange(count, device=at.start.device)
-            tokens = self.absorbed(members[0], at) - 1 + drafts
+            tokens = at.length - 1 if use.accepted is None else at.start + drafts
             values = self._states(members, at, drafts)
             reads.append(DeviceRead(bundle, tokens, values))
         return reads
-
-    def absorbed(self, paged: PagedPart, at: Position) -> Tensor:
-        """After the forward, how many tokens the state with no draft in it has absorbed."""
-        return at.length if self._use(paged, at).accepted is None else at.start + 1
 
     def own_block(self, paged: PagedPart, at: Position) -> Tensor:
         """The block of the state with no draft in it."""

@@ -207,7 +207,8 @@ VERIFY_TRANSFER: dict[Code, Entry] = {
     "outputs-too-noisy": Entry(
         levels=("gap",),
         meaning="With no transfer, logprobs already lie too far apart.",
-        causes="Weights differ, or experts got random tokens. Try `--prompts`.",
+        causes="Weights differ, a decode kernel is wrong, or experts got random tokens. Try "
+        "`--prompts`.",
     ),
     "probe-absent": Entry(
         levels=("gap", "warning"),
