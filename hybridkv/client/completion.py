@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
@@ -21,6 +21,8 @@ class Completion:
     kv_transfer_params: dict[str, Any] | None
     cached_tokens: int | None
     """The prompt tokens that the engine did not compute, if it was started to report them."""
+    reply: Mapping[str, Any] = field(default_factory=dict)
+    """This is the whole reply as it came, or the last event of a stream."""
 
     @classmethod
     def of(cls, events: Sequence[Mapping[str, Any]]) -> "Completion":
@@ -37,6 +39,7 @@ class Completion:
             prompt_logprobs=choices[0].get("prompt_logprobs") or [],
             kv_transfer_params=events[-1].get("kv_transfer_params"),
             cached_tokens=cached_tokens(events[-1]),
+            reply=events[-1],
         )
 
     def predicted(self, prompt: Sequence[int], start: int) -> list[Token]:

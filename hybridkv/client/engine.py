@@ -47,6 +47,10 @@ class RequestFailed(EngineError):
         self.status = status
 
 
+class UnreadableReply(EngineError):
+    """The request succeeded, but its reply is not what vLLM sends."""
+
+
 class Exchange(NamedTuple):
     """How one HTTP request ended. Without a response, `text` says what happened in its place."""
 
@@ -216,7 +220,8 @@ class EngineClient:
         try:
             yield
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise EngineError(f"The {self._title} did not reply as vLLM does: {error!r}.") from None
+            message = f"The {self._title} did not reply as vLLM does: {error!r}."
+            raise UnreadableReply(message) from None
 
     def _encode(self, body: dict[str, Any]) -> bytes:
         return json.dumps({"model": self._pair.served_model_name, **body}).encode()

@@ -1,15 +1,17 @@
 """Follows requests through the probes, and judges what needs no reference, however busy."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import msgspec
 
 from hybridkv.client.engine import RequestFailed
 from hybridkv.client.probe import ProbeClient, Trace
+from hybridkv.compat.known_bugs import Match
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.launch import Deployment
 from hybridkv.probe.capture.watch import Stage, Watch
@@ -20,12 +22,14 @@ from hybridkv_checks.compare.differences import null_entries
 from hybridkv_checks.compare.evidence import RequestEvidence
 from hybridkv_checks.compare.findings import FindingGroup
 from hybridkv_checks.compare.history import Leg, judge_kept
-from hybridkv_checks.compare.judge import blind_spots, first_fault, statuses
+from hybridkv_checks.compare.judge import RequestFault, blind_spots, first_fault, statuses
+from hybridkv_checks.compare.known_bugs import known_bug
 from hybridkv_checks.compare.paths import possible_paths
 from hybridkv_checks.compare.weights import differing_weights
 from hybridkv_checks.report.records import Finding, Status
 from hybridkv_checks.scenario.budget import capture_bytes
 from hybridkv_checks.scenario.engines import Probes, Run, edges_of, refusal
+from hybridkv_checks.scenario.plans import read_pair_facts
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,7 @@ class TransferAudit:
         self.coverage = Coverage.of([rank for ranks in self.ranks for rank in ranks])
         self.possible_paths = possible_paths(self.ranks[0][0], self.ranks[-1][0])
         self._weights = {probe.engine.name: probe.weights for probe in self._probes}
+        self._pair_facts = cache(partial(read_pair_facts, self._pool.deployment))
 
     def close(self) -> None:
         self._pool.close()
@@ -186,12 +191,20 @@ class TransferAudit:
         return evidence
 
     def judge(
-        self, audited: Audited, number: int, label: str, failure: RequestFailed | None = None
+        self,
+        audited: Audited,
+        number: int,
+        label: str,
+        failure: RequestFailed | None = None,
+        allowed: Collection[str] = (),
     ) -> AuditOutcome:
         """Does what `examine` does, for a caller that keeps no ledger."""
-        seen = self.examine(audited, number, label, failure)
-        outcome = AuditOutcome() if seen is None else _outcome(seen)
-        if seen and outcome.finding and len(self._probes) > 2:
+        if (seen := self.examine(audited, number, label, failure)) is None:
+            return AuditOutcome()
+        fault = first_fault(seen.evidence)
+        bug = known_bug(fault, self._pair_facts(seen.engines)) if fault else None
+        outcome = _outcome(seen, fault, bug, allowed)
+        if outcome.finding and len(self._probes) > 2:
             outcome.finding.where["route"] = list(seen.engines)
             outcome.finding.details.append("It went from {} to {}.".format(*seen.engines))
         return outcome
@@ -242,7 +255,9 @@ def _compare(evidence: RequestEvidence, prefill: Trace, decode: Run, save: Save)
         compare_transfer(evidence, prefilled, decode, save)
 
 
-def _outcome(seen: Seen) -> AuditOutcome:
+def _outcome(
+    seen: Seen, fault: RequestFault | None, bug: Match | None, allowed: Collection[str]
+) -> AuditOutcome:
     evidence, coverage, dropped = seen.evidence, seen.coverage, seen.over_budget
     status = statuses(evidence)
     outcome = AuditOutcome(
@@ -259,14 +274,18 @@ def _outcome(seen: Seen) -> AuditOutcome:
         outcome.blind.append("transfer: the captures did not fit the memory budget")
     if outcome.blind and outcome.state == "pass":
         outcome.state = "not-checked"
-    if fault := first_fault(evidence):
-        cause = FindingGroup(fault)
+    if fault:
+        cause = FindingGroup(fault, bug)
         cause.add(fault)
         outcome.finding = cause.finding(
             all_requests=None,
             failed_loads=bool(evidence.load_failure),
             compared_all=not outcome.blind and evidence.holds_final_state is None,
+            allowed=allowed,
         )
-        if fault.code not in ("load-failed", "transfer-bypassed"):
+        if bug and bug.bug.name in allowed:
+            # The request proves nothing either way.
+            outcome.state, outcome.blind = "not-applicable", []
+        elif fault.code not in ("load-failed", "transfer-bypassed"):
             outcome.state = "fail"
     return outcome

@@ -19,6 +19,7 @@ from hybridkv_checks.compare.differences import (
 from hybridkv_checks.compare.evidence import Breach
 from hybridkv_checks.compare.judge import RequestFault, comparisons, rule_checks
 from hybridkv_checks.report.catalogue import CATALOGUE, Code
+from hybridkv_checks.report.known_bugs import under_known_bug
 from hybridkv_checks.report.records import Finding
 from hybridkv_checks.report.sizes import added_up, sizes_of
 from hybridkv_checks.report.where import DamageSize, Where
@@ -124,20 +125,8 @@ class FindingGroup:
             wording = CATALOGUE[fault.code].variants["no-probe"]
             message, hint = wording.message, wording.hint
             details += filter(None, [evidence.load_failure])
-        if self.bug is None:
-            return Finding.of(
-                fault.code, message, hint, level="error", where=where, details=details
-            )
-        name = self.bug.bug.name
-        where["known_bugs"] = [name]
-        details.insert(0, self.bug.message)
-        if name in allowed:
-            message = f"vLLM's known bug {self.bug.label} struck, and is allowed: {message}"
-            where["found"] = [fault.code]
-            return Finding.of("known-bug-allowed", message, where=where, details=details)
-        message = f"This is vLLM's known bug {self.bug.label}: {message}"
-        hint = f"{self.bug.bug.advice} `--allow {name}` makes it a warning."
-        return Finding.of(fault.code, message, hint, level="error", where=where, details=details)
+        finding = Finding.of(fault.code, message, hint, level="error", where=where, details=details)
+        return under_known_bug(finding, self.bug, allowed)
 
     def _account(self) -> str:
         evidence = self.first.evidence

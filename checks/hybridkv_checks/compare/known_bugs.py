@@ -14,8 +14,5 @@ def known_bug(fault: RequestFault, pair: PairFacts) -> Match | None:
         padded=evidence.prefill_padded or evidence.decode_padded,
         edited_history=evidence.edited_history,
     )
-    for match in matches(replace(pair, request=request)):
-        bug = match.bug
-        if bug.effect != "refused" and fault.code in (bug.finding, *bug.other_findings):
-            return match
-    return None
+    found = matches(replace(pair, request=request))
+    return next((match for match in found if match.bug.shows_as(fault.code)), None)

@@ -22,6 +22,7 @@ from hybridkv_checks.compare.tolerance import CEILING
 from hybridkv_checks.report.builder import ReportBuilder
 from hybridkv_checks.report.catalogue import Code
 from hybridkv_checks.report.evidence import Evidence, RequestRow
+from hybridkv_checks.report.known_bugs import left_out
 from hybridkv_checks.report.records import Check, Finding, Report, Status
 from hybridkv_checks.wording import counted, listed
 
@@ -311,7 +312,4 @@ def passing_summary(evidence: Evidence, findings: Sequence[Finding], where: str 
         summary = f"State moved in {moved:,} of {requests}. The state itself was not checked."
     if tokens:
         summary += f" The logprobs of {counted(tokens, 'generated token')} are right."
-    allowed = [f.where["known_bugs"][0] for f in findings if f.code == "known-bug-allowed"]
-    if allowed:
-        summary += f" That leaves out those struck by {listed(dict.fromkeys(allowed))} (allowed)."
-    return summary
+    return summary + left_out(findings)

@@ -5,6 +5,8 @@ from contextlib import closing
 
 from hybridkv.client.engine import EngineClient
 from hybridkv.client.rpc import call_probe
+from hybridkv.compat.known_bugs import PairFacts, Side
+from hybridkv.errors import EngineError
 from hybridkv.launch import Deployment
 from hybridkv.probe.cache_plan.records import CachePlan
 from hybridkv.probe.protocol import ROUTE
@@ -22,3 +24,12 @@ def read_plans(engines: Deployment, names: Sequence[str] = ()) -> dict[str, Cach
         with closing(EngineClient(engines, name, _TIMEOUT_SECONDS)) as engine:
             plans[name] = call_probe(engine, token, ROUTE, DescribeCache(), CachePlan)[0]
     return plans
+
+
+def read_pair_facts(engines: Deployment, route: Sequence[str]) -> PairFacts:
+    """Returns what decides which known bugs a prefill and a decode engine have."""
+    try:
+        return PairFacts.of_plans(*read_plans(engines, route).values())
+    except EngineError:
+        # A fault stands all the same, though under no bug's name.
+        return PairFacts(prefill=Side(), decode=Side())

@@ -1,9 +1,9 @@
 """A scenario is data: rounds of conversations, each of requests that follow one another."""
 
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from hybridkv.client.engine import Prompt
 
@@ -31,6 +31,10 @@ class Request:
     """Unless 0, the probe has D preempt it when it has generated so many tokens."""
     first_step: bool = False
     """Whether the state at D's first step is always held to runs with the same chunks too."""
+    aborted_in_load: bool = False
+    """Its id is marked, so that a D whose tables are traced aborts it while its state arrives."""
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """These fields override the runner's own, in the leg that answers."""
 
 
 Conversation = Sequence[Request]

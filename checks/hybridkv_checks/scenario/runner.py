@@ -14,6 +14,8 @@ from hybridkv.errors import EngineError
 from hybridkv_checks.scenario.records import Conversation, Request, Round
 
 TOP_LOGPROBS = 5
+ABORT_MARK = "aborted-in-load-"
+"""This follows the round's mark, in the id of a request that is to be aborted in its load."""
 
 
 class Way(NamedTuple):
@@ -65,7 +67,8 @@ def run_round(
         said: list[Sent] = []
         try:
             for request in conversation:
-                last, tag = said[-1] if request.follows else None, mark + secrets.token_hex(8)
+                last = said[-1] if request.follows else None
+                tag = mark + (ABORT_MARK if request.aborted_in_load else "") + secrets.token_hex(8)
                 if last and not last.completion:
                     break  # There is no answer for a second turn to follow.
                 body = {"cache_salt": round_.salt, **fields(request, tag)}
@@ -106,7 +109,8 @@ def send(
 
     def answer_on(engine: EngineClient, **more: Any) -> Sent:
         is_chat = bool(prompt) and isinstance(prompt[0], Mapping)
-        body = {**({} if is_chat else {"logprobs": TOP_LOGPROBS}), **fields, **more}
+        logprobs = {} if is_chat else {"logprobs": TOP_LOGPROBS}
+        body = {**logprobs, **request.sampling, **fields, **more}
         try:
             if request.hangs_up:
                 engine.hang_up(prompt, request.new_tokens, **body)

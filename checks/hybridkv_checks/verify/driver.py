@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hybridkv.client.engine import EngineClient, RequestFailed
-from hybridkv.compat.known_bugs import PairFacts, Side
-from hybridkv.errors import EngineError, HybridKVError, UsageError
+from hybridkv.errors import HybridKVError, UsageError
 from hybridkv_checks.compare.evidence import RequestEvidence
 from hybridkv_checks.compare.judge import COMPARISONS, RequestFault
 from hybridkv_checks.compare.known_bugs import known_bug
@@ -21,7 +20,7 @@ from hybridkv_checks.compare.ledger import Ledger
 from hybridkv_checks.report.records import Finding, Report
 from hybridkv_checks.scenario.default import default_scenario
 from hybridkv_checks.scenario.engines import Probes
-from hybridkv_checks.scenario.plans import read_plans
+from hybridkv_checks.scenario.plans import read_pair_facts
 from hybridkv_checks.scenario.prompts import Prompt
 from hybridkv_checks.scenario.records import Edges, Request, Round, random_tokens
 from hybridkv_checks.scenario.workload import Workload, check_length, check_tokens
@@ -97,14 +96,7 @@ class Driver(ABC):
     def reports(self, environment: dict[str, Any]) -> dict[Route, Report]: ...
 
     def new_ledger(self, route: Route, probes: Probes, made: Sequence[str] = COMPARISONS) -> Ledger:
-        @cache
-        def pair() -> PairFacts:
-            try:
-                return PairFacts.of_plans(*read_plans(probes.deployment, route[:2]).values())
-            except EngineError:
-                # The fault stands all the same, though under no bug's name.
-                return PairFacts(prefill=Side(), decode=Side())
-
+        pair = cache(lambda: read_pair_facts(probes.deployment, route[:2]))
         allowed = self.settings.workload.allow
         return Ledger(made, lambda fault: known_bug(fault, pair()), allowed)
 

@@ -13,7 +13,7 @@ from hybridkv_checks.scenario.workload import DEFAULT_MEMORY_BUDGET
 from hybridkv_cli.check import Run, run_check
 from hybridkv_cli.options import (
     AttachOptions,
-    OptionGroup,
+    KnownBugOptions,
     OutputOptions,
     ReplicatedEngineOptions,
     attach_option,
@@ -35,7 +35,7 @@ _workload_switch = partial(switch, panel="Workload")
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkloadOptions(OptionGroup):
+class WorkloadOptions(KnownBugOptions):
     lengths: Annotated[
         str | None,
         _workload_option(
@@ -68,15 +68,6 @@ class WorkloadOptions(OptionGroup):
         bool, _workload_switch("--until-fail", "Repeat them until one fails.")
     ] = False
     seed: Annotated[int, _workload_option("--seed", "N", "Chooses the random prompts.")] = 0
-    allow: Annotated[
-        list[str] | None,
-        option(
-            "--allow",
-            "BUG",
-            "Make this known bug of vLLM a warning, on the requests that meet its condition. "
-            "Repeatable.",
-        ),
-    ] = None
     save: Annotated[
         bool, switch("--save", "Keep each request's cache state, as captures for `hybridkv diff`.")
     ] = False
@@ -100,7 +91,7 @@ class WorkloadOptions(OptionGroup):
             duration=None if duration is None else quantities.seconds("--duration", duration),
             until_fail=self.until_fail,
             seed=self.seed,
-            allow=tuple(self.allow or ()),
+            allow=self.allowed(),
         )
 
     def budget(self) -> int | None:

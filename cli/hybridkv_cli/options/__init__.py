@@ -1,4 +1,4 @@
-"""The options that commands share, in groups: `engine`, `attach` and `output`.
+"""The options that commands share, in groups: `engine`, `attach`, `known_bugs` and `output`.
 
 A group is a dataclass, and each of its fields is one option. A command takes a whole group as one
 parameter, beside options of its own, and may leave fields out:
@@ -21,12 +21,14 @@ from hybridkv_cli.options.engine import (
     engine_switch,
 )
 from hybridkv_cli.options.groups import OptionGroup, Without, option, switch
+from hybridkv_cli.options.known_bugs import KnownBugOptions
 from hybridkv_cli.options.output import OutputOptions
 
 __all__ = [
     "AttachOptions",
     "Device",
     "EngineOptions",
+    "KnownBugOptions",
     "OptionGroup",
     "OutputOptions",
     "ReplicatedEngineOptions",

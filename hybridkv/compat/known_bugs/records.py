@@ -37,6 +37,10 @@ class KnownBug:
     otherwise: str = ""
     """The same for a release without the bug, where the command still cannot pass."""
 
+    def shows_as(self, code: str) -> bool:
+        """Says whether a request that it strikes may have a finding with this code."""
+        return self.effect != "refused" and code in (self.finding, *self.other_findings)
+
     def is_in(self, release: Release) -> bool:
         return self.first <= release <= (self.last or NEWEST)
 

@@ -127,7 +127,7 @@ _WRONG_STATE = (
         finding="continuation-mismatch",
         other_findings=(
             *("state-changed", "restored-mismatch", "recompute-mismatch"),
-            *("final-state-mismatch", "output-mismatch"),
+            *("final-state-mismatch", "output-mismatch", "drafts-in-state"),
         ),
     ),
     KnownBug(
