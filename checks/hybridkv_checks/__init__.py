@@ -80,6 +80,7 @@ def scan_tables(
     seed: int = 0,
     poison: bool = False,
     pool_blocks: int | None = None,
+    allow: Sequence[str] = (),
     save_to: str | os.PathLike[str] | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Report:
@@ -96,7 +97,7 @@ def scan_tables(
         pair.plan.check_weights()
     path = None if save_to is None else Path(save_to)
     engines = pair.plan if isinstance(pair, Pair) else cast(Attached, pair)
-    scan = Scan(engines, ScanOptions(requests, seed, poison, pool_blocks), path, progress)
+    scan = Scan(engines, ScanOptions(requests, seed, poison, pool_blocks, allow), path, progress)
     earlier_firings = pair.firings()
     try:
         scan.drive(pair)
@@ -158,6 +159,7 @@ def plan_layout(
     lengths: Sequence[int] = (),
     *,
     compute_capability: str | None = None,
+    allow: Sequence[str] = (),
     log_dir: str | os.PathLike[str] | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Report:
@@ -172,14 +174,16 @@ def plan_layout(
 
     folder = None if log_dir is None else Path(log_dir)
     setup = set_up(config, compute_capability)
-    return planned_report(setup, lengths, folder, progress or (lambda _: None))
+    return planned_report(setup, lengths, folder, progress or (lambda _: None), allow)
 
 
-def read_layout(engines: Deployment, lengths: Sequence[int] = ()) -> Report:
+def read_layout(
+    engines: Deployment, lengths: Sequence[int] = (), *, allow: Sequence[str] = ()
+) -> Report:
     """Does what `plan_layout` does, for running engines that carry the probe."""
     from hybridkv_checks.layout.run import running_report
 
-    return running_report(engines, lengths)
+    return running_report(engines, lengths, allow)
 
 
 def diff_captures(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Report:

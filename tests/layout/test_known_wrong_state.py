@@ -8,6 +8,7 @@ from hybridkv.probe.cache_plan import reader
 from hybridkv.probe.cache_plan.records import ConnectorInfo
 from hybridkv.transfer_config import named_connector
 from hybridkv_checks import judge_against
+from hybridkv_checks.layout.run import layout_report
 from tests.layout.support import BUNDLED, NIXL, codes, made_up_plan, report_of
 
 WINDOWS = {"family": None, "window": 64, "block": 16}
@@ -51,3 +52,23 @@ def test_one_known_bug_excuses_no_other():
     earlier = pair(drafts=1, groups=4)
     assert judge_against(earlier, earlier).verdict == "pass"
     assert judge_against(pair(drafts=1, groups=1), earlier).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("allowed", "verdict"),
+    [(["nixl-copied-groups"], "fail"), (["nixl-copied-groups", "nixl-draft-taps-shifted"], "pass")],
+)
+def test_a_pair_passes_only_if_each_of_its_bugs_is_allowed(allowed, verdict):
+    both = {"connector": NIXL, "groups": 1}
+    plans = {"prefill": made_up_plan(**both), "decode": made_up_plan(tp=2, draft_tokens=1, **both)}
+    report = layout_report(plans, [], {}, [], allowed)
+    warned = [f.where["known_bugs"][0] for f in report.findings if f.code == "known-bug-allowed"]
+    assert (report.verdict, warned, report.environment["allowed"]) == (verdict, allowed, allowed)
+    assert report.evidence["transfer"]["outcome"] == "unsafe"
+    assert verdict == "fail" or "(allowed)" in report.summary
+
+
+def test_the_bug_with_one_token_prompts_can_be_allowed():
+    plans = {"engine": made_up_plan(draft_tokens=2)}
+    report = layout_report(plans, [1], {}, [], ["padded-one-token-prompt"])
+    assert (report.verdict, codes(report)) == ("pass", ["known-bug-allowed"])

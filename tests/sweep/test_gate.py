@@ -239,3 +239,35 @@ def test_a_row_stops_for_wrong_state_and_for_a_storm_of_errors():
 def test_the_sample_starts_with_the_first_question_and_spans_the_run():
     assert sample(1319, 4) == {0, 329, 659, 989}
     assert sample(3, 32) == {0, 1, 2}
+
+
+def test_the_sizes_of_a_fault_add_up_over_its_questions(eval_task):
+    def wrong(error_size):
+        size = {"layer": "a", "part": "k", "rank": 0, "requests": 1, "values": 2}
+        where = {"sizes": [size | {"values_compared": 9, "largest_error": error_size}]}
+        return {"state": "fail", "finding": Finding.of("transfer-mismatch", "m", where=where)}
+
+    def report(later):
+        return judge(eval_task, record(eval_task, changes={0: wrong(0.01), 9: wrong(later)}))
+
+    [size] = report(500.0).findings[0].where["sizes"]
+    assert (size["requests"], size["values"], size["largest_error"]) == (2, 4, 500.0)
+    assert judge_against(report(500.0), report(0.01)).verdict == "fail"
+
+
+def test_an_allowed_bug_in_a_question_excuses_nothing_else(eval_task):
+    def struck(code, state):
+        where = {"known_bugs": ["nixl-window-edge"]}
+        return {"state": state, "finding": Finding.of(code, "m", where=where)}
+
+    allowed = struck("known-bug-allowed", "not-applicable")
+    report = judge(eval_task, record(eval_task, changes={3: allowed}))
+    assert outcome(report) == ("pass", ["known-bug-allowed"])
+    assert "nixl-window-edge (allowed)" in report.summary
+    failed = allowed | {"text": None, "error": "HTTP 500"}
+    assert judge(eval_task, record(eval_task, changes={3: failed})).verdict == "fail"
+    other = {"state": "fail", "finding": error("live-entry-null")}
+    changes = {3: struck("live-entry-null", "fail"), 4: other}
+    assert (
+        outcome(judge(eval_task, record(eval_task, changes=changes)))[1] == ["live-entry-null"] * 2
+    )

@@ -16,7 +16,9 @@ class EchoingSource:
 
     @contextmanager
     def open(self, arm, logs, sampled, settings):
-        yield Arm(SimpleNamespace(send=lambda *_: b'{"choices": [{}]}'), **settings())
+        yield Arm(
+            SimpleNamespace(send=lambda *_: SimpleNamespace(reply={"choices": [{}]})), **settings()
+        )
 
 
 def test_a_row_gives_both_arms_settings_that_they_take(tmp_path):

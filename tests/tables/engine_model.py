@@ -62,6 +62,7 @@ class PaperEngine:
         self.records, self.events = [], []
         self.requests = {}
         self.masks_window = True
+        self.plan, self.allowed = None, []
         self._free = list(range(self.layout.num_blocks - 1, 0, -1))
         self._counts = {}
         self._next = Schedule(1)
@@ -131,8 +132,8 @@ class PaperEngine:
     def trace(self, drain=None):
         records = [*self.records, self._next, drain or Drain(held=sorted(self._counts))]
         return [
-            Begin({}),
-            Engine("decode", self.layout, self.layout.num_blocks),
+            Begin({}, allowed=self.allowed),
+            Engine("decode", self.layout, self.layout.num_blocks, self.plan),
             Steps("decode", records),
             *self.events,
             End(requests=3),

@@ -17,7 +17,6 @@ from hybridkv.launch import PairConfig, launch_pair, plan_pair
 from hybridkv.probe.protocol import TABLES_ROUTE
 from hybridkv_checks import scan_tables, scan_trace
 from hybridkv_checks.selftest.cases import drafting
-from hybridkv_checks.tables.workload import Conversation, Planner, Request
 from hybridkv_cli.main import main
 
 pytestmark = pytest.mark.slow
@@ -118,20 +117,18 @@ def test_split_blocks_and_hits_inside_a_block_are_healthy():
 
 
 @pytest.mark.matrix
-def test_vllm_folds_placeholders_into_the_state_of_a_one_token_prompt_in_a_busy_batch(monkeypatch):
-    def with_one_token_prompts(planner, requests):
-        long = [Conversation("decode", [Request([20 + n] * 9, 100)]) for n in range(2)]
-        return [*long, Conversation("decode", [Request([token], 6) for token in range(30, 36)])]
-
+def test_vllm_folds_placeholders_into_the_state_of_a_one_token_prompt_in_a_busy_batch():
+    bug = "padded-one-token-prompt"
     with launched("toy:qwen3.5", one_engine=True, vllm_args=drafting(2)) as engine:
         with closing(EngineClient(engine, "decode")) as decode, ThreadPoolExecutor(1) as pool:
             alone = [decode.complete([token], 6).token_ids for token in range(30, 36)]
             other = pool.submit(decode.complete, [20] * 9, 300)
             assert [decode.complete([token], 6).token_ids for token in range(30, 36)] != alone
             other.result()
-        monkeypatch.setattr(Planner, "crowd", with_one_token_prompts)
-        (error,) = scan_tables(engine).findings
-    assert error.code == "drafts-in-state"
+        (error,) = scan_tables(engine, requests=32).findings
+        allowed = scan_tables(engine, requests=32, allow=[bug])
+    assert (error.code, error.where["known_bugs"]) == ("drafts-in-state", [bug])
+    assert (allowed.verdict, [f.code for f in allowed.findings]) == ("pass", ["known-bug-allowed"])
     assert "after 1 tokens" in error.message and "state after 3" in error.message
 
 
@@ -157,3 +154,4 @@ def test_nixl_leaves_a_live_entry_null_at_the_windows_edge():
         (error,) = scan_tables(pair, requests=16).findings
     assert (error.code, error.where["engine"]) == ("live-entry-null", "decode")
     assert error.where["queries"] == [78, 79]
+    assert error.where["known_bugs"] == ["nixl-window-edge"]

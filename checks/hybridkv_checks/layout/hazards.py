@@ -1,9 +1,10 @@
 """Finds what in a layout is sound, and yet has led to silently wrong answers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from hybridkv.compat.known_bugs import PairFacts, RequestFacts, Side, State, matches
+from hybridkv.compat.known_bugs import Match, PairFacts, RequestFacts, Side, State, matches
 from hybridkv.probe.cache_plan.records import CachePlan
+from hybridkv_checks.report.catalogue import Code
 from hybridkv_checks.report.records import Finding
 from hybridkv_checks.wording import counted, listed
 
@@ -22,12 +23,26 @@ def engine_hazards(plans: Mapping[str, CachePlan]) -> list[Finding]:
     return list(merged.values())
 
 
-def padded_prompts(plan: CachePlan, lengths: Sequence[int]) -> Iterator[Finding]:
+def allowed_bug(match: Match, code: Code) -> Finding:
+    """Makes the warning that stands in place of a finding with this `code`."""
+    return Finding.of(
+        "known-bug-allowed",
+        f"vLLM's known bug {match.label} applies, and is allowed: {match.message}",
+        where={"known_bugs": [match.bug.name], "found": [code]},
+    )
+
+
+def padded_prompts(
+    plan: CachePlan, lengths: Sequence[int], allowed: Collection[str] = ()
+) -> Iterator[Finding]:
     """This bug needs no connector and only one length, so it is an error if that was asked for."""
     side = Side.of_plan(plan)
     request = RequestFacts(prompt_tokens=1, padded=plan.draft_tokens > 0)
     facts = PairFacts(prefill=side, decode=side, state=State.of_plan(plan), request=request)
     for match in matches(facts):
+        if match.bug.name in allowed:
+            yield allowed_bug(match, "one-token-prompt-unsafe")
+            continue
         yield Finding.of(
             "one-token-prompt-unsafe",
             match.text,

@@ -2,7 +2,7 @@
 
 import itertools
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from hybridkv.launch import Attached, Deployment
 from hybridkv.launch.planning.models import TOY_PREFIX
 from hybridkv.probe.cache_plan.records import CachePlan
 from hybridkv.roles import ENGINE_ROLES, role_of
-from hybridkv_checks.layout.hazards import engine_hazards, padded_prompts
+from hybridkv_checks.layout.hazards import allowed_bug, engine_hazards, padded_prompts
 from hybridkv_checks.layout.pairing import (
     TransferOutlook,
     known_bugs,
@@ -39,7 +39,7 @@ from hybridkv_checks.report.records import (
     pair_environment,
 )
 from hybridkv_checks.scenario.plans import read_plans
-from hybridkv_checks.scenario.workload import check_length
+from hybridkv_checks.scenario.workload import check_allowed, check_length
 from hybridkv_checks.wording import counted, listed
 
 COMMAND = "layout"
@@ -52,7 +52,9 @@ def planned_report(
     lengths: Sequence[int],
     log_dir: Path | None,
     progress: Callable[[str], None],
+    allowed: Sequence[str] = (),
 ) -> Report:
+    check_allowed(allowed)
     check_lengths(lengths, setup.pair.max_model_len)
     plans: dict[str, CachePlan] = {}
     with nullcontext(log_dir) if log_dir else tempfile.TemporaryDirectory() as folder:
@@ -71,10 +73,13 @@ def planned_report(
         except HybridKVError as error:
             return _no_layout("not-planned", error, _planned_environment(setup))
     notes = [_planned_as_cuda(setup)] if setup.capability else []
-    return layout_report(plans, lengths, _planned_environment(setup), notes)
+    return layout_report(plans, lengths, _planned_environment(setup), notes, allowed)
 
 
-def running_report(engines: Deployment, lengths: Sequence[int]) -> Report:
+def running_report(
+    engines: Deployment, lengths: Sequence[int], allowed: Sequence[str] = ()
+) -> Report:
+    check_allowed(allowed)
     check_lengths(lengths, None)
     if isinstance(engines, Attached):
         engines.require(COMMAND, probe=True)
@@ -92,29 +97,33 @@ def running_report(engines: Deployment, lengths: Sequence[int]) -> Report:
         "device": first.platform,
         "vllm": first.vllm,
     }
-    return fleet_report(plans, lengths, environment)
+    return fleet_report(plans, lengths, environment, allowed)
 
 
 def fleet_report(
-    plans: Mapping[str, CachePlan], lengths: Sequence[int], environment: dict[str, Any]
+    plans: Mapping[str, CachePlan],
+    lengths: Sequence[int],
+    environment: dict[str, Any],
+    allowed: Collection[str] = (),
 ) -> Report:
     """Shows the first engine of each role, and judges the transfer on every other route too."""
     sides = [[name for name in plans if role_of(name) == role] for role in ENGINE_ROLES]
     if not all(sides):
         if len(plans) > 1:
             raise UsageError("Give one engine, or both --prefill and --decode.")
-        return layout_report({"engine": next(iter(plans.values()))}, lengths, environment, [])
+        alone = {"engine": next(iter(plans.values()))}
+        return layout_report(alone, lengths, environment, [], allowed)
     first, *others = (
         (f"{p} to {d}", {"prefill": plans[p], "decode": plans[d]})
         for p, d in itertools.product(*sides)
     )
-    report = layout_report(first[1], lengths, environment, [])
+    report = layout_report(first[1], lengths, environment, [], allowed)
     if not others:
         return report
     checks, findings = [*report.checks], [*report.findings]
     told = {(finding.code, finding.message) for finding in findings}
     for route, pair in others:
-        other = layout_report(pair, lengths, environment, [])
+        other = layout_report(pair, lengths, environment, [], allowed)
         checks.append(msgspec.structs.replace(other.checks[-1], name=f"transfer, {route}"))
         findings += [
             msgspec.structs.replace(finding, message=f"On {route}: {finding.message}")
@@ -124,7 +133,7 @@ def fleet_report(
         told.update((finding.code, finding.message) for finding in other.findings)
     passed = f"{report.summary} That is {first[0]}, of {len(others) + 1:,} routes."
     builder = ReportBuilder(findings, checks, report.evidence)
-    return builder.conclude(COMMAND, environment, passed=passed)
+    return builder.conclude(COMMAND, report.environment, passed=passed)
 
 
 def check_lengths(lengths: Sequence[int], context: int | None) -> None:
@@ -139,22 +148,29 @@ def layout_report(
     lengths: Sequence[int],
     environment: dict[str, Any],
     notes: list[Finding],
+    allowed: Collection[str] = (),
 ) -> Report:
     """`plans` has prefill and then decode, or one engine alone. It needs no vLLM."""
     engines = list(plans.values())
     prefill, decode = engines[0], engines[-1]
     context = min(plan.max_model_len for plan in engines)
     check_lengths(lengths, context)
-    findings = [*padded_prompts(decode, lengths), *engine_hazards(plans)]
+    findings = [*padded_prompts(decode, lengths, allowed), *engine_hazards(plans)]
     checks = [Check(name="layout", status="pass", summary=_describe(prefill))]
-    summary, pairing = f"{_describe(prefill)}.", None
+    summary, outlook = f"{_describe(prefill)}.", None
     if prefill != decode:
         summary = f"P has {summary}"
     if len(engines) == 2:
         bugs = known_bugs(prefill, decode)
+        outlook = pair_up(prefill, decode, bugs)
+        findings = [*pair_hazards(prefill, decode, bugs), *findings]
+        excused = [match for match in bugs if match.bug.name in allowed]
+        if outlook.outcome == "unsafe" and excused:
+            findings = [*(allowed_bug(match, "transfer-unsafe") for match in excused), *findings]
+            bugs = [match for match in bugs if match not in excused]
+        # The evidence keeps the pair's whole outlook, and the verdict rests on what is not allowed.
         pairing = pair_up(prefill, decode, bugs)
         wrong = [match for match in bugs if match.bug.effect == "wrong-state"]
-        findings = [*pair_hazards(prefill, decode, bugs), *findings]
         is_certain = any(match.is_certain for match in wrong) or bool(misplaced_offloader(decode))
         checks.append(_transfer_check(pairing, is_certain))
         if pairing.outcome == "unsafe":
@@ -167,7 +183,10 @@ def layout_report(
             # Between equal engines no transfer was asked about, and the layout stands by itself.
             level = "warning" if prefill == decode else "gap"
             findings.insert(0, _transfer_finding("transfer-impossible", level, pairing, checks[-1]))
-        if pairing.outcome != "possible" or prefill != decode:
+        if outlook != pairing:
+            names = listed(match.bug.name for match in excused)
+            checks[-1].summary += f" That leaves out the requests that {names} strikes (allowed)."
+        if outlook.outcome != "possible" or prefill != decode:
             summary += f" {checks[-1].summary}"
     if warnings := sum(finding.severity == "warning" and not finding.gap for finding in findings):
         summary += f" {counted(warnings, 'warning')}."
@@ -178,9 +197,11 @@ def layout_report(
         "attention_backend": ", ".join(prefill.attention_backends) or None,
         "engines": _as_json(dict(plans)),
         "prompts": _as_json([moved_by(length, prefill, decode) for length in lengths]),
-        "transfer": _as_json(pairing),
+        "transfer": _as_json(outlook),
     }
     builder = ReportBuilder([*findings, *notes], checks, evidence)
+    if allowed:
+        environment = environment | {"allowed": list(allowed)}
     return builder.conclude(COMMAND, environment, passed=summary)
 
 

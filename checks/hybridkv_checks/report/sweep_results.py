@@ -26,6 +26,17 @@ class StateResult(msgspec.Struct, kw_only=True):
     bytes_compared: int
 
 
+class ScenarioResult(msgspec.Struct, kw_only=True):
+    """Counts what the default scenario did, before the row's questions."""
+
+    requests: int
+    requests_moved: int
+    answer_tokens: int
+    bytes_compared: int
+    paths: dict[str, int]
+    """This counts the requests that took each path that the pair has."""
+
+
 class Scores(msgspec.Struct, kw_only=True):
     baseline: float
     pair: float
@@ -101,6 +112,9 @@ class RowResult(msgspec.Struct, kw_only=True):
     seconds: float
     fault_firings: int | None = None
     """This is None if the row had no fault planted."""
+    allowed: list[str] = []
+    """These known bugs of vLLM are warnings in this row."""
+    scenario: ScenarioResult | None = None
     transfer: TransferResult | None = None
     state: StateResult | None = None
     accuracy: Accuracy | None = None

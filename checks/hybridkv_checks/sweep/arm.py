@@ -1,6 +1,5 @@
 """Puts a task's questions to running engines, once each, and records what comes back."""
 
-import json
 import os
 import threading
 import time
@@ -18,8 +17,10 @@ from hybridkv_checks.scenario.workload import DEFAULT_MEMORY_BUDGET
 from hybridkv_checks.sweep.accuracy import count_drafts
 from hybridkv_checks.sweep.eval_task import EvalTask, Question
 from hybridkv_checks.sweep.journal import SHARED_PREFIX, Answer, Journal, Remark
+from hybridkv_checks.sweep.record import scenario_in
+from hybridkv_checks.sweep.scenario import run_scenario
 from hybridkv_checks.sweep.sender import Sender
-from hybridkv_checks.wording import duration
+from hybridkv_checks.wording import counted, duration
 
 _POLL_SECONDS = 0.2
 _PROGRESS_SECONDS = 15.0
@@ -41,17 +42,17 @@ class Arm:
         concurrency: int,
         should_stop: Callable[[], bool],
         progress: Callable[[str], None],
+        allowed: Sequence[str] = (),
     ) -> None:
         self._sender, self._eval_task, self._journal = sender, eval_task, journal
         self._concurrency, self._should_stop, self._progress = concurrency, should_stop, progress
+        self._allowed = allowed
         self._resources = ExitStack()
 
     def close(self) -> None:
         self._resources.close()
 
     def ask_all(self, questions: Sequence[Question]) -> None:
-        if not questions:
-            return
         self._prepare(questions)
         # Sent alone, it fills the prefix caches. Else the first wave would each compute a copy.
         prompts = [question.body["prompt"] for question in questions]
@@ -63,6 +64,19 @@ class Arm:
 
     def _prepare(self, questions: Sequence[Question]) -> None:
         """This runs before the first request."""
+
+    def _run_scenario(self) -> None:
+        """Call it last in `_prepare`, so that a mistake in the settings shows before it."""
+        earlier = scenario_in(self._journal.entries())
+        if (earlier and earlier.is_whole) or self._should_stop():
+            return
+        self._progress("running the default scenario")
+        engines, started = self._sender.engines, time.monotonic()
+        run = run_scenario(engines, self._allowed, self._should_stop)
+        self._journal.add([run])
+        engines.raise_if_dead()
+        requests, seconds = counted(run.result.requests, "request"), time.monotonic() - started
+        self._progress(f"the default scenario took {duration(seconds)}, for {requests}")
 
     def _record(self, answers: list[Answer]) -> None:
         self._journal.add(answers)
@@ -119,13 +133,12 @@ class Arm:
         """Returns the answer, and the reply or the failure."""
         answer = Answer(question=question.number, request=question.digest)
         try:
-            content = self._sender.send(question.body, fields, is_sample)
+            reply = dict(self._sender.send(question.body, fields, is_sample).reply)
             try:
-                reply = json.loads(content)
                 text = self._eval_task.text_of(reply)
                 ending = reply["choices"][0].get("finish_reason")
             except (ValueError, LookupError, TypeError):
-                raise RequestFailed(f"The reply is no completion: {content[:200]!r}") from None
+                raise RequestFailed(f"The reply is no completion: {str(reply)[:200]}") from None
             if ending in ("abort", "error"):
                 raise RequestFailed(f"The completion ended with the reason {ending!r}.")
         except RequestFailed as failure:
@@ -152,13 +165,12 @@ class PairArm(Arm):
     def _prepare(self, questions: Sequence[Question]) -> None:
         self._audit = audit = TransferAudit(self._sender.engines, DEFAULT_MEMORY_BUDGET)
         self._resources.callback(self._audit.close)
-        findings = [*audit.coverage.gaps(), *audit.coverage.warnings()]
-        self._journal.add([Remark(finding=finding) for finding in findings])
         # D holds two captures of a request, and the budget must last for all that are in flight.
         share = 2 * audit.budget_share(self._longest(questions, audit.edges.max_model_len))
-        if self._sender.device == "cuda":
-            share *= 2  # Pinned memory is rounded up to a power of two.
         self._room = threading.Semaphore(max(1, int(0.9 / max(share, 1e-6))))
+        findings = [*audit.coverage.gaps(), *audit.coverage.warnings()]
+        self._journal.add([Remark(finding=finding) for finding in findings])
+        self._run_scenario()
 
     def _ask(self, question: Question) -> Answer:
         # The shared prefix moves just once, so it would otherwise never be compared.
@@ -170,7 +182,8 @@ class PairArm(Arm):
             answer, reply = self._send(question, watch.fields, capture)
             failure = reply if isinstance(reply, RequestFailed) else None
             label = "the shots" if shared else "the question of that number"
-            outcome = self._audit.judge(watch, max(question.number, 0), label, failure)
+            number = max(question.number, 0)
+            outcome = self._audit.judge(watch, number, label, failure, self._allowed)
         return replace(
             answer,
             moved=outcome.moved,

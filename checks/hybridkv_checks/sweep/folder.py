@@ -16,6 +16,7 @@ class SweepFolder:
 
     def __init__(self, path: Path, rows: Collection[str]) -> None:
         self.path, self._rows = path, rows
+        self._set_aside: list[Path] = []
 
     def of_row(self, name: str) -> Path:
         return self.path / "rows" / name
@@ -27,7 +28,10 @@ class SweepFolder:
 
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:
-        """Without `resume`, a finished row's answers make way, and an unfinished one's refuse."""
+        """Without `resume`, a finished row's answers make way, and an unfinished one's refuse.
+
+        After a mistake in the settings, those that no new ones have replaced are put back.
+        """
         lock = FileLock(self.path / "rows" / ".lock")
         try:
             lock.acquire(blocking=False)
@@ -41,7 +45,12 @@ class SweepFolder:
             for name in self._rows:
                 self._carry_firings_over(name, resume)
             yield
+        except UsageError:
+            self._put_back()
+            raise
         finally:
+            for journal in self._set_aside:
+                _aside(journal).unlink(missing_ok=True)
             lock.release()
 
     def mark(self, name: str, *, finished: bool) -> None:
@@ -75,4 +84,16 @@ class SweepFolder:
                 "Add --resume to go on with them, or choose another --out.",
             )
         for journal in self.journals():
-            journal.unlink()
+            journal.replace(_aside(journal))
+            self._set_aside.append(journal)
+
+    def _put_back(self) -> None:
+        begun = {journal.parent for journal in self.journals()}
+        for journal in self._set_aside:
+            if journal.parent not in begun:
+                _aside(journal).replace(journal)
+                self.mark(journal.parent.name, finished=True)
+
+
+def _aside(journal: Path) -> Path:
+    return journal.with_name(f".{journal.name}.earlier")

@@ -10,6 +10,7 @@ from hybridkv_checks.report.builder import CheckBuilder, ReportBuilder
 from hybridkv_checks.report.catalogue import Code
 from hybridkv_checks.report.evidence import Evidence
 from hybridkv_checks.report.firings import never_fired
+from hybridkv_checks.report.known_bugs import left_out
 from hybridkv_checks.report.records import Finding, Report
 from hybridkv_checks.report.sweep_results import RowResult
 from hybridkv_checks.sweep import scoring
@@ -55,15 +56,20 @@ def judge_sweep(
         "max_tokens": eval_task.max_tokens,
         "concurrency": plan.options.concurrency,
         "requests": sum(result.transfer.requests for result in results if result.transfer),
-        "bytes_compared": sum(result.state.bytes_compared for result in results if result.state),
+        "bytes_compared": sum(
+            part.bytes_compared for row in results for part in (row.scenario, row.state) if part
+        ),
         "seconds": round(seconds, 1),
         "rows": msgspec.to_builtins(results),
     }
+    if scenarios := [result.scenario for result in results if result.scenario]:
+        paths = dict.fromkeys(path for scenario in scenarios for path in scenario.paths)
+        evidence["paths"] = {p: sum(one.paths.get(p, 0) for one in scenarios) for p in paths}
     if firings := [r.fault_firings for r in results if r.fault_firings is not None]:
         evidence["fault_firings"] = sum(firings)
     checks = [check for row in rows for check in row.builder.checks]
     builder = ReportBuilder(findings, checks, evidence)
-    return builder.conclude("sweep", environment, passed=_passed(results))
+    return builder.conclude("sweep", environment, passed=_passed(results) + left_out(findings))
 
 
 class _RowJudge:
@@ -90,6 +96,8 @@ class _RowJudge:
             baseline_cached=sum(answer.cached for answer in answered(record.baseline).values()),
             seconds=round(record.seconds, 1),
             fault_firings=record.fault_firings if plan.planted else None,
+            allowed=list(plan.row.allow),
+            scenario=record.scenario.result if record.scenario else None,
         )
 
     def judge(self, ruling: Ruling | None, options: SweepOptions) -> None:
@@ -100,13 +108,17 @@ class _RowJudge:
         reason = record.reason or "no answers"
         parts = {name: CheckBuilder(name, reason, "not-checked") for name in names}
         if record.pair:
+            result.transfer, parts["transfer"] = judge_transfer(record.pair)
+        if record.pair or record.scenario:
             # The latest death is the row's own ending, and is reported as that.
             remarks = [
                 r for r in record.remarks if not (record.reason and record.reason in r.message)
             ]
             routes = self._plan.attached.routes() if self._plan.attached else []
-            result.transfer, parts["transfer"] = judge_transfer(record.pair)
-            result.state, parts["state"] = judge_state(record.pair, remarks, routes)
+            told = [finding.code for finding in parts["transfer"].findings]
+            result.state, parts["state"] = judge_state(
+                record.pair, remarks, routes, record.scenario, told
+            )
         if self.paired and ruling:
             result.accuracy, parts["accuracy"] = scoring.judge_accuracy(
                 self.paired, ruling, self._eval_task, options.margin
@@ -189,6 +201,8 @@ def _passed(results: Sequence[RowResult]) -> str:
     confirmed = sum(bool(r.accuracy and r.accuracy.status == "confirmed") for r in ran)
     state = f"the state of all {exact:,} sampled is exact" if exact else "no state was compared"
     summary = f"In {counted(len(ran), 'row')}, all {moved:,} eligible requests moved, and {state}."
+    if sent := sum(result.scenario.requests for result in ran if result.scenario):
+        summary += f" The default scenario passed, with {counted(sent, 'request')}."
     if confirmed == len(ran):
         summary += " Accuracy is confirmed."
     else:

@@ -17,6 +17,7 @@ from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.files import replace_when_done
 from hybridkv.inputs import is_too_deep, open_regular
 from hybridkv_checks.report.records import Finding, Status
+from hybridkv_checks.report.sweep_results import ScenarioResult
 from hybridkv_checks.wording import listed
 
 FORMAT = "hybridkv-answers"
@@ -53,7 +54,15 @@ class Remark(msgspec.Struct, tag="remark", kw_only=True):
     finding: Finding
 
 
-Entry = Answer | Remark
+class ScenarioRun(msgspec.Struct, tag="scenario", kw_only=True):
+    """Keeps what the default scenario found. A resumed row repeats one that is not whole."""
+
+    is_whole: bool
+    result: ScenarioResult
+    findings: list[Finding]
+
+
+Entry = Answer | Remark | ScenarioRun
 
 
 class _Header(msgspec.Struct):

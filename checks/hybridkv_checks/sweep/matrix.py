@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from hybridkv.errors import UsageError
 from hybridkv.launch import PairConfig
+from hybridkv_checks.scenario.workload import check_allowed
 from hybridkv_checks.wording import listed
 
 DEFAULT_TASK = "gsm8k"
@@ -25,8 +26,11 @@ class Row:
     expected: float | None = None
     band: float = DEFAULT_BAND
     stand_in: str | None = None
+    allow: Sequence[str] = ()
+    """These known bugs of vLLM are warnings, on the requests that meet their condition."""
 
     def __post_init__(self) -> None:
+        check_allowed(self.allow, "allow")
         if not _NAME.fullmatch(self.name):
             raise UsageError(
                 f"name must be up to 100 letters, digits and . _ + -, not {self.name!r}."

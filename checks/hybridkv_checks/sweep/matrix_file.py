@@ -16,6 +16,7 @@ from hybridkv.errors import UsageError
 from hybridkv.inputs import is_too_deep
 from hybridkv.launch import PairConfig
 from hybridkv.secrecy import masked
+from hybridkv_checks.scenario.workload import check_allowed
 from hybridkv_checks.sweep.matrix import DEFAULT_BAND, DEFAULT_TASK, Matrix, Row, default_name
 from hybridkv_checks.sweep.options import SweepOptions
 from hybridkv_checks.text_files import read_text
@@ -38,6 +39,7 @@ _TEXT = _Kind(str, "text")
 _WHOLE = _Kind(int, "a whole number")
 _NUMBER = _Kind(int | float, "a number")
 _FLAGS = _Kind(str | list[str | int | float], "flags, as one string or a list of text and numbers")
+_NAMES = _Kind(str | list[str], "a name or a list of names")
 _TABLE = _Kind(dict[str, str | int | float], "a table of variables, each text or a number")
 _ROWS = _Kind(list[dict[str, Any]], "a list of [[row]] tables")
 _SHARED_KEYS = {
@@ -46,6 +48,7 @@ _SHARED_KEYS = {
     **dict.fromkeys(("expected", "band"), _NUMBER),
     **dict.fromkeys(("args", "prefill_args", "decode_args"), _FLAGS),
     **dict.fromkeys(("env", "prefill_env", "decode_env"), _TABLE),
+    "allow": _NAMES,
 }
 _ROW_KEYS = {"name": _TEXT, **_SHARED_KEYS}
 _TOP_KEYS = {
@@ -65,7 +68,7 @@ def load_suite(name: str) -> Matrix:
 
 
 def load_matrix(path: str | os.PathLike[str]) -> Matrix:
-    """Keys above the first [[row]] hold for every row. A row's flags and variables add to them."""
+    """Keys above the first [[row]] hold for every row. A row's lists and tables add to them."""
     return _MatrixFile(Path(path)).read(Path(path).name)
 
 
@@ -164,6 +167,7 @@ class _MatrixFile:
                 expected=given.get("expected"),
                 band=given.get("band", DEFAULT_BAND),
                 stand_in=given.get("stand_in"),
+                allow=tuple(dict.fromkeys(words("allow"))),
             )
 
     def _beside(self, name: str) -> str:
@@ -214,6 +218,10 @@ def _normal(key: str, kind: _Kind, value: Any) -> Any:
             raise UsageError(f"{key} holds a number that is too large for TOML.")
     if kind == _TEXT:
         return value.strip()
+    if kind == _NAMES:
+        names = [name.strip() for name in ([value] if isinstance(value, str) else value)]
+        check_allowed(names, key)
+        return names
     if kind == _FLAGS and isinstance(value, str):
         try:
             # Flags that are pasted from a web page come with no-break spaces.

@@ -2,9 +2,11 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hybridkv.errors import UsageError
+from hybridkv_checks.scenario.workload import check_allowed
 
 DEFAULT_MARGIN = 0.03
 DEFAULT_STATE_SAMPLES = 32
@@ -35,8 +37,10 @@ class SweepOptions:
     fresh_baselines: bool = False
     device: str = "auto"
     plant: str | None = None
+    allow: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        check_allowed(self.allow)
         least = {"limit": 1, "shots": 0, "max_tokens": 1, "concurrency": 1, "state_samples": 1}
         for name, lowest in least.items():
             value = getattr(self, name)

@@ -99,6 +99,7 @@ def plan_sweep(matrix: Matrix | Attached, options: SweepOptions) -> SweepPlan:
         gpus = find_gpus(options.device)
         device = "cuda" if gpus else "cpu"
         rows = [_plan_row(row, options, gpus) for row in matrix.rows]
+    rows = [replace(row, row=_allowing(row.row, options.allow)) for row in rows]
     task = options.task or matrix.task
     changed_by = _departure(matrix, options)
     if not any(row.row.expected is not None for row in rows):
@@ -130,6 +131,10 @@ def plan_sweep(matrix: Matrix | Attached, options: SweepOptions) -> SweepPlan:
         rows=rows,
         unexpected_by=changed_by,
     )
+
+
+def _allowing(row: Row, bugs: Sequence[str]) -> Row:
+    return replace(row, allow=tuple(dict.fromkeys([*row.allow, *bugs])))
 
 
 def _departure(matrix: Matrix, options: SweepOptions) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from hybridkv.errors import EngineError, HybridKVError
+from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv_checks.report.records import Finding
 from hybridkv_checks.sweep import record
 from hybridkv_checks.sweep.baselines import Baselines
@@ -17,7 +17,7 @@ from hybridkv_checks.sweep.eval_task import EvalTask, Question
 from hybridkv_checks.sweep.journal import Journal, Key, Remark
 from hybridkv_checks.sweep.options import SweepOptions
 from hybridkv_checks.sweep.record import RowRecord
-from hybridkv_checks.sweep.sources import EngineSource
+from hybridkv_checks.sweep.sources import EngineSource, Running
 
 ARMS = ("pair", "baseline")
 
@@ -36,7 +36,15 @@ class Shared:
 class RowRun:
     """Building one reads its journals, and raises `UsageError` if they cannot be resumed."""
 
-    def __init__(self, name: str, source: EngineSource, folder: Path, shared: Shared) -> None:
+    def __init__(
+        self,
+        name: str,
+        source: EngineSource,
+        folder: Path,
+        shared: Shared,
+        allowed: Sequence[str] = (),
+    ) -> None:
+        self._allowed = allowed
         self.name, self._source, self._folder, self._shared = name, source, folder, shared
         self.gpus_wanted = source.gpus_wanted
         self._journals = {arm: self._open(arm) for arm in ARMS}
@@ -49,6 +57,7 @@ class RowRun:
         questions = self._shared.eval_task.questions
         return replace(
             self._record,
+            scenario=record.scenario_in(entries["pair"]),
             pair=record.answers_in(entries["pair"], questions),
             baseline=record.answers_in(entries["baseline"], questions),
             remarks=record.remarks_in(entries["pair"]),
@@ -80,6 +89,8 @@ class RowRun:
                 ended.ending, ended.reason = "error", f"{type(error).__name__}: {error}"
                 if isinstance(error, HybridKVError):
                     ended.reason, ended.hint = error.message, error.hint
+                if isinstance(error, UsageError):
+                    ended.usage_error = error
         ended.seconds = time.monotonic() - started
         self._shared.progress(f"{self.name}: {ended.reason or ended.ending}")
 
@@ -109,7 +120,8 @@ class RowRun:
 
     def _ask(self, arm: str) -> None:
         shared = self._shared
-        if not self._pending(arm) or shared.stop.is_set():
+        has_work = self._pending(arm) or (arm == "pair" and self._owes_scenario())
+        if not has_work or shared.stop.is_set():
             return
 
         def should_stop() -> bool:
@@ -126,6 +138,7 @@ class RowRun:
                 "concurrency": shared.options.concurrency,
                 "should_stop": should_stop,
                 "progress": self._progress(arm),
+                "allowed": self._allowed,
             }
 
         sampled = record.sample(len(shared.eval_task.questions), shared.options.state_samples)
@@ -137,6 +150,11 @@ class RowRun:
                     death = Finding.of("earlier-error", f"An earlier try ended so: {error.message}")
                     self._journals[arm].add([Remark(finding=death)])
                 raise
+
+    def _owes_scenario(self) -> bool:
+        """Only running engines can resume an earlier release's answers, which had no scenario."""
+        scenario = record.scenario_in(self._journals["pair"].entries())
+        return not scenario.is_whole if scenario else isinstance(self._source, Running)
 
     def _progress(self, arm: str) -> Callable[[str], None]:
         return lambda line: self._shared.progress(f"{self.name}, {arm}: {line}")
@@ -164,4 +182,7 @@ class RowRun:
                 options.fixed_shots,
                 eval_task.max_tokens,
             ]
+        if arm == "pair" and self._allowed:
+            # A journal's findings are errors or warnings for good.
+            settings["the allowed bugs"] = sorted(self._allowed)
         return self._source.key(arm, settings)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hybridkv.compat.releases import installed_vllm, is_tested
+from hybridkv.errors import UsageError
 from hybridkv.launch.planning.models import TOY_PREFIX
 from hybridkv_checks.report.records import Report, attached_environment, base_environment
 from hybridkv_checks.sweep.baselines import Baselines
@@ -31,7 +32,10 @@ class Sweep:
         self.interrupted = False
 
     def run(self, path: Path) -> Report:
-        """Ctrl-C ends it with a report of what is in, and sets `interrupted`."""
+        """Ctrl-C ends it with a report of what is in, and sets `interrupted`.
+
+        Raises `UsageError` if a mistake in the settings ended every row.
+        """
         plan = self._plan
         folder = SweepFolder(path, [row.row.name for row in plan.rows if row.can_run])
         shared = Shared(
@@ -43,7 +47,9 @@ class Sweep:
         )
         with folder.claimed(plan.options.resume):
             runs = {
-                name: RowRun(name, self._source(row, shared.stop), folder.of_row(name), shared)
+                name: RowRun(
+                    name, self._source(row, shared.stop), folder.of_row(name), shared, row.row.allow
+                )
                 for row in plan.rows
                 if row.can_run and (name := row.row.name)
             }
@@ -59,8 +65,13 @@ class Sweep:
                 record.fault_firings = folder.firings(row.row.name) if row.can_run else 0
             for name, run in runs.items():
                 folder.mark(name, finished=not run.has_more_to_ask())
-        seconds = time.monotonic() - self._started
-        return judge_sweep(plan, self._eval_task, records, sweep_environment(plan), seconds)
+            seconds = time.monotonic() - self._started
+            report = judge_sweep(plan, self._eval_task, records, sweep_environment(plan), seconds)
+            mistakes = [record.usage_error for record in records if record.ending != "skipped"]
+            # A fault that was found before the mistake showed must still be reported.
+            if mistakes and all(mistakes) and report.verdict != "fail":
+                raise next(filter(None, mistakes))
+        return report
 
     def _source(self, row: RowPlan, stop: threading.Event) -> EngineSource:
         if row.attached:
@@ -98,7 +109,10 @@ class Sweep:
 
     def _record(self, row: RowPlan, run: RowRun | None) -> RowRecord:
         if row.error:
-            return RowRecord(ending="error", reason=row.error.message, hint=row.error.hint)
+            mistake = row.error if isinstance(row.error, UsageError) else None
+            return RowRecord(
+                ending="error", reason=row.error.message, hint=row.error.hint, usage_error=mistake
+            )
         if run is None:
             return RowRecord(ending="skipped", reason=row.skipped or "")
         record = run.record()
@@ -120,5 +134,7 @@ def sweep_environment(plan: SweepPlan) -> dict[str, Any]:
         "lm_eval": importlib.metadata.version("lm-eval"),
         "rows": {row.row.name: row.settings() | {"task": plan.task} for row in plan.rows},
     }
+    if allowed := [bug for row in plan.rows for bug in row.row.allow]:
+        environment["allowed"] = list(dict.fromkeys(allowed))
     attached = plan.rows[0].attached
     return environment | attached_environment(attached) if attached else environment

@@ -1,16 +1,23 @@
-"""Gets one question to the engines: through the router, over a route, or to D alone."""
+"""Chooses a question's way: through the router, over a route, or to D alone."""
 
 import itertools
-import json
 import secrets
 from typing import Any
 
-from hybridkv.client.engine import EngineClient
-from hybridkv.client.handoff import hand_over
+from hybridkv.client.completion import Completion
+from hybridkv.client.engine import EngineClient, RequestFailed, UnreadableReply
 from hybridkv.launch import Deployment
 from hybridkv_checks.compare.counters import for_counting
+from hybridkv_checks.scenario.records import Request
+from hybridkv_checks.scenario.runner import Way, send
 
 _GPU_SECONDS, _CPU_SECONDS = 600.0, 1800.0
+# The runner asks for a fixed number of tokens with their logprobs, and a question for neither.
+_AS_LM_EVAL_ASKS: dict[str, Any] = {
+    "ignore_eos": False,
+    "logprobs": None,
+    "return_token_ids": False,
+}
 
 
 class Sender:
@@ -38,24 +45,27 @@ class Sender:
     def count_tokens(self, prompt: str) -> int:
         return len(self.clients["decode"].tokenize(prompt))
 
-    def send(self, question: dict[str, Any], fields: dict[str, Any], is_sample: bool) -> bytes:
-        """`fields` go to both engines."""
-        fields = self._fields | fields
+    def send(self, question: dict[str, Any], fields: dict[str, Any], is_sample: bool) -> Completion:
+        """`fields` go to both engines. Raises `RequestFailed` unless there is a completion."""
+        sampling = _AS_LM_EVAL_ASKS | question
+        prompt, new_tokens = sampling.pop("prompt"), sampling.pop("max_tokens")
+        way = self._way(is_sample)
+        try:
+            if way.prefill:
+                prompt = way.prefill.tokenize(prompt)
+            request = Request("a question", prompt, new_tokens, sampling=sampling)
+            sent = send(way, request, secrets.token_hex(8), self._fields | fields)
+        except UnreadableReply as error:
+            raise RequestFailed(error.message) from None
+        if sent.completion is None:
+            raise sent.failure or AssertionError
+        return sent.completion
 
-        def post(name: str, **more: Any) -> bytes:
-            body = {"model": self.engines.served_model_name, **question, **fields, **more}
-            return self.clients[name].post("/v1/completions", json.dumps(body).encode())
-
+    def _way(self, is_sample: bool) -> Way:
         if self.has_router:
-            return post("router")
+            return Way(None, self.clients["router"])
         prefill, decode = next(self._routes[is_sample])
         if not self.moves:
-            return post(decode)
-        fields["request_id"] = secrets.token_hex(8)
+            return Way(None, self.clients[decode])
         first = self.clients[prefill]
-        tokens = first.tokenize(question["prompt"])
-
-        def decode_leg(ticket: dict[str, Any] | None) -> bytes:
-            return post(decode, kv_transfer_params=for_counting(ticket, first, len(tokens)))
-
-        return hand_over(first, tokens, fields, decode_leg)
+        return Way(first, self.clients[decode], lambda t, ids: for_counting(t, first, len(ids)))

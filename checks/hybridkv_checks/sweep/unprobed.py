@@ -26,13 +26,17 @@ class UnprobedArm(Arm):
         self._wave: list[Answer] = []
         self._lengths: dict[int, int] = {}
 
-    def ask_all(self, questions: Sequence[Question]) -> None:
+    def _prepare(self, questions: Sequence[Question]) -> None:
         engines = self._engines
-        remark = probe_absent(listed(engines.without_probe), accepted=engines.http_only)
-        self._journal.add([Remark(finding=remark)])
         limits = [seen.models.get(engines.served_model_name) for seen in engines.info.values()]
         if limit := min(filter(None, limits), default=None):
             self._longest(questions, limit)
+        remark = probe_absent(listed(engines.without_probe), accepted=engines.http_only)
+        self._journal.add([Remark(finding=remark)])
+        self._run_scenario()
+
+    def ask_all(self, questions: Sequence[Question]) -> None:
+        self._prepare(questions)
         # In a larger wave, the last tokens alone would add up to a request that did not move.
         size = min(self._concurrency, 2 * max(self._counters.block_sizes))
         for start in range(0, len(questions), size):

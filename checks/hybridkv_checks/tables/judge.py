@@ -7,13 +7,17 @@ from hybridkv_checks.report.catalogue import Code
 from hybridkv_checks.report.where import Where
 from hybridkv_checks.tables.attention import AttentionRules
 from hybridkv_checks.tables.context import ScanContext
+from hybridkv_checks.tables.known_bugs import KnownBugFinder
 from hybridkv_checks.tables.recurrent import StateRules
 from hybridkv_checks.tables.violations import ViolationLog
 from hybridkv_checks.wording import counted, listed
 
 
 class EngineJudge:
-    def __init__(self, role: str, layout: Layout, violations: ViolationLog) -> None:
+    def __init__(
+        self, role: str, layout: Layout, violations: ViolationLog, bugs: KnownBugFinder
+    ) -> None:
+        self.bugs = bugs
         self.context = context = ScanContext(role, layout, violations)
         self.counts = context.counts
         self.step_seconds = self.probe_seconds = 0.0
@@ -55,6 +59,7 @@ class EngineJudge:
         if step.step != self._step + 1:
             raise ValueError(f"step {step.step} follows step {self._step}")
         self._step = step.step
+        self.bugs.follow_schedule(step)
         changes = context.owners.apply(step)
         self._aborted_loads.update(step.aborted_loads)
         self._aborted_loads.difference_update(step.released)
@@ -105,6 +110,7 @@ class EngineJudge:
             raise ValueError(f"a forward pass of step {forward.step} follows step {self._step}")
         if not len(forward.requests) == len(forward.starts) == len(forward.stops):
             raise ValueError("a forward pass lacks some of its positions")
+        self.bugs.follow_forward(forward)
         for index, rules in self._rules[forward.rank].items():
             read, table = forward.tables[index], context.layout.tables[index]
             rules.judge(forward, read)

@@ -1,8 +1,10 @@
 """Holds what the user may choose about a scan. It imports nothing heavy."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hybridkv.errors import UsageError
+from hybridkv_checks.scenario.workload import check_allowed
 
 _MOST = 1 << 24
 
@@ -13,8 +15,10 @@ class ScanOptions:
     seed: int = 0
     poison: bool = False
     pool_blocks: int | None = None
+    allow: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        check_allowed(self.allow)
         for option, value in (("--requests", self.requests), ("--pool-blocks", self.pool_blocks)):
             if value is not None and (type(value) is not int or not 0 < value <= _MOST):
                 raise UsageError(f"{option} must be between 1 and {_MOST:,}, not {value!r}.")

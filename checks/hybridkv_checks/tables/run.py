@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,7 @@ from pathlib import Path
 from hybridkv.client.engine import RequestFailed
 from hybridkv.client.table_probe import TableProbe
 from hybridkv.connector_table import lease_seconds
-from hybridkv.errors import HybridKVError, UsageError
+from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv.host.traits import WHOLE_TILES_VARIABLE
 from hybridkv.launch import Attached, Deployment, PairPlan
 from hybridkv.probe.tables.records import Drain, Forward
@@ -24,15 +24,17 @@ from hybridkv_checks.report.records import (
     gap_for,
     pair_environment,
 )
+from hybridkv_checks.scenario.engines import Probes, edges_of
+from hybridkv_checks.scenario.plans import read_plans
+from hybridkv_checks.scenario.records import Round
 from hybridkv_checks.tables.options import ScanOptions
-from hybridkv_checks.tables.resume import compare_resumed
+from hybridkv_checks.tables.resume import traced_name
 from hybridkv_checks.tables.summary import Inconsistent, TraceJudge
-from hybridkv_checks.tables.trace import Begin, End, Engine, Event, Steps, TraceWriter
-from hybridkv_checks.tables.traffic import Traffic, replica_names
-from hybridkv_checks.tables.workload import Conversation, Planner
+from hybridkv_checks.tables.trace import Begin, End, Engine, Event, Resumed, Steps, TraceWriter
+from hybridkv_checks.tables.traffic import Traffic
+from hybridkv_checks.tables.workload import Planner
 from hybridkv_checks.wording import counted
 
-_IN_FLIGHT = 16
 _POLL_SECONDS = 0.5
 _DRAIN_POLL_SECONDS = 0.05
 _PROGRESS_SECONDS = 5.0
@@ -80,21 +82,21 @@ class Scan:
         self._polls = 0
         settings: dict[str, object] = {"seed": options.seed, "poison": options.poison}
         settings |= {"requests_asked": options.requests, "pool_blocks": options.pool_blocks}
-        self._add(Begin(environment, settings))
+        self._add(Begin(environment, settings, list(options.allow)))
 
     def drive(self, pair: Deployment) -> None:
         self._patience = max(1.5 * _longest_lease(pair), _SHORTEST_PATIENCE)
-        token = pair.required_token()
-        with closing(Traffic(pair, token)) as traffic:
+        with closing(Probes(pair)) as probes:
+            traffic = Traffic(probes)
             try:
-                self._drive(traffic, token)
+                self._drive(traffic, probes)
             except UsageError:
                 raise
             except HybridKVError as error:
                 self.cut_short(error)
                 self._abandon(keep_records=True)
             finally:
-                self._end.requests = len(traffic.answers)
+                self._end.requests = traffic.requests
                 # An interrupt may have cost some steps, and later ones would not fit.
                 self._abandon(keep_records=False)
 
@@ -119,12 +121,15 @@ class Scan:
             report.findings.append(Finding.of("trace-not-saved", message))
         return report
 
-    def _drive(self, traffic: Traffic, token: str) -> None:
-        probes = {role: TableProbe(caller, token) for role, caller in traffic.callers.items()}
-        traffic.connect({role: len(probe.layouts) for role, probe in probes.items()})
+    def _drive(self, traffic: Traffic, pool: Probes) -> None:
+        pair = pool.deployment
+        token, roles = pair.required_token(), [*pair.names("prefill"), *pair.names("decode")]
+        probes = {role: TableProbe(pool.client(role), token) for role in roles}
         layouts = {role: probe.layouts[0] for role, probe in probes.items()}
-        vocab_size = next(iter(traffic.probes.values())).facts.vocab_size
-        planner = Planner(layouts, vocab_size, self._options.seed)
+        planner = Planner(layouts, edges_of([pool[role] for role in roles]), self._options.seed)
+        plans = {}
+        with suppress(EngineError):  # A fault stands all the same, though under no bug's name.
+            plans = read_plans(pair)
         for role, probe in probes.items():
             wanted = self._options.pool_blocks or planner.pool_blocks(layouts[role])
             if wanted < (fewest := planner.fewest_blocks(layouts[role])):
@@ -139,13 +144,14 @@ class Scan:
                 abort_mark=traffic.abort_mark,
                 guest_mark=traffic.mark if self._is_guest else None,
             )
-            names = replica_names(role, len(pools))
+            replicas = range(len(pools)) if len(pools) > 1 else [None]
+            names = [traced_name(role, replica) for replica in replicas]
             self._engines[role] = _Traced(probe, names, pools[0])
             for name, layout, blocks in zip(names, probe.layouts, pools, strict=True):
-                self._add(Engine(name, layout, blocks))
+                self._add(Engine(name, layout, blocks, plans.get(role)))
                 self._progress(f"{name}: tracing a pool of {counted(blocks, 'block')}")
         try:
-            self._work(traffic, planner)
+            self._work(traffic, planner, pool["decode"].facts.max_batched_tokens)
             waited: float | None = self._wait_for_rest()
         except _Stalled:
             message = f"With requests waiting, no engine took a step for {_STALL_SECONDS:g} s."
@@ -163,65 +169,59 @@ class Scan:
                         record.overdue_seconds = waited
                 self._add(Steps(name, news.records))
 
-    def _work(self, traffic: Traffic, planner: Planner) -> None:
-        def send(name: str, conversations: list[Conversation], in_flight: int) -> None:
-            jobs = [
-                partial(traffic.send, name, n, conversation)
-                for n, conversation in enumerate(conversations)
-            ]
-            self._while_reading(traffic, jobs, in_flight)
+    def _work(self, traffic: Traffic, planner: Planner, token_budget: int) -> None:
+        def send(round_: Round, *, on_one_replica: bool = False) -> None:
+            job = partial(traffic.send, round_, on_one_replica=on_one_replica)
+            self._while_reading(traffic, job)
 
-        send("short", [planner.short(role) for role in planner.roles], 1)
+        send(planner.short(), on_one_replica=True)
         self._read(idle_batch=True)
-        send("opening", planner.opening(), 1)
-        crowd = planner.crowd(self._options.requests - len(traffic.answers))
-        send("neighbour", planner.neighbours(), _IN_FLIGHT)
-        send("crowd", crowd, _IN_FLIGHT)
-        self._end.outputs_digest = traffic.digest(list(traffic.answers))
+        send(planner.opening())
+        crowd = planner.crowd(self._options.requests - traffic.requests)
+        send(planner.neighbours())
+        send(crowd)
+        # What follows depends on timing: on when a request joins a batch, and on preemptions.
+        self._end.outputs_digest = traffic.digest()
+        send(planner.joiners(), on_one_replica=True)
         decode = self._engines["decode"]
-        budget = traffic.probes[decode.names[0]].facts.max_batched_tokens
         can_preempt = decode.probe.layouts[0].requests_grow and not self._is_guest
-        for attempt in range(_MOST_SQUEEZES if can_preempt else 0):
+        for _ in range(_MOST_SQUEEZES if can_preempt else 0):
             if not self._judge.counts()["preemptions"]:
-                conversations = planner.squeeze(_IN_FLIGHT, decode.pool_blocks, budget)
-                send(f"squeeze{attempt}-", conversations, _IN_FLIGHT)
+                send(planner.squeeze(decode.pool_blocks, token_budget), on_one_replica=True)
 
-        results = []
+        results: list[Resumed] = []
 
         def compare() -> None:
-            for watched in traffic.watched:
-                try:
-                    results.append(compare_resumed(traffic.probes[watched.role], watched))
-                except RequestFailed as failure:
-                    traffic.failures.append(failure)
+            try:
+                results.extend(traffic.hits.compare())
+            except RequestFailed as failure:
+                traffic.failures.append(failure)
 
-        self._while_reading(traffic, [compare], 1)
-        for result in filter(None, results):
+        self._while_reading(traffic, compare)
+        for result in results:
             self._add(result)
 
-    def _while_reading(
-        self, traffic: Traffic, jobs: Sequence[Callable[[], None]], width: int
-    ) -> None:
-        pool = ThreadPoolExecutor(width)
+    def _while_reading(self, traffic: Traffic, job: Callable[[], None]) -> None:
+        pool = ThreadPoolExecutor(1)
         self._last_step = time.monotonic()
         try:
-            pending = {pool.submit(job) for job in jobs}
-            while pending:
-                done, pending = wait(pending, _POLL_SECONDS, FIRST_EXCEPTION)
+            running = pool.submit(job)
+            while True:
+                is_done = bool(wait([running], _POLL_SECONDS).done)
                 self._polls += 1
                 self._read(idle_batch=self._polls % _POLLS_PER_IDLE_BATCH == 0)
-                for job in done:
-                    job.result()
+                if is_done:
+                    return running.result()
                 now = time.monotonic()
-                if pending and now > self._last_step + _STALL_SECONDS:
+                if now > self._last_step + _STALL_SECONDS:
                     raise _Stalled
                 if now > self._last_progress + _PROGRESS_SECONDS:
                     self._last_progress = now
                     steps = counted(self._judge.counts()["steps"], "step")
-                    self._progress(f"{counted(len(traffic.answers), 'request')}, {steps}")
+                    self._progress(f"{counted(traffic.requests, 'request')}, {steps}")
         finally:
             # Waiting would hold up Ctrl-C until the engines had answered.
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.shutdown(wait=False)
 
     def _wait_for_rest(self) -> float:
         began = time.monotonic()

@@ -6,14 +6,18 @@ from typing import cast
 
 from msgspec.structs import replace
 
+from hybridkv.compat.known_bugs import Match, PairFacts, Side
 from hybridkv.errors import UsageError
+from hybridkv.probe.cache_plan.records import CachePlan
 from hybridkv.probe.tables.records import Aspect, Table
 from hybridkv_checks.report.builder import ReportBuilder
 from hybridkv_checks.report.catalogue import Code
 from hybridkv_checks.report.evidence import Evidence, ScanCounts
+from hybridkv_checks.report.known_bugs import left_out
 from hybridkv_checks.report.records import Check, Finding, Report, Status
 from hybridkv_checks.report.where import Where
 from hybridkv_checks.tables.judge import EngineJudge
+from hybridkv_checks.tables.known_bugs import KnownBugFinder
 from hybridkv_checks.tables.trace import Begin, End, Engine, Event, Resumed, Steps, read_trace
 from hybridkv_checks.tables.violations import ViolationLog
 from hybridkv_checks.wording import counted, listed
@@ -58,7 +62,8 @@ class TraceJudge:
 
     def __init__(self) -> None:
         self._begin, self._end = Begin({}), End()
-        self._violations = ViolationLog()
+        self._violations = ViolationLog(self._explain)
+        self._prefill_plan: CachePlan | None = None
         self._judges: dict[str, EngineJudge] = {}
         self._pools: dict[str, int] = {}
         self._unjudged_hits: list[str] = []
@@ -70,12 +75,11 @@ class TraceJudge:
                 for record in event.records:
                     judge.add(record)
             elif isinstance(event, Engine):
-                self._judges[event.role] = EngineJudge(event.role, event.layout, self._violations)
-                self._pools[event.role] = event.pool_blocks
+                self._add_engine(event)
             elif isinstance(event, Resumed):
                 self._add_resumed(event)
             elif isinstance(event, Begin):
-                self._begin = event
+                self._begin, self._violations.allowed = event, event.allowed
             else:
                 self._end = event
         except (LookupError, ValueError, ZeroDivisionError) as error:
@@ -115,13 +119,30 @@ class TraceJudge:
                 )
             )
         warned = self._violations.severity("stale-window-entry") == "warning"
+        environment = self._begin.environment
+        if self._begin.allowed:
+            environment = environment | {"allowed": self._begin.allowed}
         return ReportBuilder(findings, checks, self._evidence(counts)).conclude(
             "scan-tables",
-            self._begin.environment,
+            environment,
             passed=f"{'No harmful' if warned else 'No wrong'} entry among "
             f"{counts['entries']:,}, in {counted(counts['steps'], 'step')} with "
-            f"{counted(counts['reuses'], 'block reuse')}.",
+            f"{counted(counts['reuses'], 'block reuse')}.{left_out(findings)}",
         )
+
+    def _add_engine(self, event: Engine) -> None:
+        """Prefill engines come first, and the first one stands for them all."""
+        if event.role.startswith("prefill"):
+            self._prefill_plan = self._prefill_plan or event.plan
+        pair = PairFacts(prefill=Side(), decode=Side())
+        if event.plan:
+            pair = PairFacts.of_plans(self._prefill_plan or event.plan, event.plan)
+        bugs = KnownBugFinder(pair)
+        self._judges[event.role] = EngineJudge(event.role, event.layout, self._violations, bugs)
+        self._pools[event.role] = event.pool_blocks
+
+    def _explain(self, code: Code, where: Where) -> Match | None:
+        return self._judges[where["engine"]].bugs.explain(code, where)
 
     def _add_resumed(self, event: Resumed) -> None:
         counts = self._judges[event.role].counts
@@ -134,7 +155,7 @@ class TraceJudge:
             self._violations.add(
                 "resumed-state-differs",
                 f"A request that resumed after {event.tokens:,} cached tokens has other state than "
-                "a fresh one.",
+                "its tokens give.",
                 cast(Where, event.where) | {"engine": event.role, "request": event.request},
                 *event.account,
             )

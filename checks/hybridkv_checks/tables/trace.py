@@ -17,6 +17,7 @@ import msgspec
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.files import draft_of
 from hybridkv.inputs import is_too_deep, open_regular
+from hybridkv.probe.cache_plan.records import CachePlan
 from hybridkv.probe.tables.records import Layout, StepRecord
 from hybridkv_checks.report.records import Finding
 from hybridkv_checks.tables.trace_limits import TraceLimits
@@ -32,12 +33,16 @@ _FRAME = struct.Struct("<II")
 class Begin(msgspec.Struct, tag=True):
     environment: dict[str, Any]
     settings: dict[str, Any] = {}
+    allowed: list[str] = []
+    """These known bugs of vLLM are warnings."""
 
 
 class Engine(msgspec.Struct, tag=True):
     role: str
     layout: Layout
     pool_blocks: int
+    plan: CachePlan | None = None
+    """This tells which known bugs the engine has. Without it, no fault is put under a name."""
 
 
 class Steps(msgspec.Struct, tag=True):
@@ -53,7 +58,7 @@ class Resumed(msgspec.Struct, tag=True, kw_only=True):
     tokens: int
     bytes_compared: int
     where: dict[str, Any] | None = None
-    """This is the first place that differs by more than two fresh runs do."""
+    """This is the first place that is wrong."""
     account: list[str] = []
     unjudged: str | None = None
     """This says why some or all of the state could not be judged."""

@@ -1,130 +1,84 @@
-"""Sends conversations to the engines, and keeps their answers."""
+"""Chooses the engines for a scan's conversations, and keeps what came of them."""
 
+import itertools
 import secrets
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import xxhash
 
-from hybridkv.client.engine import EngineClient, RequestFailed
-from hybridkv.client.handoff import hand_over
-from hybridkv.client.probe import ProbeClient
-from hybridkv.launch import Deployment
-from hybridkv.probe.capture.watch import Watch
+from hybridkv.client.engine import RequestFailed
 from hybridkv.roles import role_of
-from hybridkv_checks.tables.workload import Conversation, Request, Route
-
-_MEMORY_BUDGET = 4 << 30
-_MOST_WATCHED = 16
-
-
-def replica_names(role: str, ranks: int) -> list[str]:
-    """Each data-parallel rank has its own scheduler and pool, and counts as an engine."""
-    return [role] if ranks == 1 else [f"{role}-dp{rank}" for rank in range(ranks)]
-
-
-@dataclass(frozen=True)
-class Watched:
-    role: str
-    request: str
-    tag: str
-    tokens: list[int]
-
-
-def watch_resumption(probe: ProbeClient, tag: str, **plan: Any) -> dict[str, Any]:
-    budget = _MEMORY_BUDGET // len(probe.ranks)
-    return probe.arguments(Watch(tag=tag, stages=("resumed",), memory_budget=budget, **plan))
+from hybridkv_checks.scenario.engines import Probes
+from hybridkv_checks.scenario.records import Conversation, Request, Round
+from hybridkv_checks.scenario.runner import ABORT_MARK, Way, run_round
+from hybridkv_checks.tables.resume import HitComparer
 
 
 class Traffic:
-    """`send` is safe to call from several threads."""
+    """Sends one round at a time. Another thread may read `requests` meanwhile."""
 
-    def __init__(self, pair: Deployment, token: str) -> None:
-        self.callers: dict[str, EngineClient] = {
-            name: EngineClient(pair, name) for name in pair.names()
-        }
-        self._pair, self._token = pair, token
-        self._names: dict[str, list[str]] = {}
-        self.probes: dict[str, ProbeClient] = {}
-        self.watched: list[Watched] = []
+    def __init__(self, probes: Probes) -> None:
+        self._probes = probes
+        self.hits = HitComparer(probes)
         self.failures: list[RequestFailed] = []
-        self.answers: dict[str, list[int] | None] = {}
-        self.mark = f"scan-{secrets.token_hex(6)}"
-        """In the id of each of its requests, and of nobody else's."""
-        self.abort_mark = f"{self.mark}-aborted-in-load"
+        self._tags: list[str] = []
+        self._answers: list[list[int] | None] = []
+        self.mark = f"scan-{secrets.token_hex(6)}-"
+        """This is in the id of each of its requests, and of nobody else's."""
+        self.abort_mark = self.mark + ABORT_MARK
 
-    def connect(self, ranks: dict[str, int]) -> None:
-        """`ranks` is each endpoint's number of data-parallel ranks. `probes` is then by rank."""
-        for endpoint, count in ranks.items():
-            for rank, name in enumerate(replica_names(endpoint, count)):
-                self._names.setdefault(role_of(endpoint), []).append(name)
-                if name != endpoint:
-                    self.callers[name] = EngineClient(self._pair, endpoint, replica=rank)
-                self.probes[name] = ProbeClient(self.callers[name], self._token)
+    @property
+    def requests(self) -> int:
+        return len(self._tags)
 
-    def close(self) -> None:
-        for caller in self.callers.values():
-            caller.close()
+    def send(self, round_: Round, *, on_one_replica: bool = False) -> None:
+        """Otherwise conversations take turns over the engines and their replicas."""
+        ways = self._ways()
+        next_way = itertools.cycle(ways[:1] if on_one_replica else ways).__next__
 
-    def send(self, name: str, number: int, conversation: Conversation) -> None:
-        salt, said = secrets.token_hex(8), list[int]()
-        engines, place = {}, 0 if conversation.same_rank else number
-        for role, names in self._names.items():
-            place, rank = divmod(place, len(names))
-            engines[role] = names[rank]
-        for turn, ask in enumerate(conversation.asks):
-            key = f"{name}{number}.{turn}"
-            if ask.follows:
-                ask = replace(ask, tokens=said + ask.tokens)
-            request = f"{self.abort_mark if ask.abort_load else self.mark}-{key}"
-            try:
-                answer = self.answers[key] = self._ask(
-                    engines, conversation.route, ask, request, salt
-                )
-                said = ask.tokens + answer
-            except RequestFailed as failure:
-                self.answers[key] = None
-                self.failures.append(failure)
+        def way_of(conversation: Conversation) -> Way:
+            way = next_way()
+            self.hits.consider(conversation, way)
+            return way
 
-    def digest(self, keys: list[str]) -> str:
-        return xxhash.xxh3_64_hexdigest(repr([self.answers[key] for key in sorted(keys)]).encode())
+        def fields(request: Request, tag: str) -> Mapping[str, Any]:
+            self._tags.append(tag)
+            # NaN in a logprob would fail the request, where the scan has a finding for it.
+            return {"logprobs": None, **self.hits.fields(request, tag)}
 
-    def _ask(
-        self, engines: dict[str, str], route: Route, ask: Request, request: str, salt: str
-    ) -> list[int]:
-        role = engines["decode" if route == "both" else route]
-        fields: dict[str, Any] = {"request_id": request, "cache_salt": salt}
-        if route != "both":
-            return self._answer(role, ask, fields)
-        return hand_over(
-            self.callers[engines["prefill"]],
-            ask.tokens,
-            fields,
-            lambda ticket: self._answer(role, ask, fields | {"kv_transfer_params": ticket}),
-        )
-
-    def _answer(self, role: str, ask: Request, fields: dict[str, Any]) -> list[int]:
-        if ask.abort_load:
+        salted = replace(round_, salt=secrets.token_hex(8))
+        try:
+            all_sent = run_round(salted, way_of, fields, mark=self.mark)
+        except RequestFailed as failure:
+            self.failures.append(failure)
+            self._answers.append(None)
+            return
+        self.hits.note(all_sent)
+        for sent in all_sent:
+            if sent.failure:
+                self.failures.append(sent.failure)
+                self._answers.append(None)
             # Where a connector loads within the step, nothing aborts it and there is an answer.
-            self.callers[role].complete(ask.tokens, ask.new_tokens, **fields)
-            return []
-        if ask.hang_up:
-            self.callers[role].hang_up(ask.tokens, ask.new_tokens, **fields)
-            return []
-        if ask.compare and self._has_room(role):
-            tag = secrets.token_hex(8)
-            self.watched.append(Watched(role, fields["request_id"], tag, ask.tokens))
-            fields |= watch_resumption(self.probes[role], tag)
-        return self.callers[role].complete(ask.tokens, ask.new_tokens, **fields).token_ids
+            elif sent.completion and not sent.request.aborted_in_load:
+                self._answers.append(sent.completion.token_ids)
 
-    def _has_room(self, role: str) -> bool:
-        """Captures wait in the engine until the workload is over, and each costs a fresh run."""
-        ranks = self.probes[role].ranks
-        if not ranks[0].engine.prefix_caching or ranks[0].unchecked:
-            return False
-        waiting = [watched for watched in self.watched if watched.role == role]
-        held = sum(
-            ranks[0].bytes_per_token * len(watched.tokens) + ranks[0].recurrent_bytes
-            for watched in waiting
+    def digest(self) -> str:
+        """Hashes the greedy answers so far."""
+        return xxhash.xxh3_64_hexdigest(repr(self._answers).encode())
+
+    def _ways(self) -> list[Way]:
+        probes, names = self._probes, self._probes.deployment.names()
+        engines = [
+            probes.client(name, replica if len(probes[name].replicas) > 1 else None)
+            for name in names
+            for replica in probes[name].replicas
+        ]
+        prefills, decodes = (
+            [engine for engine in engines if role_of(engine.name) == role]
+            for role in ("prefill", "decode")
         )
-        return len(waiting) < _MOST_WATCHED and held * len(ranks) < _MEMORY_BUDGET // 8
+        if not prefills:
+            return [Way(None, decode) for decode in decodes]
+        return [Way(prefill, decode) for decode in decodes for prefill in prefills]

@@ -1,11 +1,14 @@
 """Gathers every violation of a rule, and makes one finding of each cause."""
 
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from hybridkv.compat.known_bugs import Match
 from hybridkv_checks.report.catalogue import CATALOGUE, Code
+from hybridkv_checks.report.known_bugs import under_known_bug
 from hybridkv_checks.report.records import Finding, Severity
 from hybridkv_checks.report.where import EngineGroup, Where
 from hybridkv_checks.wording import counted, listed
@@ -16,9 +19,16 @@ _SYMPTOMS: tuple[Code, ...] = ("output-not-finite", "resumed-state-differs")
 _AFTERMATH: tuple[Code, ...] = ("leftover-not-finite", "null-block-not-finite")
 
 
+class _Cause(NamedTuple):
+    code: Code
+    bug: str | None
+    """This names the known bug that explains it."""
+
+
 @dataclass
 class _ViolationGroup:
     first: Finding
+    bug: Match | None
     after_nan: bool
     violations: int = 0
     requests: set[int | str] = field(default_factory=set)
@@ -27,8 +37,11 @@ class _ViolationGroup:
 
 
 class ViolationLog:
-    def __init__(self) -> None:
-        self._causes: dict[Code, _ViolationGroup] = {}
+    def __init__(self, explain: Callable[[Code, Where], Match | None] = lambda *_: None) -> None:
+        """`explain` returns vLLM's known bug that a violation is, if any."""
+        self.allowed: Collection[str] = ()
+        self._explain = explain
+        self._causes: dict[_Cause, _ViolationGroup] = {}
 
     def add(
         self,
@@ -38,14 +51,15 @@ class ViolationLog:
         *details: str,
         level: Literal["error", "warning"] = "error",
     ) -> None:
-        cause = self._causes.get(code)
+        bug = self._explain(code, where)
+        key = _Cause(code, bug.bug.name if bug else None)
+        cause = self._causes.get(key)
         if cause is None or (level == "error" and cause.first.severity != "error"):
             hint = CATALOGUE[code].hint_in("scan-tables")
             lines = [_place(where), *details]
             first = Finding.of(code, message, hint, level=level, where=where, details=lines)
-            cause = self._causes.setdefault(
-                code, _ViolationGroup(first, _SYMPTOMS[0] in self._causes)
-            )
+            after_nan = _Cause(_SYMPTOMS[0], None) in self._causes
+            cause = self._causes.setdefault(key, _ViolationGroup(first, bug, after_nan))
             cause.first = first
         cause.violations += 1
         cause.places[where["engine"], where.get("group")] = None
@@ -53,34 +67,46 @@ class ViolationLog:
             cause.requests.add(where["request"])
 
     def severity(self, code: Code) -> Severity | None:
-        return self._causes[code].first.severity if code in self._causes else None
+        """Violations that an allowed bug explains count for nothing."""
+        found = [
+            cause.first.severity
+            for key, cause in self._causes.items()
+            if key.code == code and key.bug not in self.allowed
+        ]
+        return "error" if "error" in found else next(iter(found), None)
 
     def findings(self) -> list[Finding]:
         """Returns the findings in order of first violation.
 
-        Consequences are told under their fault.
+        Consequences are told under their fault, unless that is a known bug, which could hide them.
         """
 
-        def follows(code: Code) -> bool:
-            return code in _SYMPTOMS or (code in _AFTERMATH and self._causes[code].after_nan)
+        def follows(key: _Cause) -> bool:
+            return key.code in _SYMPTOMS or (key.code in _AFTERMATH and self._causes[key].after_nan)
 
-        errors = [code for code in self._causes if self.severity(code) == "error"]
+        errors = [
+            key
+            for key, cause in self._causes.items()
+            if cause.first.severity == "error" and key.bug is None
+        ]
         root = min(errors, key=follows, default=None)
-        effects = [code for code in errors if code != root and follows(code)]
+        effects = [key for key in errors if key != root and follows(key)]
         findings = []
-        for code, cause in self._causes.items():
-            if code in effects:
+        for key, cause in self._causes.items():
+            if key in effects:
                 continue
             first = cause.first
             details = [*first.details, f"Seen {_extent(cause)}."]
             places = [EngineGroup(engine=engine, group=group) for engine, group in cause.places]
             where = first.where | {"sightings": cause.violations, "places": places}
-            if code == root and effects:
-                where["effects"] = list(effects)
+            if key == root and effects:
+                where["effects"] = [effect.code for effect in effects]
                 details += [
-                    f"With it came {effect}, {_extent(self._causes[effect])}." for effect in effects
+                    f"With it came {effect.code}, {_extent(self._causes[effect])}."
+                    for effect in effects
                 ]
-            findings.append(replace(first, where=where, details=details))
+            finding = replace(first, where=where, details=details)
+            findings.append(under_known_bug(finding, cause.bug, self.allowed))
         return findings
 
 

@@ -10,6 +10,7 @@ from hybridkv_cli.console import stdout
 from hybridkv_cli.options import (
     AttachOptions,
     EngineOptions,
+    KnownBugOptions,
     OutputOptions,
     Without,
     engine_option,
@@ -43,6 +44,7 @@ def layout(
         str | None,
         option("--lengths", "N,N,...", "Show the bytes that prompts of these lengths move."),
     ] = None,
+    known_bugs: KnownBugOptions,
     engine: Annotated[LayoutEngineOptions, Without("kernels", "plant")],
     running: Annotated[AttachOptions, Without("router", "http_only")],
     output: OutputOptions,
@@ -56,7 +58,7 @@ def layout(
     from hybridkv_checks.layout.setup import set_up
 
     tokens = [] if lengths is None else quantities.whole_numbers("--lengths", lengths)
-    config = engine.config()
+    config, allowed = engine.config(), known_bugs.allowed()
     attached = running_engines(running, engine)
     environment = {"source": "running" if attached else "planned"}
     if not attached:
@@ -69,9 +71,9 @@ def layout(
 
     def check(run: Run) -> Report:
         if attached:
-            return running_report(attached, tokens)
+            return running_report(attached, tokens, allowed)
         run.progress(f"logs are in {run.folder}")
-        return planned_report(setup, tokens, run.folder, run.progress)
+        return planned_report(setup, tokens, run.folder, run.progress, allowed)
 
     run_check(_COMMAND, output, check, environment=environment, drawing=draw_layout)
 

@@ -16,7 +16,7 @@ from hybridkv_cli.console import stderr
 from hybridkv_cli.options import (
     AttachOptions,
     EngineOptions,
-    OptionGroup,
+    KnownBugOptions,
     OutputOptions,
     Without,
     engine_option,
@@ -33,7 +33,7 @@ _workload_option = partial(option, panel="Workload")
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkloadOptions(OptionGroup):
+class WorkloadOptions(KnownBugOptions):
     requests: Annotated[
         int, _workload_option("--requests", "N", "Roughly how many requests to send.")
     ] = DEFAULT_SCAN_REQUESTS
@@ -94,7 +94,9 @@ def scan_tables(
 
     if engine.one_engine and "--connector" in engine.given:
         raise UsageError("--one-engine has no connector, so it takes no --connector.")
-    options = ScanOptions(workload.requests, workload.seed, engine.poison, engine.pool_blocks)
+    options = ScanOptions(
+        workload.requests, workload.seed, engine.poison, engine.pool_blocks, workload.allowed()
+    )
     engines = running_engines(running, engine) or _plan(engine, config)
 
     def check(run: Run) -> Report:

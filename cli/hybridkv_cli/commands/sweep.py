@@ -20,6 +20,7 @@ from hybridkv_cli.dry_run import commands_of, print_dry_run
 from hybridkv_cli.options import (
     AttachOptions,
     EngineOptions,
+    KnownBugOptions,
     OutputOptions,
     Without,
     engine_option,
@@ -154,6 +155,7 @@ def sweep(
             "--fresh-baselines", "Reuse no plain engine's answers from earlier sweeps.", _LONG_RUNS
         ),
     ] = False,
+    known_bugs: KnownBugOptions,
     running: AttachOptions,
     output: OutputOptions,
 ) -> None:
@@ -183,6 +185,7 @@ def sweep(
         fresh_baselines=fresh_baselines,
         device=rows.device,
         plant=rows.plant,
+        allow=known_bugs.allowed(),
     )
     if resume and output.out is None:
         raise UsageError("--resume needs --out, the folder of the sweep to go on with.")
@@ -264,6 +267,7 @@ def _print_plan(plan: "SweepPlan", as_json: bool) -> None:
                     "model": row.row.config.model,
                     "stands_in_for": row.stands_in_for,
                     "expected": row.row.expected,
+                    "allowed": list(row.row.allow),
                     "cannot_run": reason,
                     "cautions": row.pair.cautions if row.pair else [],
                     **{
@@ -278,6 +282,8 @@ def _print_plan(plan: "SweepPlan", as_json: bool) -> None:
             notes.append(f"There is no GPU, so a toy stands in for {row.stands_in_for}.")
         if row.row.expected is not None:
             notes.append(f"Expected score: {row.row.expected:g} ± {row.row.band:g}")
+        if row.row.allow:
+            notes.append(f"Allowed known bugs: {', '.join(row.row.allow)}")
         if reason:
             notes.append(f"It cannot run. {reason}")
         stdout.print("".join(f"\n# {line}" for note in notes for line in note.splitlines()))

@@ -8,8 +8,8 @@ SWEEP: dict[Code, Entry] = {
         levels=("error",),
         meaning="The pair answers worse than one plain engine.",
         causes="It lost significantly more answers than it gained.",
-        hint="report.html has the flipped answers. Run verify-transfer on this row's settings: it "
-        "also checks P's own state, and D's first step.",
+        hint="report.html has the flipped answers. Give such questions to verify-transfer as "
+        "--prompts, on this row's settings.",
     ),
     "below-expected": Entry(
         levels=("error",),
@@ -35,7 +35,8 @@ SWEEP: dict[Code, Entry] = {
     "row-error": Entry(
         levels=("gap",),
         meaning="A row could not run, and the others went on.",
-        causes="Its model or flags are wrong, a prompt is too long, or an engine died.",
+        causes="Its model or flags are wrong, a prompt is too long, or an engine died. If every "
+        "row has a mistake in its settings, the exit code is 2.",
     ),
     "row-unfinished": Entry(
         levels=("gap",),

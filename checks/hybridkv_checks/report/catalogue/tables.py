@@ -127,8 +127,8 @@ SCAN_TABLES: dict[Code, Entry] = {
     ),
     "resumed-state-differs": Entry(
         levels=("error",),
-        meaning="State after a prefix hit differs from a fresh run's.",
-        causes="Something wrote to a cached block.",
+        meaning="State after a prefix hit is not what its tokens give.",
+        causes="Something wrote to a cached block, or it was computed wrongly.",
         hint="The tables are right, so look for a write to a cached block.",
     ),
     "stale-table-row": Entry(
