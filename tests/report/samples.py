@@ -6,7 +6,7 @@ from hybridkv.faults import FAULTS
 from hybridkv.probe.tables.records import Edit
 from hybridkv.state.diff import Differ
 from hybridkv_checks import Check, Finding
-from hybridkv_checks.compare.evidence import Comparison, RequestEvidence
+from hybridkv_checks.compare.evidence import Comparison, RequestEvidence, RuleCheck
 from hybridkv_checks.compare.ledger import OVER_HTTP, Ledger
 from hybridkv_checks.compare.logprobs import judge_outputs
 from hybridkv_checks.report import sweep_results as results
@@ -50,7 +50,9 @@ SAME = compared()
 
 def request(tokens=10, **changes):
     fields = {"number": 1, "label": "test", "prefilled": tokens - 1, "first_query": tokens - 1}
-    fields |= {"transfer": SAME, "recompute": SAME, "continuation": SAME}
+    fields |= {"transfer": SAME, "recompute": SAME, "continuation": SAME, "computed": SAME}
+    fields |= dict.fromkeys(("restored", "kept"), RuleCheck(bytes_compared=1))
+    fields["outputs"] = judge_outputs([0.0], 1e-3)
     return RequestEvidence(prompt_tokens=tokens, **fields | changes)
 
 

@@ -30,7 +30,15 @@ from hybridkv_checks.scenario.records import Round
 from hybridkv_checks.tables.options import ScanOptions
 from hybridkv_checks.tables.resume import traced_name
 from hybridkv_checks.tables.summary import Inconsistent, TraceJudge
-from hybridkv_checks.tables.trace import Begin, End, Engine, Event, Resumed, Steps, TraceWriter
+from hybridkv_checks.tables.trace import (
+    Begin,
+    End,
+    Event,
+    Resumed,
+    Steps,
+    TracedEngine,
+    TraceWriter,
+)
 from hybridkv_checks.tables.traffic import Traffic
 from hybridkv_checks.tables.workload import Planner
 from hybridkv_checks.wording import counted
@@ -148,18 +156,20 @@ class Scan:
             names = [traced_name(role, replica) for replica in replicas]
             self._engines[role] = _Traced(probe, names, pools[0])
             for name, layout, blocks in zip(names, probe.layouts, pools, strict=True):
-                self._add(Engine(name, layout, blocks, plans.get(role)))
+                self._add(TracedEngine(name, layout, blocks, plans.get(role)))
                 self._progress(f"{name}: tracing a pool of {counted(blocks, 'block')}")
         try:
             self._work(traffic, planner, pool["decode"].facts.max_batched_tokens)
             waited: float | None = self._wait_for_rest()
         except _Stalled:
             message = f"With requests waiting, no engine took a step for {_STALL_SECONDS:g} s."
-            self._note_gap("workload-stalled", message, "The pool may be full of held blocks.")
+            hint = "Leaked or leased blocks may have filled the pool. Try more --pool-blocks."
+            self._note_gap("workload-stalled", message, hint)
             waited = None
         if traffic.failures:
             first, failed = traffic.failures[0], counted(len(traffic.failures), "request")
-            self._note_gap("request-failed", f"{failed} failed. {first.message}")
+            hint = "The engines' logs have the cause. On a pair, run verify-transfer first."
+            self._note_gap("request-failed", f"{failed} failed. {first.message}", hint)
             waited = None  # The lease of a request that never reached decode may rightly run on.
         for role in list(self._engines):
             engine = self._engines.pop(role)

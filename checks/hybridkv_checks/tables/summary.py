@@ -18,7 +18,7 @@ from hybridkv_checks.report.records import Check, Finding, Report, Status
 from hybridkv_checks.report.where import Where
 from hybridkv_checks.tables.judge import EngineJudge
 from hybridkv_checks.tables.known_bugs import KnownBugFinder
-from hybridkv_checks.tables.trace import Begin, End, Engine, Event, Resumed, Steps, read_trace
+from hybridkv_checks.tables.trace import Begin, End, Event, Resumed, Steps, TracedEngine, read_trace
 from hybridkv_checks.tables.violations import ViolationLog
 from hybridkv_checks.wording import counted, listed
 
@@ -74,7 +74,7 @@ class TraceJudge:
                 judge = self._judges[event.role]
                 for record in event.records:
                     judge.add(record)
-            elif isinstance(event, Engine):
+            elif isinstance(event, TracedEngine):
                 self._add_engine(event)
             elif isinstance(event, Resumed):
                 self._add_resumed(event)
@@ -125,12 +125,13 @@ class TraceJudge:
         return ReportBuilder(findings, checks, self._evidence(counts)).conclude(
             "scan-tables",
             environment,
-            passed=f"{'No harmful' if warned else 'No wrong'} entry among "
-            f"{counts['entries']:,}, in {counted(counts['steps'], 'step')} with "
-            f"{counted(counts['reuses'], 'block reuse')}.{left_out(findings)}",
+            passed=f"All {counts['entries']:,} live entries of the block tables were right, over "
+            f"{counted(counts['steps'], 'step')} and {counted(counts['reuses'], 'block reuse')}."
+            + (" Some entries below the window were stale, and did no harm." if warned else "")
+            + left_out(findings),
         )
 
-    def _add_engine(self, event: Engine) -> None:
+    def _add_engine(self, event: TracedEngine) -> None:
         """Prefill engines come first, and the first one stands for them all."""
         if event.role.startswith("prefill"):
             self._prefill_plan = self._prefill_plan or event.plan
@@ -316,8 +317,9 @@ class TraceJudge:
         return [
             Finding.of(
                 "trace-incomplete",
-                f"On {role}, the forward passes traced and those planned differ by "
-                f"{judge.missing_forwards:,}.",
+                f"The trace of {role} is off by {counted(judge.missing_forwards, 'step')} from "
+                "what its scheduler planned.",
+                "Scan again. If it recurs, look for an error of the probe in that engine's log.",
             )
             for role, judge in self._judges.items()
             if judge.missing_forwards
