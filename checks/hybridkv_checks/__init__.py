@@ -80,9 +80,9 @@ def scan_tables(
     seed: int = 0,
     poison: bool = False,
     pool_blocks: int | None = None,
-    allow: Sequence[str] = (),
     save_to: str | os.PathLike[str] | None = None,
     progress: Callable[[str], None] | None = None,
+    allow: Sequence[str] = (),
 ) -> Report:
     """Drives a workload through engines that carry the probe, and judges every step.
 
@@ -159,9 +159,9 @@ def plan_layout(
     lengths: Sequence[int] = (),
     *,
     compute_capability: str | None = None,
-    allow: Sequence[str] = (),
     log_dir: str | os.PathLike[str] | None = None,
     progress: Callable[[str], None] | None = None,
+    allow: Sequence[str] = (),
 ) -> Report:
     """Returns the caches that vLLM plans for the pair, and the bytes that prompts of `lengths`
     move.
@@ -178,7 +178,7 @@ def plan_layout(
 
 
 def read_layout(
-    engines: Deployment, lengths: Sequence[int] = (), *, allow: Sequence[str] = ()
+    engines: Deployment, lengths: Sequence[int] = (), allow: Sequence[str] = ()
 ) -> Report:
     """Does what `plan_layout` does, for running engines that carry the probe."""
     from hybridkv_checks.layout.run import running_report

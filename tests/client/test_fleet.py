@@ -263,7 +263,10 @@ def test_http_alone_also_goes_through_the_router(fleet):
     ],
     ids=["every route", "router", "wrong state", "no probe", "no probe, no transfer"],
 )
-def test_a_sweep_runs_on_them(fleet, plant, tmp_path, attaching, fault, expected):
+def test_a_sweep_runs_on_them(fleet, plant, tmp_path, monkeypatch, attaching, fault, expected):
+    if len(attaching(fleet).routes()) > 1 or fault:
+        # The whole scenario on every route would take minutes.
+        monkeypatch.setattr("hybridkv_checks.sweep.scenario.Workload", lambda allow: FEW)
     write_sums(tmp_path / "data")
     plant(fault)
     options = SweepOptions(data=tmp_path / "data", limit=4, shots=1, max_tokens=4, concurrency=2)
@@ -272,6 +275,7 @@ def test_a_sweep_runs_on_them(fleet, plant, tmp_path, attaching, fault, expected
     report = run_sweep(attaching(fleet), tmp_path / "sweep", options)
     assert outcome(report) == expected, report.findings
     row = report.evidence["rows"][0]
+    assert row["scenario"]["requests"] > 0
     assert fault or (row["transfer"]["moved"] >= 4, row["accuracy"]["questions"]) == (True, 4)
 
 

@@ -87,6 +87,7 @@ def test_wrong_state_ends_the_row_at_once(faults):
     row = faults["steps"]
     assert (row["verdict"], row["codes"]) == ("fail", ["state-step-count", "row-stopped"])
     assert row["answered"] < 12
+    assert row["state"]["status"] == "fail" and row["scenario"]["paths"]["transfer"] > 0
 
 
 def test_a_bypassed_transfer_fails_although_every_answer_is_the_baselines(faults):

@@ -1,5 +1,6 @@
 """Judges prefix hits: exactly by the rule `restored`, and their first step by a fresh run."""
 
+import secrets
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,8 @@ class _Followed:
     engine: EngineClient
     conversation: Conversation
     sent: list[Sent] = field(default_factory=list)
+    salt: str = field(default_factory=lambda: secrets.token_hex(8))
+    """It can hit no other conversation's state, which the probe has not followed."""
 
 
 class HitComparer:
@@ -74,7 +77,8 @@ class HitComparer:
         is_first = request is followed.conversation[0]
         stages: tuple[Stage, ...] = () if is_first else ("resumed", "stepped")
         budget = DEFAULT_MEMORY_BUDGET // len(probe.ranks)
-        return probe.arguments(Watch(tag=tag, stages=stages, history=True, memory_budget=budget))
+        watch = Watch(tag=tag, stages=stages, history=True, memory_budget=budget)
+        return {"cache_salt": followed.salt, **probe.arguments(watch)}
 
     def note(self, all_sent: Sequence[Sent]) -> None:
         for sent in all_sent:
