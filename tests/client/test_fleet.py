@@ -254,7 +254,7 @@ def test_http_alone_also_goes_through_the_router(fleet):
         (lambda f: all_of(f, router=None), None, ("pass", [])),
         (all_of, None, ("inconclusive", ["route-not-tried"])),
         (first_of, "success-wrong-bytes", ("fail", ["transfer-mismatch", "row-stopped"])),
-        (lambda f: first_of(f, http_only=True), None, ("pass", ["probe-absent"])),
+        (lambda f: first_of(f, http_only=True), None, ("pass", ["edge-not-tried", "probe-absent"])),
         (
             lambda f: first_of(f, http_only=True),
             "transfer-bypassed",

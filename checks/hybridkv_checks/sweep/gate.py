@@ -209,7 +209,7 @@ def _passed(results: Sequence[RowResult]) -> str:
     else:
         summary += (
             f" Accuracy is unconfirmed in {counted(len(ran) - confirmed, 'row')}, "
-            "so the pass rests on the transfer alone."
+            "so the pass rests on transfer and state."
         )
     if skipped := len(results) - len(ran):
         summary += f" This machine could not hold {counted(skipped, 'more row')}."
