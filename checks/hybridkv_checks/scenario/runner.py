@@ -13,6 +13,8 @@ from hybridkv.client.handoff import Ticket, hand_over
 from hybridkv_checks.scenario.records import Conversation, Request, Round
 
 TOP_LOGPROBS = 5
+ABORT_MARK = "aborted-in-load-"
+"""This follows the round's mark, in the id of a request that is to be aborted in its load."""
 
 
 class Way(NamedTuple):
@@ -68,7 +70,8 @@ def run_round(
         said: list[Sent] = []
         try:
             for request in conversation:
-                last, tag = said[-1] if request.follows else None, mark + secrets.token_hex(8)
+                last = said[-1] if request.follows else None
+                tag = mark + (ABORT_MARK if request.aborted_in_load else "") + secrets.token_hex(8)
                 if last and not last.completion:
                     break  # There is no answer for a second turn to follow.
                 body = {"cache_salt": round_.salt, **fields(request, tag)}
@@ -108,7 +111,7 @@ def send(
             first_leg["kv_transfer_params"] = earlier.kv_transfer_params | asks
 
     def answer_on(engine: EngineClient, **more: Any) -> Sent:
-        body = {"logprobs": TOP_LOGPROBS, **fields, **more}
+        body = {"logprobs": TOP_LOGPROBS, **request.sampling, **fields, **more}
         try:
             if request.hangs_up:
                 beginning = engine.hang_up(prompt, request.new_tokens, **body)
