@@ -6,10 +6,12 @@ from hybridkv.compat.notation import (
     CONNECTORS,
     MANAGERS,
     POOL,
+    REQUEST,
     RUNNER,
     SCHEDULER,
     SPECS,
     STATE,
+    STEP,
     TABLES,
     Needs,
     either,
@@ -28,6 +30,11 @@ _UPDATE_REQUESTS = of(RUNNER, "update_requests(scheduler_output)")
 _GATHER_TABLES = of(TABLES, "gather_block_tables(num_computed_tokens=, *args)")
 _ATTENTION_SPEC = of(SPECS, "AttentionSpec")
 _ZERO_BLOCKS = of("v1.worker.utils:KVBlockZeroer", "zero_block_ids(block_ids)")
+_ZERO_A_HIT = (*_UPDATE_REQUESTS, *_ZERO_BLOCKS, *of(RUNNER, "kv_block_zeroer"))
+_FOLLOW_REQUESTS = (
+    *_UPDATE_REQUESTS,
+    *of(STEP, "scheduled_cached_reqs", "finished_req_ids", "preempted_req_ids"),
+)
 
 # What a planted fault breaks or calls in vLLM. The others break only the bundled connector.
 FAULT_NEEDS: dict[str, Needs] = {
@@ -36,6 +43,39 @@ FAULT_NEEDS: dict[str, Needs] = {
         f"{CONNECTORS}.nixl.base_scheduler:NixlBaseConnectorScheduler", "_prefill_backoff()"
     ),
     "transfer-bypassed": of(SCHEDULER, "add_request(request)"),
+    "state-delivered-twice": _FOLLOW_REQUESTS,
+    "neighbour-cleared": _FOLLOW_REQUESTS,
+    "draftless-step": (
+        *_NEXT_STEP,
+        *of(SCHEDULER, "running"),
+        *of(REQUEST, "spec_token_ids"),
+        *of(
+            "v1.worker.gpu.model_states.mamba_hybrid:MambaHybridAttnMetadata",
+            "get_extra_attn_kwargs(attn_metadata_builder, num_reqs)",
+        ),
+        *of("v1.attention.backends.gdn_attn", "GDNAttentionMetadataBuilder"),
+    ),
+    "hit-of-other-tokens": (
+        *of(
+            "v1.core.kv_cache_utils",
+            "hash_block_tokens(hash_function, parent_block_hash, curr_block_token_ids, *args)",
+        ),
+        *of(CACHE_MANAGER, "allocate_slots(request, num_new_computed_tokens=, *args)"),
+        *of(REQUEST, "block_hashes", "all_token_ids"),
+    ),
+    "preempted-state-wiped": (
+        *_ZERO_A_HIT,
+        *of("v1.core.sched.output:NewRequestData", "prefill_token_ids", "prompt_len"),
+    ),
+    "weights-drifted": (*_UPDATE_REQUESTS, *of(RUNNER, "get_model()")),
+    "decode-position-off": (
+        *_PREPARE_ATTENTION,
+        *of(BATCH, "positions", "query_start_loc_np", "num_scheduled_tokens"),
+    ),
+    "late-logits-scaled": (
+        *of(RUNNER, "sample(hidden_states, input_batch, *args)"),
+        *of(BATCH, "query_start_loc_np", "num_computed_tokens_np", "prefill_len_np"),
+    ),
     "stale-window": _GATHER_TABLES,
     "window-cutoff": _GATHER_TABLES,
     "window-early-free": of(
@@ -56,7 +96,7 @@ FAULT_NEEDS: dict[str, Needs] = {
     "block-leak": (*of(SCHEDULER, "_free_request_blocks(request)"), *_NEXT_STEP),
     "lease-leak": (*_TRANSFER_ENDED, *_NEXT_STEP, *of("v1.outputs", "KVConnectorOutput")),
     "aborted-load-leak": (*_TRANSFER_ENDED, *_NEXT_STEP, *of("v1.outputs", "KVConnectorOutput")),
-    "hit-block-zeroed": (*_UPDATE_REQUESTS, *_ZERO_BLOCKS, *of(RUNNER, "kv_block_zeroer")),
+    "hit-block-zeroed": _ZERO_A_HIT,
     "kernel-block-size": of(
         "v1.worker.utils:AttentionGroup", "map_to_kernel_block_table(block_table, *args)"
     ),

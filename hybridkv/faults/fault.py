@@ -15,6 +15,8 @@ class Fault:
     """The finding that it should be caught under. No check reads this."""
     pattern: str | None = None
     """The pattern that the finding should name, if the wrong values have one."""
+    step: int | None = None
+    """The step of a request that the finding should name, if the fault always strikes the same."""
     needs: str = ""
     """What a set-up must have for the fault to do anything."""
     connectors: tuple[str, ...] = ()

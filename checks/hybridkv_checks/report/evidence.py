@@ -158,6 +158,7 @@ class Evidence(ComparedEvidence, TransferTotals, ScanCounts, total=False):
     rounds: list[AsDict]  # soak.records.Round
     ending: AsDict | None  # soak.records.Ending
     # `selftest` gives these.
+    allowed_bugs: dict[str, int]
     false_alarms: int
     faults_caught: int
     faults_caught_by_output: int

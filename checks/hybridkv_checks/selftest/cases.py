@@ -16,6 +16,8 @@ class FaultCase:
     """The check is not told the fault. It must pass on the same pair while nothing is planted."""
     outputs: Callable[[Pair], object]
     """This gets greedy answers to a like workload, which repeat while nothing is planted."""
+    may_linger: bool = True
+    """If its damage can outlast the run, a healthy check must pass before the next fault."""
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from hybridkv.faults import Fault
 from hybridkv_checks.report.builder import ReportBuilder
 from hybridkv_checks.report.catalogue import Code
 from hybridkv_checks.report.evidence import Evidence
-from hybridkv_checks.report.records import Check, Finding, Report
+from hybridkv_checks.report.firings import never_fired
+from hybridkv_checks.report.records import Check, Finding, Report, Status
 from hybridkv_checks.report.where import Where
 from hybridkv_checks.wording import counted, listed
 
-_PLACE_KEYS = ("layer", "part", "rank", "group", "column", "block", "pattern")
+_PLACE_KEYS = ("layer", "part", "rank", "group", "column", "block", "pattern", "step")
 
 _OUTPUT = {True: "output changed", False: "output unchanged", None: "output not repeatable"}
 
@@ -24,6 +26,8 @@ class FaultResult(msgspec.Struct, kw_only=True):
     expected_code: str
     codes: list[str]
     caught: bool
+    firings: int
+    """The fault changed something so many times during the check."""
     where: dict[str, Any]
     message: str
     caught_by_output: bool | None
@@ -39,9 +43,17 @@ class Outcomes:
     healthy: dict[str, int] = field(default_factory=dict)
     """This counts the healthy requests of each set-up."""
     false_alarms: int = 0
+    allowed: dict[str, int] = field(default_factory=dict)
+    """This has each known bug that a healthy run allowed, and how often it struck."""
 
     def add_planted(
-        self, fault: Fault, report: Report, *, output_changed: bool | None, guarded: Report | None
+        self,
+        fault: Fault,
+        report: Report,
+        *,
+        firings: int,
+        output_changed: bool | None,
+        guarded: Report | None,
     ) -> FaultResult:
         errors = [finding for finding in report.findings if finding.severity == "error"]
         own = next((finding for finding in errors if _is_own(finding, fault)), None)
@@ -51,17 +63,25 @@ class Outcomes:
             command=fault.command,
             expected_code=fault.code,
             codes=[finding.code for finding in errors],
-            caught=own is not None,
+            caught=own is not None and firings > 0,
+            firings=firings,
             where={key: place[key] for key in _PLACE_KEYS if place.get(key) is not None},
             message=own.message if own else report.summary,
             caught_by_output=output_changed,
         )
         self.rows.append(row)
+        if not firings:
+            # Whatever the check has said, it was not about this fault.
+            gap = never_fired(fault.name)
+            self.findings.append(replace(gap, where={"fault": fault.name}))
+            return row
         if own is None:
             found = f"found {listed(row.codes)}" if errors else f"gave the verdict {report.verdict}"
             wanted = fault.code
             if fault.pattern:
                 wanted += f" with the pattern {fault.pattern}"
+            if fault.step:
+                wanted += f" at step {fault.step}"
             message = f"With {fault.name} planted, {fault.command} {found}, not {wanted}."
             self._error("fault-missed", message, report, {"fault": fault.name})
         if guarded is not None:
@@ -74,6 +94,8 @@ class Outcomes:
     def add_healthy(self, setup: str, report: Report) -> bool:
         """Says whether the run passed, as it must."""
         self.healthy[setup] = self.healthy.get(setup, 0) + report.evidence.get("requests", 0)
+        for bug in report.environment.get("allowed", ()):
+            self.allowed[bug] = self.allowed.get(bug, 0) + _strikes(bug, report)
         if report.verdict == "fail":
             self.false_alarms += 1
             message = f"With nothing planted, {report.command} failed on {setup}."
@@ -96,34 +118,41 @@ class Outcomes:
             findings.append(Finding.of("fault-not-tried", message))
         requests = sum(self.healthy.values())
         by_output = sum(bool(row.caught_by_output) for row in self.rows)
-        failed = {finding.where.get("fault") for finding in self.findings}
+        statuses: dict[str | None, Status] = {
+            finding.where.get("fault"): "not-checked" if finding.gap else "fail"
+            for finding in self.findings
+        }
         checks = [
-            Check(
-                name=row.fault, status="fail" if row.fault in failed else "pass", summary=_line(row)
-            )
+            Check(name=row.fault, status=statuses.get(row.fault, "pass"), summary=_line(row))
             for row in self.rows
         ]
+        allowances = [f"{bug} struck {counted(n, 'time')}" for bug, n in self.allowed.items()]
+        allowed = (
+            f" Known bugs of vLLM were allowed: {'; '.join(allowances)}." if allowances else ""
+        )
+        healthy = f"{counted(requests, 'request')} in {counted(len(self.healthy), 'set-up')}"
         checks.append(
             Check(
                 name="healthy",
                 status="fail" if self.false_alarms else "pass" if requests else "not-checked",
-                summary=f"{counted(requests, 'request')} in {counted(len(self.healthy), 'set-up')}",
+                summary="; ".join([healthy, *(f"{words} (allowed)" for words in allowances)]),
             )
         )
         evidence: Evidence = {
             "requests": requests,
             "healthy_requests": self.healthy,
             "false_alarms": self.false_alarms,
+            "allowed_bugs": self.allowed,
             "faults_caught": sum(row.caught for row in self.rows),
             "faults_caught_by_output": by_output,
             "faults": msgspec.to_builtins(self.rows),
         }
         return ReportBuilder(findings, checks, evidence).conclude(
             "selftest",
-            environment,
+            environment | ({"allowed": list(self.allowed)} if self.allowed else {}),
             passed=f"The checks caught {len(self.rows)} of {counted(len(self.rows), 'fault')}, "
             f"where greedy output alone shows {by_output}, and raised no error in "
-            f"{counted(requests, 'healthy request')}.",
+            f"{counted(requests, 'healthy request')}.{allowed}",
         )
 
     def _error(self, code: Code, message: str, report: Report, where: Where) -> None:
@@ -133,7 +162,23 @@ class Outcomes:
 
 
 def _is_own(finding: Finding, fault: Fault) -> bool:
-    return finding.code == fault.code and fault.pattern in (None, finding.where.get("pattern"))
+    return (
+        finding.code == fault.code
+        and fault.pattern in (None, finding.where.get("pattern"))
+        and fault.step in (None, finding.where.get("step"))
+    )
+
+
+def _strikes(bug: str, report: Report) -> int:
+    """Counts the requests that an allowed bug struck."""
+    lengths = {
+        length
+        for finding in report.findings
+        if finding.code == "known-bug-allowed" and bug in finding.where["known_bugs"]
+        for length in finding.where["lengths"]
+    }
+    rows = report.evidence.get("by_request", ())
+    return sum(1 for row in rows if row["finding"] and row["prompt_tokens"] in lengths)
 
 
 def _refusal(report: Report) -> str | None:
@@ -147,7 +192,7 @@ def _line(row: FaultResult) -> str:
     place = ", ".join(f"{key} {value}" for key, value in row.where.items())
     found = f"{row.command}: {listed(row.codes) or 'no error'}"
     words = [f"{found} ({place})" if place else found]
-    words.append(_OUTPUT[row.caught_by_output])
+    words += [f"fired {counted(row.firings, 'time')}", _OUTPUT[row.caught_by_output]]
     if row.refused_as:
         words.append(f"connector refuses it ({row.refused_as})")
     return "; ".join(words)

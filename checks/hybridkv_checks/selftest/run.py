@@ -97,24 +97,31 @@ class SelfTest:
         left = list(cases)
         with self._surviving(), launch as pair:
             answers: dict[object, tuple[object, object]] = {}
+            passed: set[object] = set()
             while left:
                 case = left[0]
                 if reason := self._switch.why_unplantable(case.fault):
                     self._pass_over(left.pop(0).fault, reason)
                     continue
-                # Without a pass just before it, a failure could be left over from the last fault.
-                if not self.outcomes.add_healthy(_name(pair), case.check(pair)):
-                    break
+                if case.check not in passed:
+                    if not self.outcomes.add_healthy(_name(pair), case.check(pair)):
+                        break
+                    passed.add(case.check)
                 if case.outputs not in answers:
                     answers[case.outputs] = case.outputs(pair), case.outputs(pair)
                 self._plant(left.pop(0), pair, answers[case.outputs])
+                if case.may_linger:
+                    # Without a new pass, the next failure could be left over from this fault.
+                    passed.clear()
         return left if len(left) < len(cases) else []
 
     def _plant(self, case: FaultCase, pair: Pair, healthy_answers: tuple[object, object]) -> None:
         fault = FAULTS[case.fault]
         try:
             self._switch.plant(fault.name)
+            earlier_firings = pair.firings()
             report = case.check(pair)
+            firings = pair.firings() - earlier_firings
             if report.verdict == "inconclusive":
                 # An engine that the mechanism has ended says nothing of what the check can catch.
                 pair.raise_if_dead()
@@ -131,8 +138,11 @@ class SelfTest:
         finally:
             self._switch.plant(None)
         write_report(report, self._folder / "faults" / fault.name)
-        row = self.outcomes.add_planted(fault, report, output_changed=changed, guarded=guarded)
-        self._progress(f"{fault.name}: {'caught as ' + fault.code if row.caught else 'MISSED'}")
+        row = self.outcomes.add_planted(
+            fault, report, firings=firings, output_changed=changed, guarded=guarded
+        )
+        outcome = f"caught as {fault.code}" if row.caught else "MISSED"
+        self._progress(f"{fault.name}: {outcome if firings else 'NEVER FIRED'}")
         pair.raise_if_dead()
 
     def _announce(self, plan: PairPlan) -> None:

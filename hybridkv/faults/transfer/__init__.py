@@ -24,6 +24,22 @@ TRANSFER_FAULTS: tuple[Fault, ...] = (
         refusal="digest",
     ),
     _fault(
+        name="wrong-end-after-hit",
+        pattern="shifted",
+        step=1,
+        mechanism="Where D has a prefix cached, the rest is filled from the start of P's blocks.",
+        needs="a partial prefix hit on D",
+        refusal="digest",
+    ),
+    _fault(
+        name="late-block-lost",
+        pattern="unwritten",
+        step=1,
+        mechanism="A long load is read in two batches, and the second begins one block late.",
+        needs="a prompt of more than 26 blocks",
+        refusal="digest",
+    ),
+    _fault(
         name="block-size-units",
         pattern="shifted",
         mechanism="P's block table is indexed with D's block size.",

@@ -27,6 +27,7 @@ from hybridkv.faults.transfer import TRANSFER_FAULTS, is_unguarded
 # The two page sizes of a case seen in vLLM.
 _SHORT_REGION, _LONG_REGION = 19_008, 32_768
 _QUEUEING_SECONDS = 0.25
+_BLOCKS_PER_BATCH = 24
 
 _queued_zero_fills: dict[str, tuple[Memory, LoadOrder]] = {}
 
@@ -82,6 +83,27 @@ def _with_tables(theirs: Extent, change: Callable[[int, Ints], Ints]) -> Extent:
 @_misplans("block-list-mispair")
 def _cut_the_wrong_end(plan: Mechanism, route: Route, theirs: Extent, ours: Extent) -> Any:
     return plan(route, _with_tables(theirs, lambda _, ids: np.append(ids, ids[-1])[1:]), ours)
+
+
+@_misplans("wrong-end-after-hit")
+def _start_at_the_first_block(plan: Mechanism, route: Route, theirs: Extent, ours: Extent) -> Any:
+    def change(group: int, ids: Ints) -> Ints:
+        return np.roll(ids, ours.held // theirs.groups[group].block_size)
+
+    return plan(route, _with_tables(theirs, change), ours)
+
+
+@_misplans("late-block-lost")
+def _skip_a_block(plan: Mechanism, route: Route, *extents: Extent) -> Any:
+    """The whole block after the lost one is read twice, which changes nothing else."""
+
+    def change(_: int, ids: Ints) -> Ints:
+        ids = ids.copy()
+        if len(ids) > _BLOCKS_PER_BATCH + 2:
+            ids[_BLOCKS_PER_BATCH] = ids[_BLOCKS_PER_BATCH + 1]
+        return ids
+
+    return plan(route, *(_with_tables(extent, change) for extent in extents))
 
 
 @_misplans("block-size-units")
