@@ -27,7 +27,7 @@ from hybridkv_checks.report.records import (
 from hybridkv_checks.tables.options import ScanOptions
 from hybridkv_checks.tables.resume import compare_resumed
 from hybridkv_checks.tables.summary import Inconsistent, TraceJudge
-from hybridkv_checks.tables.trace import Begin, End, Engine, Event, Steps, TraceWriter
+from hybridkv_checks.tables.trace import Begin, End, Event, Steps, TracedEngine, TraceWriter
 from hybridkv_checks.tables.traffic import Traffic, replica_names
 from hybridkv_checks.tables.workload import Conversation, Planner
 from hybridkv_checks.wording import counted
@@ -142,18 +142,20 @@ class Scan:
             names = replica_names(role, len(pools))
             self._engines[role] = _Traced(probe, names, pools[0])
             for name, layout, blocks in zip(names, probe.layouts, pools, strict=True):
-                self._add(Engine(name, layout, blocks))
+                self._add(TracedEngine(name, layout, blocks))
                 self._progress(f"{name}: tracing a pool of {counted(blocks, 'block')}")
         try:
             self._work(traffic, planner)
             waited: float | None = self._wait_for_rest()
         except _Stalled:
             message = f"With requests waiting, no engine took a step for {_STALL_SECONDS:g} s."
-            self._note_gap("workload-stalled", message, "The pool may be full of held blocks.")
+            hint = "Leaked or leased blocks may have filled the pool. Try more --pool-blocks."
+            self._note_gap("workload-stalled", message, hint)
             waited = None
         if traffic.failures:
             first, failed = traffic.failures[0], counted(len(traffic.failures), "request")
-            self._note_gap("request-failed", f"{failed} failed. {first.message}")
+            hint = "The engines' logs have the cause. On a pair, run verify-transfer first."
+            self._note_gap("request-failed", f"{failed} failed. {first.message}", hint)
             waited = None  # The lease of a request that never reached decode may rightly run on.
         for role in list(self._engines):
             engine = self._engines.pop(role)
