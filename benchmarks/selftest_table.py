@@ -25,12 +25,16 @@ def main() -> None:
         f"cores, device {environment['device']}, vLLM {environment['vllm']}. All models are toys.\n"
     )
     print(f"**{report.verdict.upper()}.** {report.summary}\n")
-    print("| Fault | Check | Caught as | Where | Greedy output changed | Connector refuses it as |")
-    print("|---|---|---|---|---|---|")
+    print(
+        "| Fault | Check | Firings | Caught as | Where | Greedy output changed "
+        "| Connector refuses it as |"
+    )
+    print("|---|---|---|---|---|---|---|")
     for row in evidence["faults"]:
         cells = [
             f"`{row['fault']}`",
             row["command"],
+            f"{row['firings']:,}",
             f"`{row['expected_code']}`" if row["caught"] else "MISSED",
             ", ".join(f"{key} {value}" for key, value in row["where"].items()),
             {True: "yes", False: "no", None: "not repeatable"}[row["caught_by_output"]],

@@ -157,14 +157,18 @@ def test_only_a_bug_that_gives_wrong_state_can_be_allowed(name):
         Workload(allow=[name])
 
 
-@pytest.mark.parametrize(("vllm", "lengths", "scans"), [("0.35.0", (5,), 0), ("0.36.0", (), 1)])
-def test_selftest_avoids_a_bug_only_until_it_is_fixed(vllm, lengths, scans, monkeypatch):
-    monkeypatch.setattr(healthy, "verify_transfer", lambda pair, workload: workload.lengths)
-    monkeypatch.setattr(healthy, "scan_tables", lambda pair, requests: "scan")
-    avoidance = healthy.Avoidance(KNOWN_BUGS["nixl-copied-groups"], (5,), scans=False)
-    pair = SimpleNamespace(plan=SimpleNamespace(vllm_version=vllm))
-    asked = list(healthy.HealthySetup(PairConfig(), avoidance).reports(pair, 24))
-    assert (asked[0], asked.count("scan")) == (lengths, scans)
+@pytest.mark.parametrize(("answered", "laps"), [(40, [None, 23]), (0, [None])])
+def test_selftest_sends_the_default_scenario_and_allows_a_bug_openly(answered, laps, monkeypatch):
+    def verify(pair, workload):
+        return SimpleNamespace(workload=workload, evidence={"requests": answered})
+
+    monkeypatch.setattr(healthy, "verify_transfer", verify)
+    monkeypatch.setattr(healthy, "scan_tables", lambda pair, **options: options)
+    allow = ["nixl-window-edge"]
+    *runs, scan = healthy.HealthySetup(PairConfig(), allow).reports(None, 125)
+    assert [run.workload.requests for run in runs] == laps
+    assert all(not run.workload.lengths and run.workload.allow == allow for run in runs)
+    assert scan == {"requests": 62, "allow": allow}
 
 
 def manual_row(bug):

@@ -103,7 +103,7 @@ def selftest(*missed):
         found = transfer(request() if name in missed else evidence)
         for finding in found.findings:
             finding.where["pattern"] = fault.pattern
-        outcomes.add_planted(fault, found, output_changed=False, guarded=None)
+        outcomes.add_planted(fault, found, firings=1, output_changed=False, guarded=None)
     outcomes.add_healthy("toy:granite", transfer(request()))
     return outcomes.report({"connectors": ["bundled"], "device": "cpu"}, names)
 

@@ -17,8 +17,8 @@ from hybridkv_cli.main import main
 FAULT = FAULTS["tp-reshard"]
 
 
-def report(*codes, cause=None, gap=None, pattern=FAULT.pattern):
-    where = {"pattern": pattern} | ({"cause": cause} if cause else {})
+def report(*codes, cause=None, gap=None, pattern=FAULT.pattern, step=None):
+    where = {"pattern": pattern, "step": step} | ({"cause": cause} if cause else {})
     findings = [Finding(code=c, severity="error", message=c, where=where) for c in codes]
     if gap:
         findings.append(Finding(code=gap, severity="warning", message=gap, where=where, gap=True))
@@ -57,9 +57,47 @@ CAUGHT, REFUSED = report("transfer-mismatch"), report(gap="connector-refused", c
 def test_only_the_faults_own_code_and_a_clean_control_pass(planted, guarded, healthy, expected):
     outcomes = Outcomes()
     outcomes.add_healthy("a pair", healthy)
-    outcomes.add_planted(FAULT, planted, output_changed=False, guarded=guarded)
+    outcomes.add_planted(FAULT, planted, firings=1, output_changed=False, guarded=guarded)
     result = outcomes.report({}, [FAULT.name])
     assert (result.verdict, [finding.code for finding in result.findings]) == expected
+
+
+@pytest.mark.parametrize(("step", "verdict"), [(2, "pass"), (3, "fail"), (None, "fail")])
+def test_a_fault_with_a_step_must_be_found_at_it(step, verdict):
+    outcomes, fault = Outcomes(), FAULTS["state-delivered-twice"]
+    found = report(fault.code, pattern=None, step=step)
+    outcomes.add_planted(fault, found, firings=3, output_changed=True, guarded=None)
+    result = outcomes.report({}, [fault.name])
+    assert result.verdict == verdict
+    assert ("(step 2); fired 3 times" in result.checks[0].summary) == (verdict == "pass")
+
+
+@pytest.mark.parametrize("planted", [report(), CAUGHT])
+def test_a_fault_that_never_fired_is_neither_missed_nor_caught(planted):
+    outcomes = Outcomes()
+    outcomes.add_planted(FAULT, planted, firings=0, output_changed=False, guarded=report())
+    result = outcomes.report({}, [FAULT.name])
+    assert [finding.code for finding in result.findings] == ["fault-never-fired"]
+    assert (result.verdict, result.checks[0].status) == ("inconclusive", "not-checked")
+    assert result.evidence["faults_caught"] == 0
+
+
+def test_the_report_says_which_bugs_were_allowed_and_how_often_each_struck():
+    edge, padded = "nixl-window-edge", "padded-one-token-prompt"
+
+    def run(command, allowed, where, **evidence):
+        struck = Finding.of("known-bug-allowed", "It struck.", where={"known_bugs": [edge]} | where)
+        builder = ReportBuilder([struck], evidence={"requests": 3, **evidence})
+        return builder.conclude(command, {"allowed": allowed}, passed="Fine.")
+
+    rows = [{"prompt_tokens": 79, "finding": code} for code in ("live-entry-null", None)]
+    outcomes = Outcomes()
+    outcomes.add_healthy("a", run("verify-transfer", [edge], {"lengths": [79]}, by_request=rows))
+    outcomes.add_healthy("a", run("scan-tables", [edge, padded], {"sightings": 4}))
+    result = outcomes.report({}, [])
+    assert (result.verdict, result.environment["allowed"]) == ("pass", [edge, padded])
+    assert result.evidence["allowed_bugs"] == {edge: 5, padded: 0}
+    assert f"{edge} struck 5 times; {padded} struck 0 times" in result.summary
 
 
 def test_a_fault_that_was_never_planted_withholds_the_pass():
@@ -82,7 +120,9 @@ def test_the_list_names_every_class_of_fault(capsys):
         stale-window kernel-block-size resume-column reused-block-race state-step-count
         block-list-mispair state-wrong-position leftover-nan tp-reshard block-leak block-size-units
         failed-load-mishandled lease-expired-early stale-table-row region-alias transfer-bypassed
-        layout-mismatch stale-peer success-wrong-bytes
+        layout-mismatch stale-peer success-wrong-bytes state-delivered-twice late-block-lost
+        weights-drifted wrong-end-after-hit draftless-step hit-of-other-tokens neighbour-cleared
+        preempted-state-wiped decode-position-off late-logits-scaled
     """
     assert set(classes.split()) <= names
 

@@ -16,6 +16,9 @@ def test_every_planted_fault_is_caught_under_its_code(tmp_path):
     assert {row["fault"]: row["refused_as"] for row in rows if row["caught"]} == {
         name: FAULTS[name].refusal for name in FAULTS
     }
+    steps = {row["fault"]: row["where"].get("step") for row in rows}
+    # The first needs a step that accepted a draft before it, and the scenario preempts after 12.
+    assert steps["draftless-step"] >= 3 and steps["preempted-state-wiped"] > 12
     assert 0 < report.evidence["faults_caught_by_output"] < len(FAULTS)
 
 

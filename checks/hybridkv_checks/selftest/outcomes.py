@@ -170,13 +170,15 @@ def _is_own(finding: Finding, fault: Fault) -> bool:
 
 
 def _strikes(bug: str, report: Report) -> int:
-    """Counts the requests that an allowed bug struck."""
-    lengths = {
-        length
+    """Counts the requests that an allowed bug struck or, in a scan, its sightings."""
+    places = [
+        finding.where
         for finding in report.findings
         if finding.code == "known-bug-allowed" and bug in finding.where["known_bugs"]
-        for length in finding.where["lengths"]
-    }
+    ]
+    if report.command == "scan-tables":
+        return sum(where["sightings"] for where in places)
+    lengths = {length for where in places for length in where["lengths"]}
     rows = report.evidence.get("by_request", ())
     return sum(1 for row in rows if row["finding"] and row["prompt_tokens"] in lengths)
 

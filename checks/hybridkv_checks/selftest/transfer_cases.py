@@ -95,7 +95,8 @@ _UNEQUAL = FaultSetup(
 )
 # Only some traffic meets these faults, so they show that the default scenario has it.
 _DEFAULT = FaultSetup(
-    PairConfig(connector="bundled"),
+    # The toy's own context has 16 blocks, which is too few for a long load.
+    PairConfig(connector="bundled", vllm_args=("--max-model-len", "2048")),
     _cases(
         Workload(),
         "late-block-lost wrong-end-after-hit hit-of-other-tokens neighbour-cleared "
