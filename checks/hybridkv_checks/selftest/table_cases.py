@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 from hybridkv.host.traits import trait_environment
 from hybridkv.launch import Pair, PairConfig
+from hybridkv.launch.planning.engine import DRAFTS_FLAG
 from hybridkv_checks import scan_tables
 from hybridkv_checks.report.records import Report
 from hybridkv_checks.selftest.cases import FaultCase, FaultSetup, drafting
@@ -17,7 +18,9 @@ _unclaimed_digests: WeakKeyDictionary[Pair, str | None] = WeakKeyDictionary()
 
 
 def _scan(pair: Pair) -> Report:
-    report = scan_tables(pair, requests=_REQUESTS)
+    # A scan's one-token prompts meet this bug of vLLM wherever there are drafts.
+    allow = ["padded-one-token-prompt"] if DRAFTS_FLAG in pair.plan.config.vllm_args else []
+    report = scan_tables(pair, requests=_REQUESTS, allow=allow)
     _unclaimed_digests[pair] = report.evidence["outputs_digest"]
     return report
 
