@@ -39,7 +39,7 @@ from hybridkv.connector.control.prompts import (
     ignore_position_delta,
     sample_the_next_token,
 )
-from hybridkv.connector.layout import geometry
+from hybridkv.connector.layout import digest, geometry
 from hybridkv.connector.metrics import PromMetrics, Stats
 from hybridkv.connector.pull.decode import DecodeSide
 from hybridkv.connector.pull.loader import Loader
@@ -286,6 +286,8 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
                 *(len(opaque), layer, terms),
             )
         self._facts |= opaque | geometry.weight_facts(config, cache, settings, rank)
+        if settings.digest:
+            digest.warm_up(memory)
         self._transport = Transport(memory.device, settings.backend)
         for segment in memory.segments:
             self._transport.register(segment)

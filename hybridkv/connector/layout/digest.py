@@ -15,7 +15,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.layout.addresses import Extent, Ints, Page, Part, RankMap
@@ -23,9 +22,8 @@ from hybridkv.connector.layout.memory import Memory
 from hybridkv.connector.layout.plan import Link, Route, Share
 
 RUN_TOKENS = 16
-# State is gathered in pieces: within the CPU's cache, or large enough to keep a GPU busy.
+# State is gathered in pieces that fit the CPU's cache.
 _HOST_PIECE_BYTES = 512 << 10
-_DEVICE_PIECE_BYTES = 16 << 20
 # On the host, a call for each block this large costs less than the copy that gathering makes.
 _HOST_IN_PLACE_BYTES = 32 << 10
 
@@ -37,11 +35,6 @@ Digests = dict[Page, list[Ints]]
 def _keys(axis: str, count: int) -> Ints:
     stream = hashlib.shake_128(f"hybridkv digest 1 {axis}".encode()).digest(8 * count)
     return np.frombuffer(stream, dtype="<i8") | 1
-
-
-@functools.cache
-def _device_keys(count: int, device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(_keys("word", count)).to(device)
 
 
 @functools.cache
@@ -83,25 +76,6 @@ def _sums_on_host(arrays: Sequence[np.ndarray], part: Part, blocks: Ints, slots:
     return sums
 
 
-def _sums_with_torch(views: Sequence[torch.Tensor], part: Part, blocks: Ints, slots: Ints) -> Ints:
-    """Gives the sums of `_sums_on_host` with torch, in few kernel launches and with one wait."""
-    device = views[0].device
-    keys = _device_keys(views[0].shape[-1], device)
-    sums = torch.empty((len(views), len(blocks), part.units), dtype=torch.int64, device=device)
-    row_bytes = part.units * part.cell
-    if blocks[0] == blocks[-1]:
-        block, rows = int(blocks[0]), slice(int(slots[0]), int(slots[-1]) + 1)
-        for layers in _pieces(len(views), len(blocks) * row_bytes, _DEVICE_PIECE_BYTES):
-            cells = torch.stack([view[block, rows] for view in views[layers]])
-            sums[layers] = (cells * keys).sum(-1)
-    else:
-        where = torch.from_numpy(np.stack([blocks, slots])).to(device)
-        for piece in _pieces(len(blocks), row_bytes, _DEVICE_PIECE_BYTES):
-            for layer, view in enumerate(views):
-                sums[layer, piece] = (view[where[0, piece], where[1, piece]] * keys).sum(-1)
-    return sums.cpu().numpy()
-
-
 def _fold(sums: Ints, part: Part, positions: range, recurrent: bool) -> Ints:
     layers = len(sums)
     if recurrent:
@@ -114,8 +88,12 @@ def _fold(sums: Ints, part: Part, positions: range, recurrent: bool) -> Ints:
     return np.einsum("lrpu,p->lru", runs, _keys("position", RUN_TOKENS))
 
 
-def digest(memory: Memory, extent: Extent, with_torch: bool = False) -> Digests:
-    """Host memory takes a faster way to the same numbers, unless `with_torch` is set."""
+def digest(memory: Memory, extent: Extent) -> Digests:
+    if not memory.on_host:
+        # Only an engine on a GPU needs Triton.
+        from hybridkv.connector.layout.digest_kernel import digest_on_device
+
+        return digest_on_device(memory, extent)
     digests: Digests = {}
     for page, layers in memory.map.families.items():
         recurrent = memory.map.groups[page.group].recurrent
@@ -126,12 +104,17 @@ def digest(memory: Memory, extent: Extent, with_torch: bool = False) -> Digests:
                 tables.append(np.zeros((len(layers), 0, part.units), dtype=np.int64))
                 continue
             where = extent.locate(page, part, np.arange(positions.start, positions.stop))
-            if with_torch or not memory.on_host:
-                sums = _sums_with_torch([memory.views[i][index] for i in layers], part, *where)
-            else:
-                sums = _sums_on_host([memory.arrays[i][index] for i in layers], part, *where)
+            sums = _sums_on_host([memory.arrays[i][index] for i in layers], part, *where)
             tables.append(_fold(sums, part, positions, recurrent))
     return digests
+
+
+def warm_up(memory: Memory) -> None:
+    """Compiles a GPU's kernels at start, where a failure stops the engine and delays no load."""
+    if not memory.on_host:
+        groups = memory.map.groups
+        with memory.side_stream():
+            digest(memory, Extent(groups, [[1]] * len(groups), 0, 1))
 
 
 def to_manifest(digests: Digests) -> bytes:

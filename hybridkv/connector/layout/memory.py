@@ -8,6 +8,7 @@ import torch
 
 from hybridkv.connector.layout.addresses import Extent, Ints, Layer, Part, RankMap
 from hybridkv.connector.layout.plan import StagedRead
+from hybridkv.streams import spare_stream
 
 
 def word_type(part: Part) -> torch.dtype:
@@ -27,16 +28,6 @@ def _cells(
     return words.as_strided((*shape, part.cell // width), (*(s // width for s in strides), 1))
 
 
-def _spare_stream(device: torch.device) -> "torch.cuda.Stream":
-    """Returns the one CUDA stream that all of the connector's threads share.
-
-    torch deals streams out of a ring of 32 and caches memory for each. A stream for each thread
-    would in time be the model's own, and hold memory that vLLM has not set aside.
-    """
-    stream = torch.cuda.Stream(device)
-    return torch.cuda.Stream(device) if stream == torch.cuda.current_stream(device) else stream
-
-
 class Memory:
     """`segments` are the flat byte tensors into which the map's addresses point."""
 
@@ -50,7 +41,7 @@ class Memory:
             [self._view(layer, part) for part in layer.page.parts] for layer in rank_map.layers
         ]
         self.arrays = [[v.numpy() for v in views] for views in self.views] if self.on_host else []
-        self._stream = None if self.on_host else _spare_stream(self.device)
+        self._stream = None if self.on_host else spare_stream(self.device)
 
     def _view(self, layer: Layer, part: Part) -> torch.Tensor:
         raw = next(s for s in self.segments if 0 <= layer.address - s.data_ptr() < len(s))
@@ -110,8 +101,10 @@ class Memory:
                 continue
             ids = extent.table[layer.page.group]
             head, tail = live.start % group.block_size, live.stop % group.block_size
-            if head:
-                self._zero(index, int(ids[live.start // group.block_size]), 0, head)
+            # A prefix hit that ends within the first block keeps its tokens there.
+            kept = max(extent.held - (live.start - head), 0)
+            if kept < head:
+                self._zero(index, int(ids[live.start // group.block_size]), kept, head)
             if tail:
                 self._zero(index, int(ids[live.stop // group.block_size]), tail, group.block_size)
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 
 from hybridkv.state.address import Part, Shard, Span, overlap
 from hybridkv.state.snapshot import LocalSnapshot
+from hybridkv.streams import spare_stream
+
+_poison_stream = cache(spare_stream)
 
 
 class PendingCapture:
@@ -75,7 +78,7 @@ def beside_the_model(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    stream = torch.cuda.Stream(device)
+    stream = _poison_stream(device)
     with torch.cuda.stream(stream):
         yield
     stream.synchronize()
