@@ -18,7 +18,7 @@ from hybridkv.connector.layout.addresses import Ints, RankMap
 from hybridkv.connector.layout.plan import Runs
 
 # NIXL's progress thread wakes for traffic, and otherwise at this interval. Its Python wrapper
-# fixes the interval at 0, which spins a core, so this module uses the bindings beneath it.
+# fixes the interval at 0, which spins a core, so this module uses `nixl.nixlAgent` itself.
 _PROGRESS_INTERVAL_US = 100_000
 _POLL_SECONDS = 0.0001
 
@@ -33,7 +33,7 @@ class Transport:
     def __init__(self, device: torch.device, backend: str = "UCX") -> None:
         # Without a bound, UCX's registration cache can grow for ever. It reads this on loading.
         os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "1024")
-        from nixl import _bindings as nixl
+        import nixl
 
         self._nixl = nixl
         self.memory_type = "DRAM" if device.type == "cpu" else "VRAM"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from hybridkv.connector.layout import addresses
 from hybridkv.connector.layout.addresses import Extent, Group, Layer, Page, RankMap, Segment
@@ -121,6 +122,18 @@ class Cache:
     def memory(self):
         return Memory(self.map, [torch.from_numpy(self.pool.reshape(-1))])
 
+    def copied_to(self, device, allocations=1):
+        """vLLM's extensible cache has several allocations, and its plain one has one."""
+        pieces = [it.reshape(-1) for it in np.array_split(self.pool, allocations) if it.size]
+        segments = [torch.from_numpy(piece).to(device, copy=True) for piece in pieces]
+        layers = tuple(
+            replace(layer, address=segment.data_ptr() + offset)
+            for layer in self.map.layers
+            for piece, segment in zip(pieces, segments, strict=True)
+            if 0 <= (offset := layer.address - piece.ctypes.data) < piece.size
+        )
+        return Memory(replace(self.map, layers=layers), segments)
+
     def extent(self, table, held, end):
         return Extent(self.groups, table, held, end)
 
@@ -202,12 +215,12 @@ class Cache:
             page[self.ssm_offset :][: len(ssm)] = ssm
 
     def zero_around(self, table, held, end):
-        """Zero the dead slots of every attention block that holds a loaded token."""
+        """Zero the dead slots of every attention block that holds a loaded token, but no hit."""
         block = self.shape.block
         for layer, kind in enumerate(self.model.layers):
             live = self.live_tokens(kind, held, end)
             if kind != MAMBA and live:
-                before = range(live.start // block * block, live.start)
+                before = range(max(live.start // block * block, held), live.start)
                 for token in (*before, *range(end, end + -end % block)):
                     self.token(layer, table, token)[:] = 0
 

@@ -1,8 +1,6 @@
 """The workers' halves of P and D, over real NIXL agents and a real side channel."""
 
 import numpy as np
-import torch
-from msgspec.structs import replace
 
 from hybridkv.connector.control import wire
 from hybridkv.connector.control.lease_server import LeaseServer
@@ -10,7 +8,6 @@ from hybridkv.connector.control.leases import Lease
 from hybridkv.connector.control.metadata import LoadOrder, SealOrder
 from hybridkv.connector.control.ticket import Ticket
 from hybridkv.connector.layout.addresses import live_table
-from hybridkv.connector.layout.memory import Memory
 from hybridkv.connector.pull.loader import Loader
 from hybridkv.connector.pull.peers import Local
 from hybridkv.connector.pull.publisher import StatePublisher
@@ -25,18 +22,11 @@ FACTS = {"model": "m"}
 
 
 def connected(cache, stack, device):
-    memory = cache.memory() if device == "cpu" else _copied(cache, device)
+    memory = cache.memory() if device == "cpu" else cache.copied_to(device)
     transport = Transport(memory.device)
     transport.register(memory.segments[0])
     stack.callback(transport.close)
     return memory, transport
-
-
-def _copied(cache, device):
-    pool = torch.from_numpy(cache.pool.reshape(-1)).to(device, copy=True)
-    shift = pool.data_ptr() - cache.pool.ctypes.data
-    layers = tuple(replace(it, address=it.address + shift) for it in cache.map.layers)
-    return Memory(replace(cache.map, layers=layers), [pool])
 
 
 class Prefill:
@@ -67,7 +57,8 @@ class Prefill:
             )
             stack.callback(publisher.close)
         if settings.digest:
-            until(lambda: len(lease_server._table.find(lease).manifests) == shape.tp)
+            sealed = lease_server._table.find(lease)
+            until(lambda: len(sealed.manifests) + len(sealed.digest_errors) == shape.tp)
 
 
 class Decode:

@@ -56,7 +56,9 @@ class LeaseServer:
         with self._changed:
             match request:
                 case wire.Seal() if secrets.compare_digest(request.secret, self.secret):
-                    self._table.seal(request.lease, request.rank, request.manifest)
+                    self._table.seal(
+                        request.lease, request.rank, request.manifest, request.digest_error
+                    )
                     self._changed.notify_all()
                     return wire.Done()
                 case wire.Hello():
@@ -64,7 +66,7 @@ class LeaseServer:
                 case wire.Claim():
                     return self._claim(request)
                 case wire.Confirm(_, lease_id, ranks):
-                    lease = self._await(lease_id, lambda it: it.manifests.keys() >= set(ranks))
+                    lease = self._await(lease_id, lambda it: it.has_manifests(ranks))
                     return wire.Manifests({rank: lease.manifests[rank] for rank in ranks})
                 case wire.Release():
                     self._table.release(request.lease, request.reader)

@@ -28,6 +28,16 @@ class Lease:
     # Ranks whose state is final, and their digests.
     sealed: set[int] = field(default_factory=set)
     manifests: dict[int, bytes] = field(default_factory=dict)
+    digest_errors: dict[int, str] = field(default_factory=dict)
+
+    def has_manifests(self, ranks: list[int]) -> bool:
+        """Raises if one of them will never come."""
+        for rank in ranks:
+            if error := self.digest_errors.get(rank):
+                raise LoadFailure(
+                    Cause.INTERNAL, f"P's rank {rank} could not digest its state: {error}"
+                )
+        return self.manifests.keys() >= set(ranks)
 
     def ending(self, now: float) -> Cause | None:
         if self.deadline is None or any(now < deadline for deadline in self.readers.values()):
@@ -53,11 +63,15 @@ class LeaseTable:
     def grant(self, lease_id: str, now: float) -> None:
         self._leases[lease_id].deadline = now + self.seconds
 
-    def seal(self, lease_id: str, rank: int, manifest: bytes | None) -> None:
+    def seal(
+        self, lease_id: str, rank: int, manifest: bytes | None, error: str | None = None
+    ) -> None:
         if lease := self._leases.get(lease_id):
             lease.sealed.add(rank)
             if manifest is not None:
                 lease.manifests[rank] = manifest
+            if error is not None:
+                lease.digest_errors[rank] = error
 
     def find(self, lease_id: str) -> Lease:
         """The lease, or the reason why there is none."""

@@ -69,6 +69,8 @@ class Seal(Message, frozen=True):
     lease: Name
     rank: Rank
     manifest: bytes | None = None
+    # Why this rank has no manifest to give.
+    digest_error: str | None = None
 
 
 class Worker(msgspec.Struct, frozen=True):

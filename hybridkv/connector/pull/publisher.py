@@ -41,12 +41,17 @@ class StatePublisher:
     def _publish(self, order: SealOrder) -> None:
         # If the request is aborted meanwhile this reads freed blocks, for a lease that is gone.
         extent = Extent(self._memory.map.groups, order.blocks, 0, order.num_tokens)
-        with self._memory.side_stream():
-            manifest = to_manifest(digest(self._memory, extent))
+        try:
+            with self._memory.side_stream():
+                manifest = to_manifest(digest(self._memory, extent))
+        except Exception as error:
+            # Told nothing, D would wait out its time-out and take P for a slow peer.
+            self._send(order, None, repr(error))
+            raise
         self._send(order, manifest)
 
-    def _send(self, order: SealOrder, manifest: bytes | None) -> None:
-        seal = wire.Seal(order.secret, order.lease, self._rank, manifest)
+    def _send(self, order: SealOrder, manifest: bytes | None, error: str | None = None) -> None:
+        seal = wire.Seal(order.secret, order.lease, self._rank, manifest, error)
         while True:
             try:
                 self._client.call(order.address, seal, wire.Done)

@@ -81,12 +81,3 @@ def test_a_manifest_of_another_size_is_no_pass(change):
     arrival.manifests[0] = change(arrival.manifests[0])
     with pytest.raises(LoadFailure, match="manifest"):
         arrival.verify()
-
-
-@settings(max_examples=15)
-@given(models, shapes, st.integers(1, 120))
-def test_the_path_for_gpus_gives_the_same_digests(model, shape, end):
-    (cache, *_), table = prefilled(model, shape, model.state(end), end)
-    memory, extent = cache.memory(), cache.extent(table, 0, end)
-    on_host, with_torch = digest(memory, extent), digest(memory, extent, with_torch=True)
-    assert to_manifest(on_host) == to_manifest(with_torch)

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import sys
 import threading
 
 import msgspec
@@ -14,6 +15,7 @@ from hybridkv.connector.control.lease_server import LeaseServer
 from hybridkv.connector.control.metadata import LoadOrder
 from hybridkv.connector.failures import Cause
 from hybridkv.connector.pull import loader as loader_module
+from hybridkv.connector.pull import publisher
 from hybridkv.connector.pull.peers import LOADS_PER_PEER
 from hybridkv.connector.settings import Settings
 from tests.connector.caches import Model, Shape
@@ -82,6 +84,30 @@ def test_a_seal_outlasts_a_pause_of_its_own_scheduler(stack, monkeypatch):
     prefill = Prefill(stack, Shape(), peer_timeout_seconds=0.2)
     assert asked[0] == asked[1]
     assert Decode(stack, Shape()).loads_exactly(prefill)
+
+
+def test_d_hears_why_p_could_not_digest(stack, monkeypatch):
+    def fail(memory, extent):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(publisher, "digest", fail)
+    failure = Decode(stack, Shape()).load(Prefill(stack, Shape()).ticket).failure
+    assert failure.cause is Cause.INTERNAL
+    assert failure.message == "P's rank 0 could not digest its state: OutOfMemoryError('no room')"
+
+
+def test_a_hit_that_ends_within_a_block_keeps_its_tokens(stack):
+    prefill, decode = Prefill(stack, Shape()), Decode(stack, Shape())
+    assert decode.loads_exactly(prefill, held=48)
+    assert (decode.cache.token(1, decode.table, 47) == 255).all()
+
+
+def test_nixls_private_modules_are_not_needed(stack, monkeypatch):
+    import nixl
+
+    monkeypatch.delattr(nixl, "_bindings")
+    monkeypatch.setitem(sys.modules, "nixl._bindings", None)
+    assert Decode(stack, Shape()).loads_exactly(Prefill(stack, Shape()))
 
 
 def test_state_that_changed_after_it_was_sealed_is_refused(stack):
