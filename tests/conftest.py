@@ -28,6 +28,7 @@ WITHOUT_SERVERS = (
     "tests/connector/layout/test_digest.py",
     "tests/connector/layout/test_families.py",
     "tests/doctor/test_trials.py",
+    "tests/gpu/",
     "tests/host/test_*_kernels.py",
     "tests/host/test_drafts.py",
     "tests/host/test_linear.py",
@@ -45,6 +46,10 @@ WITHOUT_SERVERS = (
     "tests/tables/test_tile_kernel.py",
     "tests/toys/",
 )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cpu-stands-in", action="store_true", help="for `python -m tests.gpu`")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -101,8 +106,13 @@ def probe_is_on():
     assert problem is None
 
 
+@pytest.fixture(scope="session")
+def gpu(pytestconfig):
+    return "cpu" if pytestconfig.option.cpu_stands_in else "cuda:0"
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    if item.get_closest_marker("gpu") and not item.config.option.cpu_stands_in:
         import torch
 
         # A skip would let a GPU job with a broken driver come out green.

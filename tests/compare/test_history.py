@@ -8,7 +8,7 @@ from hybridkv.probe.history import fingerprinter
 from hybridkv.state.fingerprint import fingerprints
 from hybridkv_checks.compare.history import ComputedState, judge_kept
 from tests.compare.paper_rank import WATCH, PaperRank, leg
-from tests.probe.test_orderings import never_waiting
+from tests.probe.test_orderings import never_synchronizing, never_waiting
 from tests.report.samples import request, transfer
 from tests.state.pools import Layout
 
@@ -195,17 +195,14 @@ def test_fingerprints_count_against_the_memory_budget():
 
 
 @pytest.mark.gpu
-def test_following_a_request_never_waits_for_a_gpu():
+def test_following_a_request_never_waits_for_a_gpu(gpu):
     class Unwaiting(PaperRank):
         def observe(self, hook, *args):
             # A finished copy is read at once, which is no wait.
-            torch.cuda.set_sync_debug_mode("error")
-            try:
+            with never_synchronizing():
                 hook(*args)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
 
-    rank = Unwaiting(layout=DRAFTING, device="cuda").begin(PROMPT, new_tokens=4).step(6)
+    rank = Unwaiting(layout=DRAFTING, device=gpu).begin(PROMPT, new_tokens=4).step(6)
     flip(rank.step(draft=1, accept=True).slot("k"))
     assert breach_of(judge_kept([leg("decode", rank.step())])) == (3, [("k", [0])])
 

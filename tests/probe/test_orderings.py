@@ -107,16 +107,21 @@ class _NoHostReads(TorchFunctionMode):
 
 
 @contextmanager
-def never_waiting():
+def never_synchronizing():
     on_gpu = torch.cuda.is_available()
     if on_gpu:
         torch.cuda.set_sync_debug_mode("error")
     try:
-        with _NoHostReads():
-            yield
+        yield
     finally:
         if on_gpu:
             torch.cuda.set_sync_debug_mode("default")
+
+
+@contextmanager
+def never_waiting():
+    with never_synchronizing(), _NoHostReads():
+        yield
 
 
 def test_a_step_never_waits_and_later_steps_cannot_change_its_capture(runner):
