@@ -45,7 +45,8 @@ jobs:
           case "$CHECK" in
             verify-transfer) options=("$MODEL" --requests 600 --concurrency 8) ;;
             scan-tables) options=("$MODEL") ;;
-            sweep) options=(--hybrid-ssm --budget 70m) ;;
+            # One GPU cannot hold every row. With two or more, drop --allow-skips.
+            sweep) options=(--hybrid-ssm --budget 70m --allow-skips) ;;
           esac
           if [ -f "known/$CHECK.json" ]; then
             options+=(--against "known/$CHECK.json")

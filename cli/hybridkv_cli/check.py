@@ -10,6 +10,7 @@ from hybridkv.compat.inspection import require
 from hybridkv.errors import EngineError
 from hybridkv.launch import Deployment, PairPlan
 from hybridkv_checks import Report
+from hybridkv_checks.capacity import check_gpu_memory
 from hybridkv_checks.report.firings import with_firings
 from hybridkv_cli.console import progress_printer
 from hybridkv_cli.dry_run import print_dry_run
@@ -83,6 +84,8 @@ def run_check(
         assert isinstance(target.engines, PairPlan)
         print_dry_run(target.engines, output.as_json)
         return
+    if target and isinstance(target.engines, PairPlan):
+        check_gpu_memory(target.engines)
     run = Run(command, output.out, target)
     if target:
         target.announce(run.folder, run.progress)

@@ -63,7 +63,9 @@ def recipe() -> parts.Recipe:
     for index, (_, layer) in enumerate(layers):
         weights |= parts.under(f"{_TEXT}.layers.{index}", layer)
     # The toy has no weights for the vision tower.
-    return parts.Recipe(config, weights, (*parts.COMMON_SERVE_ARGS, "--language-model-only"))
+    serve_args = (*parts.COMMON_SERVE_ARGS, "--language-model-only")
+    # vLLM's GPU kernel for the delta rule refuses float32.
+    return parts.Recipe(config, weights, serve_args, gpu_args=("--dtype", "bfloat16"))
 
 
 def _norm(width: int = HIDDEN, center: float = 0.0) -> Weight:

@@ -65,6 +65,7 @@ class Recipe:
     config: dict[str, Any]
     weights: Weights
     serve_args: tuple[str, ...] = COMMON_SERVE_ARGS
+    gpu_args: tuple[str, ...] = ()
 
 
 def under(prefix: str, weights: Weights) -> Weights:

@@ -41,6 +41,11 @@ class Toy:
         return self._recipe.serve_args
 
     @property
+    def gpu_args(self) -> tuple[str, ...]:
+        """The flags that override `serve_args` on a GPU."""
+        return self._recipe.gpu_args
+
+    @property
     def path(self) -> Path:
         """The folder that `build` fills. A changed recipe gets another folder."""
         return cache_folder() / "toys" / f"{self.name}-{self._recipe_hash}"

@@ -10,8 +10,7 @@ from hybridkv.errors import UsageError
 from hybridkv.launch import PairConfig
 from hybridkv.launch.planning import devices
 from hybridkv.toys import TOY_NAMES
-from hybridkv_checks import Matrix, Row, SweepOptions, load_matrix, load_suite
-from hybridkv_checks.sweep import capacity
+from hybridkv_checks import Matrix, Row, SweepOptions, capacity, load_matrix, load_suite
 from hybridkv_checks.sweep.plan import plan_sweep
 from hybridkv_checks.sweep.schedule import run_jobs
 from hybridkv_cli.main import main

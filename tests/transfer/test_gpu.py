@@ -1,4 +1,4 @@
-"""Real pairs on CUDA, with vLLM's own kernels, graphs and extensible cache: `pytest -m gpu`."""
+"""Real pairs on CUDA, with vLLM's own kernels and graphs: `pytest -m gpu`."""
 
 import pytest
 
@@ -12,6 +12,8 @@ BF16 = ("--dtype", "bfloat16")
 HYBRIDS = {
     "mamba2": ("toy:nemotron-h", BF16),
     "eager": ("toy:nemotron-h", (*BF16, "--enforce-eager", "--no-async-scheduling")),
+    # Unless it is asked for, vLLM turns this off for a connector on a host with no IMEX channel.
+    "extensible-cache": ("toy:nemotron-h", (*BF16, "--enable-extensible-kv-cache")),
     "window": ("toy:gemma3", BF16),
     "delta-net-mtp": ("toy:qwen3.5", (*BF16, *mtp(1))),
     "short-conv": ("toy:lfm2", BF16),

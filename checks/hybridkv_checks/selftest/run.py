@@ -10,6 +10,7 @@ from hybridkv.compat.contract import features_of_fault
 from hybridkv.compat.inspection import MissingInternals, require
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.faults import FAULTS, FaultSwitch
+from hybridkv.faults.tables import SPLIT_BLOCKS
 from hybridkv.launch import Pair, PairConfig, PairPlan, plan_pair
 from hybridkv.launch.planning.planting import known_fault
 from hybridkv_checks.report.catalogue import Code
@@ -31,10 +32,19 @@ class SelfTest:
     def __init__(self, faults: Sequence[str], healthy: int, device: str) -> None:
         if healthy < 0:
             raise UsageError(f"--healthy must be 0 or more, not {healthy}.")
-        self._wanted = [known_fault(name) for name in dict.fromkeys(faults)] or list(FAULTS)
+        named = [known_fault(name) for name in dict.fromkeys(faults)]
         self._healthy = healthy
         self._device = device
         plan = plan_pair(PairConfig(device=device, router=False))
+        # The GPU backends that can run a toy take blocks of any size, and so split none.
+        self._cpu_only = [
+            name for name in FAULTS if plan.device == "cuda" and FAULTS[name].needs == SPLIT_BLOCKS
+        ]
+        if refused := [name for name in named if name in self._cpu_only]:
+            raise UsageError(
+                f"{refused[0]} changes nothing in a toy on a GPU.", "Use --device cpu."
+            )
+        self._wanted = named or [name for name in FAULTS if name not in self._cpu_only]
         self._environment: dict[str, Any] = base_environment() | {
             "device": plan.device,
             **vllm_environment(plan.vllm_version),
@@ -49,6 +59,8 @@ class SelfTest:
     def run(self, folder: Path, progress: Callable[[str], None]) -> None:
         """Logs and each fault's own report go into `folder`."""
         self._folder, self._progress = folder, progress
+        if self._cpu_only:
+            progress(f"only --device cpu can show {' and '.join(self._cpu_only)}")
         self._switch = FaultSwitch(folder / "planted")
         self._plantable = [name for name in self._wanted if self._has_its_internals(name)]
         fault_setups = self._wired_setups()

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from dataclasses import dataclass, replace
 
 from hybridkv.connector_table import EXTRA, carrier, extra_of, kind_of
@@ -18,6 +19,7 @@ DEFAULT_CONCURRENCY = 32
 DEFAULT_POOL_BLOCKS = 40
 DEFAULT_PATIENCE = 60.0
 
+_IPC_CACHE = "UCX_CUDA_IPC_CACHE"
 _LONG_RUN = 2000
 _REQUESTS_PER_CYCLE = 5000
 _UNKNOWN_TIMER_SECONDS = 30.0
@@ -78,6 +80,9 @@ def plan_soak(config: PairConfig, options: SoakOptions) -> PairPlan:
     config = replace(config, vllm_args=(), probe=True, router=False)
     first = plan_pair(config)
     check_fits_two_hosts(first)
+    if first.device == "cuda" and _IPC_CACHE not in os.environ:
+        # UCX would keep a killed P's memory mapped in D, and the next P would find no room.
+        config = replace(config, decode_env={_IPC_CACHE: "n", **config.decode_env})
     for role in ENGINE_ROLES:
         transfer = first.transfer_of(role)
         member = carrier(transfer)

@@ -14,8 +14,8 @@ from hybridkv.launch.planning.planting import known_fault, planted_in
 from hybridkv.roles import ENGINE_ROLES
 from hybridkv.toys.recipe import POSITIONS
 from hybridkv.transfer_config import KV_TRANSFER_FLAG
+from hybridkv_checks import capacity
 from hybridkv_checks.report.records import attached_environment, engine_settings
-from hybridkv_checks.sweep import capacity
 from hybridkv_checks.sweep.matrix import Matrix, Row
 from hybridkv_checks.sweep.options import (
     DEFAULT_CONCURRENCY,

@@ -3,7 +3,7 @@
 from hybridkv.faults.fault import Fault
 
 _WINDOW = "a sliding window"
-_SPLIT = "kernel blocks that are smaller than logical ones"
+SPLIT_BLOCKS = "kernel blocks that are smaller than logical ones"
 _CACHED_STATE = "recurrent state and prefix caching"
 _DRAFTED_STATE = "recurrent state and speculative decoding"
 
@@ -79,13 +79,13 @@ TABLE_FAULTS: tuple[Fault, ...] = (
         "kernel-block-size",
         "kernel-table-mismatch",
         "Attention metadata is built with the logical block size, where the kernel's is needed.",
-        _SPLIT,
+        SPLIT_BLOCKS,
     ),
     _fault(
         "slot-block-size",
         "slot-mapping-mismatch",
         "Slots are computed from logical block ids with the kernel's block size.",
-        _SPLIT,
+        SPLIT_BLOCKS,
     ),
     _fault(
         "resume-column",

@@ -41,6 +41,7 @@ class Model:
     path: str
     config: Mapping[str, Any]
     default_args: tuple[str, ...] = ()
+    gpu_args: tuple[str, ...] = ()
 
     def text_config(self, flags: Flags) -> dict[str, Any]:
         """The language model's settings, as an engine with these flags sees them."""
@@ -125,7 +126,7 @@ def _toy(name: str) -> Model:
         choices = ", ".join(TOY_PREFIX + toy for toy in TOY_NAMES)
         raise UsageError(f"Unknown model {name}.", f"{guess}The toys are {choices}.")
     toy = get_toy(toy_name)
-    return Model(name, str(toy.path), toy.config, tuple(toy.serve_args))
+    return Model(name, str(toy.path), toy.config, tuple(toy.serve_args), toy.gpu_args)
 
 
 def _hub_config(name: str, flags: Flags) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from hybridkv.launch.planning.engine import (
     user_flags,
     with_one_api_server,
 )
-from hybridkv.launch.planning.flags import Flags
+from hybridkv.launch.planning.flags import Flags, scaled_count
 from hybridkv.launch.planning.models import ALLOW_LONG_VARIABLE, find_model
 from hybridkv.launch.planning.needs import features_of
 from hybridkv.launch.planning.network import network_environment, own_address
@@ -36,7 +36,11 @@ from hybridkv.transfer_config import KV_TRANSFER_FLAG
 
 # Two engines at this share leave room on one GPU for both CUDA contexts.
 _SHARED_GPU_MEMORY = "0.4"
-_MEMORY_FLAG = "--gpu-memory-utilization"
+MEMORY_FLAG = "--gpu-memory-utilization"
+_SEQUENCES_FLAG = "--max-num-seqs"
+_SHARED_GPU_SEQUENCES = 64
+# vLLM's own default is 256 or 1,024, by the GPU's model.
+_LEAST_DEFAULT_SEQUENCES, _MOST_DEFAULT_SEQUENCES = 256, 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,6 +187,9 @@ def plan_pair(config: PairConfig) -> PairPlan:
     in_use = [gpu for assigned in gpus.values() for gpu in assigned]
     if shares_gpus := len(set(in_use)) < len(in_use):
         flags = _sharing_memory(flags)
+    for name in gpus:
+        on_gpus = Flags.parse(model.gpu_args) | _fitting_sequences(flags[name], shares_gpus)
+        flags[name] = flags[name] | on_gpus | given[name]
     transfer = transfer_config.transfer_configs(
         config.connector,
         device,
@@ -256,16 +263,28 @@ def _assign_gpus(config: PairConfig, flags: Mapping[str, Flags]) -> dict[str, li
 
 
 def _sharing_memory(given: Mapping[str, Flags]) -> dict[str, Flags]:
-    flags = {name: Flags.parse([_MEMORY_FLAG, _SHARED_GPU_MEMORY]) | given[name] for name in given}
-    shares = [flags[name].values(_MEMORY_FLAG)[0] for name in flags]
+    flags = {name: Flags.parse([MEMORY_FLAG, _SHARED_GPU_MEMORY]) | given[name] for name in given}
+    shares = [flags[name].values(MEMORY_FLAG)[0] for name in flags]
     with suppress(ValueError):
         if sum(map(float, shares)) > 1:
             raise UsageError(
-                f"There are too few GPUs to keep the engines apart, and their {_MEMORY_FLAG} "
+                f"There are too few GPUs to keep the engines apart, and their {MEMORY_FLAG} "
                 f"({' and '.join(shares)}) adds up to more than 1.",
                 "Lower it, or make more GPUs visible.",
             )
     return flags
+
+
+def _fitting_sequences(flags: Flags, shares_gpus: bool) -> Flags:
+    """Under full CUDA graphs, vLLM refuses a recurrent model more sequences than it has blocks."""
+    limits = [_SHARED_GPU_SEQUENCES] if shares_gpus else []
+    blocks = scaled_count(flags.value("--num-gpu-blocks-override") or "")
+    if blocks and blocks < _MOST_DEFAULT_SEQUENCES:
+        limits.append(min(blocks, _LEAST_DEFAULT_SEQUENCES))
+    if not limits:
+        return Flags()
+    default = scaled_count(flags.value(_SEQUENCES_FLAG) or "") or _LEAST_DEFAULT_SEQUENCES
+    return Flags.parse([_SEQUENCES_FLAG, str(min(default, *limits))])
 
 
 def _environment(

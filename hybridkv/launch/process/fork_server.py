@@ -49,12 +49,14 @@ _GPUS = "CUDA_VISIBLE_DEVICES"
 
 def reason_to_execute(commands: Sequence[Command], device: str) -> str | None:
     """Why these engines are not to be forked, as far as that is known before the imports."""
-    if (switch := os.environ.get(SWITCH) or "1") not in ("0", "1"):
+    if (switch := os.environ.get(SWITCH, "")) not in ("", "0", "1"):
         raise UsageError(f"{SWITCH} must be 0 or 1, not {switch!r}.")
     if switch == "0":
         return f"{SWITCH} is 0"
     if device == "cpu":
         return None
+    if switch != "1":
+        return f"forking has never run on a GPU, so it needs {SWITCH}=1"
     for command in commands:
         if any("torch_shm" in word for word in command.argv):
             return "--mm-tensor-ipc torch_shm needs vLLM to spawn its processes"

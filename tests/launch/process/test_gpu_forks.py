@@ -37,6 +37,7 @@ def launch(plan_for, stand_ins, tmp_path, monkeypatch):
     build = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", site / "driver.so"]
     subprocess.run([*build, "-xc", "-"], input=DRIVER, text=True, check=True)
     monkeypatch.setenv("PYTHONPATH", f"{site}{os.pathsep}{REPOSITORY}")
+    monkeypatch.setenv("HYBRIDKV_FORK", "1")
     monkeypatch.setenv("STAND_IN_DRIVER", str(site / "driver.so"))
     monkeypatch.setattr(devices, "gpus_are_alike", lambda: True)
 
@@ -109,6 +110,11 @@ def test_an_import_that_hangs_is_given_up(launch, monkeypatch):
 @pytest.mark.parametrize(
     ("env", "alike", "words"),
     [
+        (
+            {"HYBRIDKV_FORK": ""},
+            True,
+            "forking has never run on a GPU, so it needs HYBRIDKV_FORK=1",
+        ),
         ({"HYBRIDKV_FORK": "0"}, True, "HYBRIDKV_FORK is 0"),
         ({"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}, True, "VLLM_WORKER_MULTIPROC_METHOD is set"),
         ({"VLLM_ENABLE_CUDA_COMPATIBILITY": "True"}, True, "VLLM_ENABLE_CUDA_COMPATIBILITY is set"),
@@ -117,7 +123,7 @@ def test_an_import_that_hangs_is_given_up(launch, monkeypatch):
     ],
 )
 def test_what_rules_forks_out_beforehand(monkeypatch, env, alike, words):
-    monkeypatch.setattr(os, "environ", env)
+    monkeypatch.setattr(os, "environ", {"HYBRIDKV_FORK": "1"} | env)
     monkeypatch.setattr(devices, "gpus_are_alike", lambda: alike)
     assert fork_server.reason_to_execute([Command("prefill", (), {})], "cuda") == words
 

@@ -1,6 +1,6 @@
-"""Decides whether this machine can hold a row.
+"""Decides whether this machine can hold a pair.
 
-In doubt it can: a wrong guess would hide the row.
+In doubt it can: a wrong guess would refuse a check, or hide a row of a sweep.
 """
 
 import math
@@ -10,11 +10,13 @@ from pathlib import Path
 
 import psutil
 
+from hybridkv.errors import UsageError
 from hybridkv.launch import PairConfig, PairPlan, describe_gpu, gpu_needs
+from hybridkv.launch.planning.engine import user_flags
 from hybridkv.launch.planning.flags import Flags
 from hybridkv.launch.planning.model_files import read_json_object
 from hybridkv.launch.planning.models import TOY_PREFIX
-from hybridkv.roles import ENGINE_ROLES
+from hybridkv.launch.planning.plan import MEMORY_FLAG
 from hybridkv_checks.wording import counted
 
 _INDEX = "model.safetensors.index.json"
@@ -41,8 +43,21 @@ def too_few_gpus(config: PairConfig, gpus: Sequence[str]) -> str | None:
     return None
 
 
+def check_gpu_memory(plan: PairPlan) -> None:
+    """Refuses before the long load. The size is an estimate, so a user's own share is trusted."""
+    config = plan.config
+    if plan.device == "cpu" or any(MEMORY_FLAG in user_flags(config, n) for n in config.engines):
+        return
+    if reason := too_little_memory(plan):
+        raise UsageError(
+            f"{config.model} does not fit. {reason}",
+            f"Use more GPUs, or put {MEMORY_FLAG} after the -- to try with a share of your own.",
+        )
+
+
 def too_little_memory(plan: PairPlan) -> str | None:
-    engines = [Flags.parse(c.argv[3:]) for c in plan.commands if c.role in ENGINE_ROLES]
+    commands = [command for command in plan.commands if command.role in plan.config.engines]
+    engines = [Flags.parse(command.argv[3:]) for command in commands]
     if any(name in flags for flags in engines for name in _SHRINKING_FLAGS):
         return None
     weights = weight_bytes(plan.config.model, engines[0].value("--revision"))
@@ -50,11 +65,12 @@ def too_little_memory(plan: PairPlan) -> str | None:
         return None
     if plan.device == "cpu":
         return _shortage(2 * weights, psutil.virtual_memory().total, "this machine has")
-    memory = max(describe_gpu(gpu).memory_bytes for gpu in plan.config.gpus)
+    gpus = {gpu for command in commands for gpu in command.env["CUDA_VISIBLE_DEVICES"].split(",")}
+    memory = max(describe_gpu(gpu).memory_bytes for gpu in gpus)
     for flags in engines:
         ranks = math.prod(flags.count(name) or 1 for name in _SPLITTING_FLAGS)
         with suppress(ValueError):  # vLLM will name a share that is no number.
-            share = float(flags.value("--gpu-memory-utilization") or 1)
+            share = float(flags.value(MEMORY_FLAG) or 1)
             room = share * memory - _LEAST_WORKING_MEMORY
             if reason := _shortage(weights / ranks, room, "its share of a GPU has room for"):
                 return reason
