@@ -157,8 +157,9 @@ def queue_digests(memory: Memory, extent: Extent) -> tuple[torch.Tensor, list[tu
     """Returns all digests, on the device, and the shape of each launch's. It does not wait."""
     # A wild block id would be an illegal access, which ends the engine.
     check_table("this engine", extent, memory.map.num_blocks)
-    tables, shapes = [], []
-    calls: list[tuple[Launch, int, tuple[int, ...]]] = []
+    tables = []
+    shapes: list[tuple[int, ...]] = []
+    calls: list[tuple[Launch, int, list[int]]] = []
     table_size = out_size = 0
     for launch in launches_of(memory):
         page = launch.pages[0]
@@ -168,7 +169,7 @@ def queue_digests(memory: Memory, extent: Extent) -> tuple[torch.Tensor, list[tu
         runs = _num_runs(live, group.recurrent)
         shapes.append((launch.num_layers, runs, launch.constants["SETS"]))
         if runs:
-            scalars = table_size, out_size, len(columns), live.start, live.stop, runs
+            scalars = [table_size, out_size, len(columns), live.start, live.stop, runs]
             calls.append((launch, math.prod(shapes[-1]), scalars))
             tables += [extent.table[it.group][columns.start : columns.stop] for it in launch.pages]
             table_size += len(launch.pages) * len(columns)
