@@ -177,6 +177,8 @@ class Rig:
         from vllm.v1.engine.core import EngineCore
         from vllm.v1.executor import Executor
 
+        from hybridkv.connector.weights.watcher import watch
+
         config = EngineArgs(
             model=str(model),
             load_format="dummy",
@@ -192,6 +194,7 @@ class Rig:
             num_gpu_blocks_override=48,
         ).create_engine_config()
         core = EngineCore(config, Executor.get_class(config), False)
+        watch(core.model_executor.driver_worker.worker).watch_updates()
         # Each NixlConnector reads its own port from the environment.
         envs.disable_envs_cache()
         self.contenders = {

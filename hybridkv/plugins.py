@@ -1,6 +1,6 @@
-"""The general plugin, which every vLLM process loads once hybridkv is installed.
+"""The general plugins, which every vLLM process loads once hybridkv is installed.
 
-It imports nothing more unless a fault is to be planted.
+They change nothing in an engine that has neither a planted fault nor the bundled connector.
 """
 
 import os
@@ -11,3 +11,13 @@ def plant_faults() -> None:
         from hybridkv.faults.plugin import register
 
         register()
+
+
+def watch_weights() -> None:
+    try:
+        from hybridkv.connector.weights.plugin import register
+
+        register()
+    except (ImportError, AttributeError):
+        # Another vLLM must still start. The connector warns if it has missed the load.
+        return

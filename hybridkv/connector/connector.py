@@ -2,7 +2,7 @@
 
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import msgspec
@@ -31,6 +31,7 @@ from hybridkv.connector.control import wire
 from hybridkv.connector.control.executor import logger
 from hybridkv.connector.control.lease_client import LeaseClient
 from hybridkv.connector.control.lease_server import LeaseServer
+from hybridkv.connector.control.media import numbers_media
 from hybridkv.connector.control.metadata import LoadReport, SchedulerMetadata
 from hybridkv.connector.control.prompts import (
     asks_for,
@@ -39,6 +40,7 @@ from hybridkv.connector.control.prompts import (
     ignore_position_delta,
     sample_the_next_token,
 )
+from hybridkv.connector.failures import Cause
 from hybridkv.connector.layout import geometry
 from hybridkv.connector.metrics import PromMetrics, Stats
 from hybridkv.connector.pull.decode import DecodeSide
@@ -55,6 +57,9 @@ from hybridkv.connector.push.writer import Writer
 from hybridkv.connector.settings import read_settings
 from hybridkv.connector.tally import Tally
 from hybridkv.connector.transport import Transport
+from hybridkv.connector.weights.labeller import Labeller, follow_calls
+from hybridkv.connector.weights.labels import RankWeights
+from hybridkv.connector.weights.watcher import current_watcher, first_report, watch_late
 
 T = TypeVar("T")
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
@@ -65,6 +70,7 @@ class _Handshake(KVConnectorHandshakeMetadata):
     worker: wire.Worker
     # The facts come from a worker, as D's own do, since building a model can edit its config.
     facts: dict[str, str]
+    weights: RankWeights
 
 
 @dataclass
@@ -76,9 +82,12 @@ class _SchedulerMetadata(SchedulerMetadata, KVConnectorMetadata):
 class _WorkerMetadata(KVConnectorWorkerMetadata):
     reports: list[LoadReport]
     settled: list[str]
+    weights: list[RankWeights] = field(default_factory=list)
 
     def aggregate(self, other: "_WorkerMetadata") -> "_WorkerMetadata":
-        return _WorkerMetadata(self.reports + other.reports, self.settled + other.settled)
+        return _WorkerMetadata(
+            self.reports + other.reports, self.settled + other.settled, self.weights + other.weights
+        )
 
 
 def _drain(queue: deque[T]) -> list[T]:
@@ -89,6 +98,8 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
     """D pulls a request's live state over NIXL, or P pushes it. D checks it before using it."""
 
     _cache_hit_source = CacheHitSource.P2P
+    # By this the plugin knows a subclass too.
+    watches_weights = True
 
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
@@ -161,6 +172,7 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
+        self._labeller = Labeller(kv_cache_manager)
         if self._kv_transfer_config.is_kv_consumer:
             policy = self._vllm_config.kv_transfer_config.kv_load_failure_policy
             settings = self._settings
@@ -171,12 +183,15 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
                 self._groups,
                 kv_cache_manager,
                 self._tally,
+                self._labeller.label_of,
                 own_tokens=self._decode_tokens,
                 hit_unit=self._kv_cache_config.hash_block_size,
                 recompute=policy == "recompute",
             )
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, _Handshake]) -> None:
+        self._labeller.learn(it.weights for it in metadata.values())
+        follow_calls(self._labeller)
         if not self._kv_transfer_config.is_kv_producer or self._prefill:
             return
         settings = self._settings
@@ -186,31 +201,31 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
             )
             settings = msgspec.structs.replace(settings, side_channel_port=port)
         workers = [metadata[rank].worker for rank in range(len(metadata))]
-        facts = {field: value for it in metadata.values() for field, value in it.facts.items()}
+        facts = {name: value for it in metadata.values() for name, value in it.facts.items()}
+        shared = self._groups, self._tally, self._labeller.label_of
         engine = wire.Engine(facts, settings.digest, workers)
         if self._pushes:
             lag = self._vllm_config.num_reprefillable_tokens
-            self._prefill = PushPrefillSide(
-                PushServer(settings, engine), self._groups, self._tally, lag
-            )
+            self._prefill = PushPrefillSide(PushServer(settings, engine), *shared, lag)
         else:
-            self._prefill = PrefillSide(LeaseServer(settings, engine), self._groups, self._tally)
+            self._prefill = PrefillSide(LeaseServer(settings, engine), *shared)
         address = self._prefill.lease_server.address
         logger.info("HybridKVConnector's side channel is at %s port %d", *address)
 
     def on_new_request(self, request: Request) -> None:
+        self._labeller.add(request)
         if not isinstance(request.kv_transfer_params, dict):
             # vllm_xargs can put anything here, and the scheduler is about to call .get on it.
             request.kv_transfer_params = None
             return
         ignore_position_delta(request)
         if self._decode and asks_for(request, "do_remote_prefill"):
-            self._decode.add(request)
+            self._decode.add(request, self._identity_of(request))
         elif self._prefill and asks_for(request, "do_remote_decode"):
+            identity = self._identity_of(request)
             length = request.num_prompt_tokens - self._decode_tokens
             # For prompt logprobs D must compute the prompt, so there is nothing to hand over.
             if length > 0 and not request.skip_reading_external_kv and not request.resumable:
-                identity = identity_of(request)
                 lookahead = self._vllm_config.num_hash_lookahead_tokens
                 if lookahead:
                     vocab_size = self._vllm_config.model_config.get_vocab_size()
@@ -218,7 +233,10 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
                 cut_prompt(request, length, self._kv_cache_config.hash_block_size, lookahead)
                 self._prefill.add(request, identity)
             else:
-                self._prefill.decline(request)
+                self._prefill.decline(request, identity)
+
+    def _identity_of(self, request: Request) -> str:
+        return identity_of(request, numbers_media=numbers_media(self._vllm_config))
 
     def may_load_async(self, request: Request) -> bool:
         return self._decode is not None and request.request_id in self._decode.waiting
@@ -240,7 +258,7 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
             self._decode.allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> _SchedulerMetadata:
-        orders = _SchedulerMetadata()
+        orders = _SchedulerMetadata(asks_for_weights=self._labeller.is_in_doubt)
         if self._prefill:
             table_of = self._kv_cache_manager.get_block_ids
             self._prefill.step(scheduler_output.num_scheduled_tokens, table_of, orders)
@@ -249,8 +267,10 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
         return orders
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        news = connector_output.kv_connector_worker_meta or _WorkerMetadata([], [])
+        if news.weights:
+            self._labeller.learn(news.weights)
         if self._decode:
-            news = connector_output.kv_connector_worker_meta or _WorkerMetadata([], [])
             self._decode.update(news.reports, news.settled, connector_output.finished_recving or ())
 
     def has_pending_push_work(self) -> bool:
@@ -285,7 +305,9 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
                 "them alike. The first, %s is %s.",
                 *(len(opaque), layer, terms),
             )
-        self._facts |= opaque | geometry.weight_facts(config, cache, settings, rank)
+        self._facts |= opaque | geometry.weight_facts(config, cache, rank)
+        if current_watcher() is None:
+            watch_late()
         self._transport = Transport(memory.device, settings.backend)
         for segment in memory.segments:
             self._transport.register(segment)
@@ -304,7 +326,7 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
         if (nixl := self._transport) is None:
             return None
         worker = nixl.describe(self._memory.map, this_process() if self._pushes else "")
-        return _Handshake(worker, self._facts)
+        return _Handshake(worker, self._facts, first_report(self._settings.weights_id))
 
     def bind_connector_metadata(self, connector_metadata: _SchedulerMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -312,6 +334,8 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
         self._results.finished_sending.update(orders.frees)
         self._results.finished_recving.update(orders.refusals)
         self._results.failed_recving.update(orders.refusals)
+        if watcher := current_watcher():
+            self._news.weights += watcher.news(is_asked=orders.asks_for_weights)
         if orders.loads:
             # Former owners' steps and all zeroing are queued by now. This step's forward, which
             # touches none of the blocks, is not, so the loads need not wait for it.
@@ -354,13 +378,14 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
             for report in _drain(self._loader.reports):
                 self._news.reports.append(report)
                 results.finished_recving.add(report.request_id)
-                if report.failure:
+                # The scheduler's half has state of other weights recomputed, under either policy.
+                if report.failure and report.failure.cause is not Cause.OTHER_WEIGHTS:
                     results.failed_recving.add(report.request_id)
         return results
 
     def build_connector_worker_meta(self) -> _WorkerMetadata | None:
         news, self._news = self._news, _WorkerMetadata([], [])
-        return news if news.reports or news.settled else None
+        return news if news.reports or news.settled or news.weights else None
 
     def shutdown(self) -> None:
         if self._prefill:

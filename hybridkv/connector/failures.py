@@ -21,6 +21,7 @@ class Cause(StrEnum):
     ABORTED = "aborted"
     LEASE_SPENT = "lease-spent"
     OTHER_PROMPT = "other-prompt"
+    OTHER_WEIGHTS = "other-weights"
 
 
 # Sibling requests that share one ticket fail with these causes, and recompute under either policy.
@@ -41,6 +42,10 @@ class LoadFailure(Exception):
 
 class NobodyListens(LoadFailure):
     """The peer's machine has refused the connection, which is more than not being reachable."""
+
+
+class OtherProtocol(LoadFailure):
+    """P runs another release of hybridkv, as it does for a while in every rolling upgrade."""
 
 
 class Unsupported(UsageError):

@@ -27,6 +27,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     read_timeout_seconds: Seconds = 30.0
     backend: str = "UCX"
     model_id: str | None = None
+    weights_id: str | None = None
 
 
 def read_settings(extra_config: Mapping[str, Any]) -> Settings:

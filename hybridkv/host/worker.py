@@ -9,6 +9,7 @@ patches.patch_worker()
 
 import gc
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import psutil
 import torch
@@ -38,6 +39,10 @@ class HostWorker(gpu_worker.Worker):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights=load_dummy_weights)
+        pack_linear_layers(self.get_model())
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        super().reload_weights(*args, **kwargs)
         pack_linear_layers(self.get_model())
 
     def determine_available_memory(self) -> int:

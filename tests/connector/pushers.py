@@ -31,12 +31,15 @@ class Pusher:
     def __init__(self, stack, shape, model=MODEL, end=END, **options):
         settings = Settings(**options)
         self.model, self.end, self.shape = model, end, shape
+        self.weights = "first"
         self.table, num_blocks = allocate(shape, end, seed=1)
         self.caches = [Cache(model, shape, rank, num_blocks) for rank in range(shape.tp)]
         ranks = [connected(cache, stack, "cpu") for cache in self.caches]
         workers = [nixl.describe(memory.map, this_process()) for memory, nixl in ranks]
         self.push_server = PushServer(settings, wire.Engine(FACTS, settings.digest, workers))
-        self.side = PushPrefillSide(self.push_server, self.caches[0].groups, Tally(), lag=0)
+        self.side = PushPrefillSide(
+            self.push_server, self.caches[0].groups, Tally(), lambda _: self.weights, lag=0
+        )
         self.writers = [Writer(settings, *it, rank) for rank, it in enumerate(ranks)]
         self.publishers = [
             StatePublisher(settings, memory, rank) for rank, (memory, _) in enumerate(ranks)

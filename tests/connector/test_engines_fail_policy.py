@@ -172,7 +172,6 @@ def test_a_valid_block_id_of_another_request(engines, group):
         ({"remote_block_ids": "all"}, "bad-params"),
         ({"remote_port": None}, "bad-params"),
         ({"hybridkv_protocol": None}, "bad-params"),
-        ({"hybridkv_protocol": 2}, "incompatible"),
         ({"remote_num_tokens": 10**6}, "incompatible"),
         ({"remote_num_tokens": 50}, "not-leased"),
         ({"remote_num_tokens": 0}, "not-leased"),
@@ -187,6 +186,17 @@ def test_malformed_params_fail_that_request_only(engines, change, cause):
     with engines.failing(cause):
         assert_clean_error(engines.decode(tokens, params | change))
     engines.assert_right(engines.decode(tokens, params), tokens)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"hybridkv_protocol": 1}, "incompatible"), ({"remote_weights": ""}, "other-weights")],
+)
+def test_state_from_before_an_update_is_recomputed(engines, change, cause):
+    tokens = prompt(100)
+    with engines.failing(cause):
+        response = engines.decode(tokens, engines.prefill(tokens) | change)
+    engines.assert_right(response, tokens)
 
 
 def test_params_that_are_no_mapping(engines):

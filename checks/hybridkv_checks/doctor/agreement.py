@@ -62,14 +62,16 @@ def check_agreement(engines: Attached) -> CheckBuilder:
         name: str(extra_of(carriers[name]).get("model_id") or found.model.removeprefix("./"))
         for name, found in facts.items()
     }
+    # The bundled connector compares the weights themselves, and of names only a model_id.
+    ids = {name: str(extra_of(carriers[name]).get("model_id")) for name in facts}
     if split := _split(models):
         _add_difference(
             outcome,
             f"The engines have loaded different models: {split}.",
-            "Give the same weights the same name or path. The bundled connector also takes one "
-            "model_id for them.",
+            "Give the same weights the same name or path. The bundled connector needs only "
+            "equal weights, and an equal model_id if one is set.",
             _refusal(engines, _having("MODEL", models)),
-            is_error=is_bundled,
+            is_error=is_bundled and bool(_split(ids)),
             code="settings-differ",
             flag="MODEL",
         )

@@ -35,9 +35,9 @@ class LeaseServer:
         with self._changed:
             self._table.discard(lease_id)
 
-    def grant(self, lease_id: str) -> None:
+    def grant(self, lease_id: str, weights: str = "") -> None:
         with self._changed:
-            self._table.grant(lease_id, time.monotonic())
+            self._table.grant(lease_id, time.monotonic(), weights)
 
     def reap(self) -> list[tuple[str, Cause]]:
         with self._changed:
@@ -78,7 +78,9 @@ class LeaseServer:
     def _claim(self, claim: wire.Claim) -> wire.Grant:
         self._table.claim(claim.lease, claim.reader, time.monotonic())
         lease = self._await(claim.lease, lambda it: len(it.sealed) == len(self._engine.workers))
-        return wire.Grant(lease.identity, lease.num_tokens, lease.blocks, self._table.seconds)
+        return wire.Grant(
+            lease.identity, lease.num_tokens, lease.blocks, self._table.seconds, lease.weights
+        )
 
     def _await(self, lease_id: str, ready: Callable[[Lease], bool]) -> Lease:
         if not self._changed.wait_for(lambda: ready(self._table.find(lease_id)), self._patience):

@@ -21,6 +21,8 @@ class Lease:
     identity: str
     num_tokens: int
     blocks: list[list[int]]
+    # The label of the weights that computed the state, set when the lease is granted.
+    weights: str = ""
     # When the lease ends if no reader comes. None until it is granted.
     deadline: float | None = None
     readers: dict[str, float] = field(default_factory=dict)
@@ -50,8 +52,9 @@ class LeaseTable:
         """Forget a draft. Nobody has been told its id."""
         del self._leases[lease_id]
 
-    def grant(self, lease_id: str, now: float) -> None:
-        self._leases[lease_id].deadline = now + self.seconds
+    def grant(self, lease_id: str, now: float, weights: str = "") -> None:
+        lease = self._leases[lease_id]
+        lease.deadline, lease.weights = now + self.seconds, weights
 
     def seal(self, lease_id: str, rank: int, manifest: bytes | None) -> None:
         if lease := self._leases.get(lease_id):

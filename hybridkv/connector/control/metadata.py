@@ -53,6 +53,7 @@ class SchedulerMetadata:
     loads: list[LoadOrder] = field(default_factory=list)
     pushes: list[PushOrder] = field(default_factory=list)
     ended_streams: list[str] = field(default_factory=list)
+    asks_for_weights: bool = False
 
 
 @dataclass

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from hybridkv.connector.control.media import content_of
 from hybridkv.connector.control.ticket import identity
 
 if TYPE_CHECKING:
@@ -14,16 +15,16 @@ def asks_for(request: "Request", flag: str) -> bool:
     return bool(request.kv_transfer_params and request.kv_transfer_params.get(flag))
 
 
-def identity_of(request: "Request") -> str:
-    """The hash of all that the request's state depends on. Call before `cut_prompt`."""
+def identity_of(request: "Request", *, numbers_media: bool = False) -> str:
+    """The hash of all that the state depends on, but for the weights. Call before `cut_prompt`."""
     lora, embeddings = request.lora_request, request.prompt_embeds
     return identity(
         # Unlike the prompt's ids, this has zeros wherever an embedding stands for a token.
         request._all_token_ids,
         salt=request.cache_salt or None,
-        lora=(lora.lora_name, lora.lora_path) if lora else None,
+        lora=lora.lora_name if lora else None,
         media=[
-            (item.identifier, item.mm_position.offset, item.mm_position.length)
+            (content_of(item, numbers_media), item.mm_position.offset, item.mm_position.length)
             for item in request.mm_features
         ],
         embeddings=b""

@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import numpy as np
 
-from hybridkv.connector.control.wire import PROTOCOL, Address, Count, Grant, Name, RequestKey
-from hybridkv.connector.failures import Cause, LoadFailure
+from hybridkv.connector.control.wire import PROTOCOL, Address, Count, Grant, Label, Name, RequestKey
+from hybridkv.connector.failures import Cause, LoadFailure, OtherProtocol
 
 _Host = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_.:%-]{1,253}\Z")]
 _Port = Annotated[int, msgspec.Meta(ge=1, le=65_535)]
@@ -27,6 +27,7 @@ class Ticket(msgspec.Struct, frozen=True):
     remote_identity: Name
     remote_num_tokens: Count
     remote_block_ids: list[list[Count]]
+    remote_weights: Label = ""
 
     @property
     def address(self) -> Address:
@@ -38,6 +39,7 @@ class Ticket(msgspec.Struct, frozen=True):
             ("remote_identity", grant.identity),
             ("remote_num_tokens", grant.num_tokens),
             ("remote_block_ids", grant.blocks),
+            ("remote_weights", grant.weights),
         ):
             if getattr(self, field) != leased:
                 raise LoadFailure(Cause.NOT_LEASED, f"{field} is not what P leased to this request")
@@ -73,7 +75,7 @@ def from_params(params: Mapping[str, Any]) -> Ticket | None:
             "kv_transfer_params has no hybridkv_protocol: P must use this connector",
         )
     if version != PROTOCOL:
-        raise LoadFailure(
+        raise OtherProtocol(
             Cause.INCOMPATIBLE, f"protocol version is {version!r:.20} on P and {PROTOCOL} on D"
         )
     if params.get("remote_num_tokens") == 0 and "remote_lease" not in params:
@@ -112,7 +114,7 @@ def identity(
     tokens: Sequence[int],
     *,
     salt: str | None = None,
-    lora: tuple[str, str] | None = None,
+    lora: str | None = None,
     media: Sequence[tuple[str, int, int]] = (),
     embeddings: bytes | memoryview = b"",
 ) -> str:
@@ -125,6 +127,10 @@ def identity(
     if not media:
         return text
     return f"{text}-{hashlib.sha256(msgspec.json.encode(media)).hexdigest()[:31]}"
+
+
+def without_media(identity: str) -> str:
+    return identity.partition("-")[0]
 
 
 def check_identity(theirs: str, ours: str) -> None:

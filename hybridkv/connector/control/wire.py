@@ -6,11 +6,11 @@ from typing import Annotated
 
 import msgspec
 
-from hybridkv.connector.failures import Cause, LoadFailure
+from hybridkv.connector.failures import Cause, LoadFailure, OtherProtocol
 from hybridkv.connector.layout.addresses import RankMap
 
-# The version covers these messages, the ticket, the address maps and the digest.
-PROTOCOL = 1
+# The version covers these messages, the ticket, the address maps and both digests.
+PROTOCOL = 2
 # The header (magic, protocol, length) is the same in every version, so peers can see a mismatch.
 _HEADER = struct.Struct("!4sHI")
 _MAGIC = b"HYKV"
@@ -24,6 +24,8 @@ MAX_RANKS = 1024
 
 Address = tuple[str, int]
 Name = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
+# See weights/labels.py. An empty one matches nothing.
+Label = Annotated[str, msgspec.Meta(pattern=r"^[a-z0-9-]{0,64}\Z")]
 RequestKey = Annotated[str, msgspec.Meta(pattern=r"^[^\ud800-\udfff]{1,1024}\Z")]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
@@ -91,6 +93,7 @@ class Grant(Message, frozen=True):
     num_tokens: int
     blocks: list[list[int]]
     seconds: Annotated[float, msgspec.Meta(gt=0, le=86_400)]
+    weights: Label = ""
 
 
 class Manifests(Message, frozen=True):
@@ -128,6 +131,8 @@ class Joined(Message, frozen=True):
     engine: Name
     stream: Name
     num_tokens: Count
+    identity: Name
+    weights: Label
 
 
 class Pending(Message, frozen=True):
@@ -253,7 +258,7 @@ def receive(connection: socket.socket) -> Message:
     if magic != _MAGIC:
         raise LoadFailure(Cause.INCOMPATIBLE, "the peer is not a hybridkv side channel")
     if version != PROTOCOL:
-        raise LoadFailure(
+        raise OtherProtocol(
             Cause.INCOMPATIBLE, f"protocol version is {version} on the peer and {PROTOCOL} here"
         )
     _check_size(size, MAX_MESSAGE_BYTES)

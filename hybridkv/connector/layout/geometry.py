@@ -46,8 +46,7 @@ def model_facts(config: VllmConfig, settings: Settings) -> dict[str, str]:
     model = config.model_config
     rope = getattr(model.hf_text_config, "rope_parameters", None)
     facts = {
-        "model": settings.model_id or model.model,
-        "revision": model.revision,
+        "model_id": settings.model_id,
         "dtype": model.dtype,
         "quantization": model.quantization,
         "rope_parameters": json.dumps(rope, sort_keys=True, default=str),
@@ -106,9 +105,7 @@ def opaque_facts(config: VllmConfig, cache: KVCacheConfig) -> dict[str, str]:
     return facts
 
 
-def weight_facts(
-    config: VllmConfig, cache: KVCacheConfig, settings: Settings, rank: int
-) -> dict[str, str]:
+def weight_facts(config: VllmConfig, cache: KVCacheConfig, rank: int) -> dict[str, str]:
     """What decides the state's values and shows only in the loaded model."""
     modules = config.compilation_config.static_forward_context
     facts = {"drafter with a cache": "none"}
@@ -116,11 +113,7 @@ def weight_facts(
         if isinstance(spec, AttentionSpec):
             facts |= AttentionLayer(config, cache, name, spec).scales(rank)
         if modules[name].is_draft_layer:
-            speculation = config.speculative_config
-            draft = speculation.draft_model_config.model
-            # `model_id` stands for the drafter's path as it does for the target's.
-            named = not settings.model_id and draft != config.model_config.model
-            facts["drafter with a cache"] = speculation.method + (f" {draft}" if named else "")
+            facts["drafter with a cache"] = config.speculative_config.method
     return facts
 
 

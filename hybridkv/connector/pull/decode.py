@@ -1,18 +1,18 @@
 """The scheduler's half on D: decide what each request loads, and answer for it until it ends."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from hybridkv.connector.control.executor import logger
 from hybridkv.connector.control.lease_client import LeaseClient, LeaseHandle
 from hybridkv.connector.control.metadata import LoadOrder, LoadReport, SchedulerMetadata
-from hybridkv.connector.control.prompts import identity_of
 from hybridkv.connector.control.ticket import check_identity, from_params
-from hybridkv.connector.failures import SIBLING_CAUSES, Cause, LoadFailure
+from hybridkv.connector.failures import SIBLING_CAUSES, Cause, LoadFailure, OtherProtocol
 from hybridkv.connector.layout.addresses import Group, live_table
 from hybridkv.connector.tally import Tally
+from hybridkv.connector.weights.labels import check_weights
 
 if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Decode:
+    request: "Request"
+    identity: str
     # Where the state to load ends.
     end: int
     hold: LeaseHandle | None = None
@@ -49,6 +51,14 @@ class Decode:
         came_too_late = self.failure.cause is Cause.LEASE_EXPIRED and not self.hold.granted
         return came_too_late or self.failure.cause in SIBLING_CAUSES
 
+    @property
+    def meets_an_update(self) -> bool:
+        """Whether P differs only as it must for a while, when weights or hybridkv are updated."""
+        failure = self.failure
+        return isinstance(failure, OtherProtocol) or (
+            failure is not None and failure.cause is Cause.OTHER_WEIGHTS
+        )
+
 
 @dataclass
 class _Quarantine:
@@ -64,6 +74,7 @@ class DecodeSide:
         groups: Sequence[Group],
         manager: "KVCacheManager",
         tally: Tally,
+        label_of: Callable[["Request"], str],
         *,
         own_tokens: int,
         hit_unit: int,
@@ -77,6 +88,7 @@ class DecodeSide:
         self._groups = groups
         self._manager = manager
         self._tally = tally
+        self._label_of = label_of
         self._own_tokens = own_tokens
         self._recompute = recompute
         self._hit_unit = hit_unit
@@ -96,8 +108,8 @@ class DecodeSide:
         self._loads: list[LoadOrder] = []
         self._refusals: list[str] = []
 
-    def add(self, request: "Request") -> None:
-        decode = Decode(end=request.num_prompt_tokens - self._own_tokens)
+    def add(self, request: "Request", identity: str) -> None:
+        decode = Decode(request, identity, end=request.num_prompt_tokens - self._own_tokens)
         try:
             # Even a request that will not read takes a hold, as it is the one to release P.
             self._take_hold(request, decode)
@@ -120,7 +132,7 @@ class DecodeSide:
     def _take_hold(self, request: "Request", decode: Decode) -> None:
         if ticket := from_params(request.kv_transfer_params):
             decode.hold = self.lease_client.take(ticket)
-            check_identity(ticket.remote_identity, identity_of(request))
+            check_identity(ticket.remote_identity, decode.identity)
             decode.end_at(ticket.remote_num_tokens)
 
     @property
@@ -145,13 +157,27 @@ class DecodeSide:
         if held >= decode.end:
             return 0
         if decode.failure is None and decode.hold is not None:
-            decode.failure = decode.hold.failure
+            decode.failure = self._mismatch(decode, decode.hold) or decode.hold.failure
             if decode.failure is None and not granted:
                 return None
-        if decode.failure and (self._recompute or decode.may_be_a_sibling):
+        if decode.failure and (
+            self._recompute or decode.may_be_a_sibling or decode.meets_an_update
+        ):
             return 0
         # To fail a request takes a load, so one that is bound to fail asks for its tokens too.
         return decode.end - held
+
+    def _mismatch(self, decode: Decode, hold: LeaseHandle) -> LoadFailure | None:
+        """This is asked at every try, since D's weights can change while the request waits."""
+        ticket = hold.ticket
+        try:
+            # A push has no ticket until D has joined its stream.
+            if ticket.remote_lease:
+                check_identity(ticket.remote_identity, decode.identity)
+                check_weights(ticket.remote_weights, self._label_of(decode.request))
+        except LoadFailure as failure:
+            return failure.with_traceback(None)
+        return None
 
     def _may_cover(self, held: int, end: int) -> bool:
         """vLLM rounds the hit that it tells us down to a block, though hits can be finer."""
@@ -224,7 +250,19 @@ class DecodeSide:
                 pool.free_blocks(self.quarantined.pop(request_id).blocks)
         for request_id in finished:
             if request_id in self._loading:
-                self._conclude(request_id, self._loading.pop(request_id))
+                decode = self._loading.pop(request_id)
+                self._conclude(request_id, decode)
+                self._take_back_if_outdated(decode)
+
+    def _take_back_if_outdated(self, decode: Decode) -> None:
+        """Has a request start afresh if P's weights changed while it pushed.
+
+        The workers report such a load as done, since vLLM's policy would fail the request.
+        """
+        request, failures = decode.request, [it.failure for it in decode.reports if it.failure]
+        if any(it.cause is Cause.OTHER_WEIGHTS for it in failures) and not request.is_finished():
+            request.num_computed_tokens = 0
+            self._manager.free(request)
 
     def _conclude(self, request_id: str, decode: Decode) -> None:
         if decode.hold:

@@ -25,8 +25,15 @@ class Prefill:
 
 
 class PrefillSide:
-    def __init__(self, lease_server: LeaseServer, groups: Sequence[Group], tally: Tally) -> None:
+    def __init__(
+        self,
+        lease_server: LeaseServer,
+        groups: Sequence[Group],
+        tally: Tally,
+        label_of: Callable[["Request"], str],
+    ) -> None:
         self.lease_server = lease_server
+        self._label_of = label_of
         self._groups = groups
         self._tally = tally
         self._prefills: dict[str, Prefill] = {}
@@ -36,7 +43,7 @@ class PrefillSide:
         """`request` has been cut to the tokens whose state it hands over."""
         self._prefills[request.request_id] = Prefill(request, identity)
 
-    def decline(self, request: "Request") -> None:
+    def decline(self, request: "Request", identity: str) -> None:
         """`request` hands over nothing, which its reply will say."""
 
     def step(
@@ -103,7 +110,8 @@ class PrefillSide:
         draft = prefill.draft
         if draft is None or draft.blocks != blocks:
             draft = self._draft(prefill, blocks)
-        self.lease_server.grant(draft.lease)
+        weights = self._label_of(request)
+        self.lease_server.grant(draft.lease, weights)
         self._tally.leases_held(self.lease_server.held)
         ticket = Ticket(
             remote_engine_id=self.lease_server.engine_id,
@@ -113,5 +121,6 @@ class PrefillSide:
             remote_identity=prefill.identity,
             remote_num_tokens=draft.num_tokens,
             remote_block_ids=blocks,
+            remote_weights=weights,
         )
         return True, to_params(ticket)

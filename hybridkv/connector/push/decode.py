@@ -10,7 +10,6 @@ import msgspec
 from hybridkv.connector.control import wire
 from hybridkv.connector.control.executor import PerPeerExecutor
 from hybridkv.connector.control.lease_client import LeaseClient, LeaseHandle
-from hybridkv.connector.control.prompts import identity_of
 from hybridkv.connector.control.ticket import Invitation, Ticket, invitation_in
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.pull.decode import Decode, DecodeSide
@@ -78,7 +77,13 @@ class Joins(LeaseClient):
             raise
         if isinstance(reply, wire.Joined):
             ticket = Ticket(
-                reply.engine, *address, reply.stream, join.identity or "", reply.num_tokens, []
+                reply.engine,
+                *address,
+                reply.stream,
+                reply.identity,
+                reply.num_tokens,
+                [],
+                reply.weights,
             )
             with self._changed:
                 hold.ticket = ticket
@@ -91,7 +96,7 @@ class Joins(LeaseClient):
             hold.failure = LoadFailure(
                 Cause.NOT_LEASED,
                 f"in {self._patience:g} s, P got no request with this id and the same tokens, "
-                "salt, LoRA and media",
+                "salt and LoRA",
             )
         elif not self._closed:
             since = since if reply.progress is None else time.monotonic()
@@ -116,7 +121,7 @@ class PushDecodeSide(DecodeSide):
     def _take_hold(self, request: "Request", decode: Decode) -> None:
         invitation = invitation_in(request.kv_transfer_params)
         # vLLM gives a request that its front end has rejected a made-up prompt.
-        identity = None if request.abort_immediately else identity_of(request)
+        identity = None if request.abort_immediately else decode.identity
         decode.hold = self.lease_client.join(invitation, identity, request.request_id)
 
     def finish(self, request_id: str) -> None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from hybridkv.connector.control.metadata import PushOrder, SchedulerMetadata
-from hybridkv.connector.control.prompts import identity_of
 from hybridkv.connector.control.ticket import to_params
 from hybridkv.connector.failures import Cause
 from hybridkv.connector.layout.addresses import BlockTable, Group
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 _NOTHING = Cause.LEASE_SPENT, "P hands over nothing for this request"
+_UPDATED = Cause.OTHER_WEIGHTS, "P's weights or adapter changed during the prefill"
 
 
 @dataclass
@@ -32,10 +32,15 @@ class PushPrefillSide(PrefillSide):
     lease_server: PushServer
 
     def __init__(
-        self, push_server: PushServer, groups: Sequence[Group], tally: Tally, lag: int
+        self,
+        push_server: PushServer,
+        groups: Sequence[Group],
+        tally: Tally,
+        label_of: Callable[["Request"], str],
+        lag: int,
     ) -> None:
         """A drafter computes the last `lag` tokens of a chunk again with the next one."""
-        super().__init__(push_server, groups, tally)
+        super().__init__(push_server, groups, tally, label_of)
         self._lag = lag
         # An entry stays until the request's blocks are freed.
         self._pushes: dict[str, _Push] = {}
@@ -47,11 +52,9 @@ class PushPrefillSide(PrefillSide):
         stream = self.lease_server.open(request.request_id, identity, request.num_prompt_tokens)
         self._pushes[request.request_id] = _Push(stream)
 
-    def decline(self, request: "Request") -> None:
+    def decline(self, request: "Request", identity: str) -> None:
         """Ends the stream at once, since D's leg may be waiting and never sees P's reply."""
-        self.lease_server.end(
-            self.lease_server.open(request.request_id, identity_of(request), 0), *_NOTHING
-        )
+        self.lease_server.end(self.lease_server.open(request.request_id, identity, 0), *_NOTHING)
 
     def step(
         self,
@@ -65,6 +68,8 @@ class PushPrefillSide(PrefillSide):
                 self._end(request_id, *_NOTHING)
                 continue
             push, request = self._pushes[request_id], self._prefills[request_id].request
+            if not push.stream.progress:
+                push.stream.weights = self._label_of(request)
             # What is computed again need not have the same bits, so all of it is sent again.
             again = push.preemptions != request.num_preemptions
             push.preemptions = request.num_preemptions
@@ -107,6 +112,9 @@ class PushPrefillSide(PrefillSide):
             end = push.stream.num_tokens
             if push.last is None or (push.last.final, push.last.blocks) != (end, blocks):
                 self._order(push, True, end, blocks)
+            if ticket["remote_weights"] != push.stream.weights:
+                # D has accepted the label that the stream began with.
+                push_server.end(push.stream, *_UPDATED)
             push_server.finish(push.stream, ticket["remote_lease"])
         elif completed:
             self._end(request_id, *_NOTHING)

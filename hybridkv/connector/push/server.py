@@ -120,7 +120,9 @@ class PushServer(LeaseServer):
             if stream:
                 self._update_lease(stream)
             if stream and (stream.progress or join.leaving):
-                return wire.Joined(self.engine_id, stream.id, stream.num_tokens)
+                return wire.Joined(
+                    self.engine_id, stream.id, stream.num_tokens, stream.identity, stream.weights
+                )
             if now >= deadline:
                 return wire.Pending(stream.progress if stream else None)
             self._changed.wait(deadline - now)
@@ -132,7 +134,9 @@ class PushServer(LeaseServer):
         match request:
             case wire.Claim(_, stream_id, reader):
                 stream = streams.renew(stream_id, reader, time.monotonic())
-                return wire.Grant(stream.identity, stream.num_tokens, [], self._table.seconds)
+                return wire.Grant(
+                    stream.identity, stream.num_tokens, [], self._table.seconds, stream.weights
+                )
             case wire.Offer():
                 streams.offer(request)
                 self._changed.notify_all()

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from hybridkv.connector.control import wire
+from hybridkv.connector.control.ticket import without_media
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.push.names import Name, name_of
 
@@ -24,6 +25,8 @@ class Stream:
     request_id: str
     identity: str
     num_tokens: int
+    # The label of P's weights at its first step. It is set before D can read it.
+    weights: str = ""
     # Counts the steps in which P has worked on it.
     progress: int = 0
     attempt: int = 0
@@ -77,7 +80,7 @@ class StreamTable:
 
     def add(self, stream: Stream) -> None:
         self.by_id[stream.id] = self.open[stream.id] = stream
-        self._by_identity.setdefault(stream.identity, []).append(stream)
+        self._by_identity.setdefault(without_media(stream.identity), []).append(stream)
 
     def find(self, stream_id: str) -> Stream:
         """The stream if it is open, or the reason why not."""
@@ -91,12 +94,14 @@ class StreamTable:
         reader = join.reader
         alike = [
             it
-            for it in self._by_identity.get(join.identity or "", ())
+            for it in self._by_identity.get(without_media(join.identity or ""), ())
             if it.name.answers_to(join.request)
             # Siblings reach P one by one, and a later one must not take an earlier one's stream.
             and (join.choice is None or it.name.choice in (None, join.choice))
             and it.name.prompt >= join.prompt
         ]
+        # With other media D must hear of the stream all the same, to refuse it without a wait.
+        alike = [it for it in alike if it.identity == join.identity] or alike
         own = [it for it in alike if it.reader == reader]
         spare = [it for it in alike if it.reader is None]
         for stream in own or [it for it in spare if not it.ending] or spare[-1:]:
@@ -178,6 +183,7 @@ class StreamTable:
         if len(self._over) > _REMEMBERED_ENDINGS:
             oldest = self._over.popleft()
             del self.by_id[oldest.id]
-            self._by_identity[oldest.identity].remove(oldest)
-            if not self._by_identity[oldest.identity]:
-                del self._by_identity[oldest.identity]
+            text = without_media(oldest.identity)
+            self._by_identity[text].remove(oldest)
+            if not self._by_identity[text]:
+                del self._by_identity[text]

@@ -37,14 +37,14 @@ def _compute_the_whole_prompt(*_: Any) -> None:
 
 
 @breaks(DecodeSide, "add", "state-step-count", "decode")
-def _load_the_whole_prompt(add: Mechanism, side: DecodeSide, request: Any) -> None:
+def _load_the_whole_prompt(add: Mechanism, side: DecodeSide, request: Any, identity: str) -> None:
     """D loads every token. vLLM then steps back one for logits, but keeps the recurrent state."""
     own_tokens = side._own_tokens
     if has_recurrent_state() and is_unguarded() and request.kv_transfer_params:
         fired()
     side._own_tokens = 0 if is_unguarded() else own_tokens
     try:
-        add(side, request)
+        add(side, request, identity)
     finally:
         side._own_tokens = own_tokens
 
@@ -71,5 +71,9 @@ def _let_readers_in_anyway(
             return wire.Manifests({})
         lease = _ended_early[request.lease]
         return wire.Grant(
-            lease.identity, lease.num_tokens, lease.blocks, lease_server._table.seconds
+            lease.identity,
+            lease.num_tokens,
+            lease.blocks,
+            lease_server._table.seconds,
+            lease.weights,
         )

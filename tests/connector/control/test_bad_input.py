@@ -44,7 +44,11 @@ def samples(engine="e", stream="s", secret="guess"):
         *(wire.Grant("identity", END, TABLE, 1.0), wire.Manifests({0: b""})),
         *(wire.Refusal(Cause.DIGEST, ""), wire.Join("request", "identity", "r"), offer),
         *(wire.Await(*reader, 0), wire.Withdraw(*reader, 0), wire.Poll(secret, 0, 0)),
-        *(wire.Wrote(*worker, 0, 1, 1), wire.Stopped(*worker, True), wire.Joined(*reader, END)),
+        *(
+            wire.Wrote(*worker, 0, 1, 1),
+            wire.Stopped(*worker, True),
+            wire.Joined(*reader, END, "identity", "weights"),
+        ),
         *(wire.Pending(0), wire.Written("lease", TABLE, 1, 1), wire.Quiet(True)),
         wire.WorkerCommands([offer, wire.Stop(stream)]),
     ]

@@ -72,9 +72,9 @@ def test_a_busy_port_is_named(start):
     ("sent", "said"),
     [
         (b"GET / HTTP", "not a hybridkv side channel"),
-        (struct.pack("!4sHI", b"HYKV", 2, 0), "protocol version is 2"),
-        (struct.pack("!4sHI", b"HYKV", 1, 2**31), "over the limit"),
-        (struct.pack("!4sHI", b"HYKV", 1, 1) + b"\xc1", "unreadable"),
+        (struct.pack("!4sHI", b"HYKV", 1, 0), "protocol version is 1"),
+        (struct.pack("!4sHI", b"HYKV", wire.PROTOCOL, 2**31), "over the limit"),
+        (struct.pack("!4sHI", b"HYKV", wire.PROTOCOL, 1) + b"\xc1", "unreadable"),
     ],
 )
 def test_the_server_refuses_other_traffic_and_lives_on(start, sent, said):

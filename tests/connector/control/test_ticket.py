@@ -54,8 +54,8 @@ def test_a_bad_field_is_named(field, value):
 
 
 def test_another_protocol_is_named():
-    with pytest.raises(LoadFailure, match="protocol version is 2 on P and 1 on D"):
-        from_params(PARAMS | {"hybridkv_protocol": 2})
+    with pytest.raises(LoadFailure, match="protocol version is 1 on P and 2 on D"):
+        from_params(PARAMS | {"hybridkv_protocol": 1})
 
 
 @settings(max_examples=100)
@@ -75,8 +75,8 @@ def test_identity_depends_on_all_that_the_state_does():
         identity([1, 2, 4]),
         identity([1, 2, 3, 0]),
         identity(tokens, salt="s"),
-        identity(tokens, lora=("s", "path")),
-        identity(tokens, lora=("s", "other")),
+        identity(tokens, lora="s"),
+        identity(tokens, lora="other"),
         identity(tokens, media=[("image", 0, 2)]),
         identity(tokens, media=[("image", 1, 2)]),
         identity(tokens, media=[("other", 1, 2)]),

@@ -32,7 +32,6 @@ def rank_of(
     from hybridkv.connector.layout import geometry
     from hybridkv.connector.layout.addresses import Group
     from hybridkv.connector.pull.peers import Local
-    from hybridkv.connector.settings import Settings
 
     kind = kv.AttentionSpec if heads else kv.MLAAttentionSpec
     spec = kind(
@@ -67,9 +66,7 @@ def rank_of(
         kv_cache_groups=[Bag(kv_cache_specs={NAME: spec})],
     )
     memory = geometry.map_memory(config, plan, (Group(BLOCK),), {NAME: view}, rank)
-    facts = geometry.opaque_facts(config, plan) | geometry.weight_facts(
-        config, plan, Settings(), rank
-    )
+    facts = geometry.opaque_facts(config, plan) | geometry.weight_facts(config, plan, rank)
     return Local(memory.map, rank, tp, facts, digest=True)
 
 

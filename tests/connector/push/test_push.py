@@ -1,5 +1,7 @@
 """Push mode over real NIXL agents and a real side channel, with no engine."""
 
+import socket
+import struct
 import threading
 from types import SimpleNamespace
 
@@ -8,8 +10,8 @@ import pytest
 
 from hybridkv.connector.control import wire
 from hybridkv.connector.control.metadata import LoadOrder
-from hybridkv.connector.control.ticket import invitation_in
-from hybridkv.connector.failures import Cause
+from hybridkv.connector.control.ticket import Invitation, invitation_in
+from hybridkv.connector.failures import Cause, OtherProtocol
 from hybridkv.connector.pull.peers import LOADS_PER_PEER
 from hybridkv.connector.push.receive_agent import can_bypass_receive_agent, this_process
 from tests.connector import pushers
@@ -246,3 +248,29 @@ def test_a_gpu_container_on_this_machine_may_write_until_it_is_known_to_be_gone(
     assert not can_bypass_receive_agent(neighbour, on_gpu=True, is_gone=True)
     assert not can_bypass_receive_agent(neighbour, on_gpu=False, is_gone=False)
     assert can_bypass_receive_agent(this_process(), on_gpu=False, is_gone=True)
+
+
+def test_weights_that_change_during_the_prefill_end_the_stream(stack):
+    pusher, receiver = streaming(stack)
+    assert receiver.hold.ticket.remote_weights == pusher.weights
+    pusher.weights = "second"
+    pusher.complete()
+    assert [report.failure.cause for report in receiver.reports()] == [Cause.OTHER_WEIGHTS]
+    assert pusher.frees_its_blocks() and pusher.holds_nothing()
+
+
+def test_a_join_with_other_media_learns_so_without_waiting(stack):
+    pusher, receiver = Pusher(stack, Shape()), Receiver(stack, Shape())
+    hold = receiver.join(pusher.invitation, "identity-media")
+    pusher.arrive().step(40)
+    until(lambda: hold.granted)
+    assert hold.ticket.remote_identity == "identity"
+
+
+def test_a_join_knows_an_earlier_hybridkv_by_its_answer(stack):
+    listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    hold = Receiver(stack, Shape()).join(Invitation(*listener.getsockname(), KEY))
+    with listener.accept()[0] as connection:
+        connection.recv(10)
+        connection.sendall(struct.pack("!4sHI", b"HYKV", 1, 0))
+    assert isinstance(until(lambda: hold.failure), OtherProtocol)

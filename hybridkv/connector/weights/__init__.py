@@ -1,0 +1,1 @@
+"""Which weights an engine holds, so that state moves only between equal ones."""
