@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -28,11 +29,12 @@ def read(path: Path, shard: int) -> Iterator[tuple[str, torch.Tensor]]:
             yield f"{shard}.{name}", file.get_tensor(name)
 
 
-def seconds_to_load(tensors: Tensors, target: torch.Tensor) -> float:
-    started = time.perf_counter()
+def seconds_to_load(tensors: Tensors, target: torch.Tensor) -> np.ndarray:
+    """On the clock, and of CPU time."""
+    started = time.perf_counter(), time.process_time()
     for _, tensor in tensors:
         target.copy_(tensor)
-    return time.perf_counter() - started
+    return np.subtract((time.perf_counter(), time.process_time()), started)
 
 
 def main() -> None:
@@ -41,7 +43,7 @@ def main() -> None:
     shards = parser.parse_args().shards
     torch.set_num_threads(1)
     target, checkpoint = torch.randn(EXPERT).bfloat16(), Checkpoint()
-    plain = digested = 0.0
+    plain, digested = np.zeros((2, 2))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "shard.safetensors")
         save_file({str(index): target + index for index in range(PER_SHARD)}, path)
@@ -49,9 +51,9 @@ def main() -> None:
             plain += seconds_to_load(read(path, shard), target)
             digested += seconds_to_load(checkpoint.digesting(read(path, shard)), target)
     gigabytes, cores = shards * PER_SHARD * target.nbytes / 1e9, len(os.sched_getaffinity(0))
-    print(
-        f"{gigabytes:.0f} GB on {cores} cores: {plain:.1f} s, and {digested:.1f} s with the digest"
-    )
+    print(f"{gigabytes:.0f} GB on {cores} cores, under a load of {os.getloadavg()[0]:.1f}")
+    for name, (elapsed, cpu) in (("plain", plain), ("with the digest", digested)):
+        print(f"{name}: {elapsed:.1f} s, and {cpu:.1f} s of CPU time")
 
 
 if __name__ == "__main__":

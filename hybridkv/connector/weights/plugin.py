@@ -19,7 +19,7 @@ def register() -> None:
             watch(wrapper.worker).watch_load()
         return result
 
-    WorkerWrapperBase.init_device = init_and_watch  # type: ignore[method-assign]
+    WorkerWrapperBase.init_device = init_and_watch
 
 
 def uses_connector(transfer: Any) -> bool:

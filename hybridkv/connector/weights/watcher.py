@@ -94,11 +94,11 @@ class WeightWatcher:
             return module
 
         def load_model(**kwargs: Any) -> None:
-            BaseModelLoader.create_model = create_model  # type: ignore[method-assign, assignment]
+            BaseModelLoader.create_model = create_model
             try:
                 load(**kwargs)
             finally:
-                BaseModelLoader.create_model = create  # type: ignore[method-assign]
+                BaseModelLoader.create_model = create
             self.watch_updates()
 
         self._worker.load_model = load_model
@@ -116,13 +116,14 @@ class WeightWatcher:
         for module in (worker.get_model(), worker.get_draft_model()):
             if module is not None and module not in self._models:
                 self._models[module] = _Model(module)
-        for name, around in {
+        calls: dict[str, Callable[..., Any]] = {
             "reload_weights": self._reloading,
             "reset_weights": self._resetting,
             "start_weight_update": functools.partial(self._starting, worker.get_model),
             "start_draft_weight_update": functools.partial(self._starting, worker.get_draft_model),
             "finish_weight_update": self._finishing,
-        }.items():
+        }
+        for name, around in calls.items():
             setattr(worker, name, _wrapped(getattr(worker, name), around))
         if manager := getattr(worker.model_runner, "lora_manager", None):
             manager._load_adapter = _wrapped(manager._load_adapter, self._loading_adapter)
@@ -294,4 +295,4 @@ def watch_late() -> None:
             watch(worker).watch_updates()
         return shake_hands(worker)
 
-    Worker.get_kv_connector_handshake_metadata = watch_first  # type: ignore[method-assign, assignment]
+    Worker.get_kv_connector_handshake_metadata = watch_first
