@@ -113,3 +113,11 @@ def test_a_reload_in_the_middle_of_a_pushed_prefill(engines):
     # What P cached of that prefill must not pass for the new weights' state.
     reload(engines, engines.d)
     engines.assert_transfers(tokens)
+
+
+@pytest.mark.matrix
+def test_random_weights_are_compared_even_without_the_plugin(tmp_path):
+    flags, without = ("--load-format", "dummy"), {"VLLM_PLUGINS": "hybridkv_host"}
+    with running(tmp_path, router=False, vllm_args=flags, decode_env=without) as engines:
+        engines.assert_transfers(prompt(40))
+        assert "did not see the weights load" in engines.pair.logs["decode"].read_text()
