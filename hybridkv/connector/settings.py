@@ -7,12 +7,14 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from hybridkv.connector.control.networks import PrefillNetworks
 from hybridkv.errors import UsageError
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=86_400)]
 _FROM_ENVIRONMENT = {
     "side_channel_host": "HYBRIDKV_SIDE_CHANNEL_HOST",
     "side_channel_port": "HYBRIDKV_SIDE_CHANNEL_PORT",
+    "prefill_networks": "HYBRIDKV_PREFILL_NETWORKS",
 }
 
 
@@ -31,19 +33,20 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def read_settings(extra_config: Mapping[str, Any]) -> Settings:
     """The config wins over the environment. A misspelt option is an error."""
-    given = {
+    given: dict[str, Any] = {
         key: os.environ[name] for key, name in _FROM_ENVIRONMENT.items() if os.environ.get(name)
     }
+    if "prefill_networks" in given:
+        given["prefill_networks"] = [it.strip() for it in given["prefill_networks"].split(",")]
     try:
         settings = msgspec.convert({**given, **extra_config}, Settings, strict=False)
     except msgspec.ValidationError as error:
         options = ", ".join(Settings.__struct_fields__)
         raise UsageError(f"HybridKVConnector: {error}. Its options are {options}.") from None
-    for network in settings.prefill_networks:
-        try:
-            ipaddress.ip_network(network)
-        except ValueError as error:
-            raise UsageError(f"HybridKVConnector: prefill_networks: {error}.") from None
+    try:
+        PrefillNetworks(settings.prefill_networks)
+    except ValueError as error:
+        raise UsageError(f"HybridKVConnector: prefill_networks: {error}.") from None
     host = settings.side_channel_host.removeprefix("[").removesuffix("]")
     if _is_wildcard(host):
         raise UsageError(

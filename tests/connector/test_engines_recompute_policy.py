@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from tests.connector import endpoints
 from tests.connector.engines import prompt, running, transfer_flag
 
 pytestmark = pytest.mark.slow
@@ -80,11 +81,18 @@ def test_behind_the_router(engines):
     engines.assert_right(response, tokens)
 
 
-def test_siblings_behind_the_router(pair):
-    """P leases for each of them and the router passes on one set, so the others expire."""
-    one, other, url = prompt(100), prompt(70), pair.pair.router_url
-    model = pair.pair.plan.served_model_name
-    several = pair.post(url, one, model=model, n=3, temperature=1, top_k=1)
-    pair.assert_right(several, one, one, one)
-    pair.assert_right(pair.post(url, [other, one], model=model), other, one)
-    pair.assert_free()
+@pytest.mark.parametrize("path", endpoints.BODIES)
+def test_every_endpoint_works(engines, path):
+    """vLLM's reply to a batch has no room for a ticket."""
+    endpoints.assert_works(engines, path, loads=0 if path == endpoints.BATCH else 1)
+
+
+def test_siblings_behind_the_router_leave_no_lease_to_expire(engines):
+    one, other, url = prompt(100), prompt(70), engines.pair.router_url
+    model = engines.pair.plan.served_model_name
+    with engines.counting("hybridkv_failures_total", 0, 'cause="lease-spent"'):
+        several = engines.post(url, one, model=model, n=3, temperature=1, top_k=1)
+    engines.assert_right(several, one, one, one)
+    with engines.counting("hybridkv_load_seconds_count", 1):
+        listed = engines.post(url, [other, one], model=model)
+    engines.assert_right(listed, other, one)

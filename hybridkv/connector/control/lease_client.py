@@ -1,7 +1,6 @@
 """D's holds on P's leases: taken on arrival, renewed while the request waits, then released."""
 
 import functools
-import ipaddress
 import secrets
 import threading
 import time
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 from hybridkv.connector.control import wire
 from hybridkv.connector.control.channel import Client
 from hybridkv.connector.control.executor import PerPeerExecutor, logger
+from hybridkv.connector.control.networks import PrefillNetworks
 from hybridkv.connector.control.ticket import Ticket
 from hybridkv.connector.failures import Cause, LoadFailure
 
@@ -35,7 +35,7 @@ class LeaseClient:
     """No method blocks. Messages to one peer keep their order."""
 
     def __init__(self, timeout: float, networks: Sequence[str] = ()) -> None:
-        self._networks = [ipaddress.ip_network(network) for network in networks]
+        self._networks = PrefillNetworks(networks)
         self._client = Client(timeout)
         self._executor = PerPeerExecutor("hybridkv-claim")
         self._changed = threading.Condition()
@@ -46,18 +46,10 @@ class LeaseClient:
         threading.Thread(target=self._keep_renewing, name="hybridkv-renew", daemon=True).start()
 
     def take(self, ticket: Ticket) -> LeaseHandle:
-        self._check_host(ticket.remote_host)
+        self._networks.check(ticket.address)
         hold = LeaseHandle(ticket)
         self._executor.submit(ticket.address, functools.partial(self._claim, hold))
         return hold
-
-    def _check_host(self, host: str) -> None:
-        try:
-            known = any(ipaddress.ip_address(host) in network for network in self._networks)
-        except ValueError:
-            known = False
-        if self._networks and not known:
-            raise LoadFailure(Cause.BAD_PARAMS, f"remote_host {host} is not in prefill_networks")
 
     def _keep_renewing(self) -> None:
         with self._changed:

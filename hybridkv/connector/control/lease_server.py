@@ -39,6 +39,11 @@ class LeaseServer:
         with self._changed:
             self._table.grant(lease_id, time.monotonic())
 
+    def give_up(self, lease_id: str) -> None:
+        """Has the next `reap` end the lease as spent, unless a reader holds it."""
+        with self._changed:
+            self._table.release(lease_id, self.secret)
+
     def reap(self) -> list[tuple[str, Cause]]:
         with self._changed:
             if ended := self._table.reap(time.monotonic()):

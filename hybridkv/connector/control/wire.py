@@ -122,6 +122,8 @@ class Join(Message, frozen=True):
     prompt: Count = 0
     # D needs none of the state.
     leaving: bool = False
+    # The endpoint is /v1/responses, whose leg on P has another id than the router's.
+    by_prompt: bool = False
 
 
 class Joined(Message, frozen=True):

@@ -10,11 +10,11 @@ import msgspec
 from hybridkv.connector.control import wire
 from hybridkv.connector.control.executor import PerPeerExecutor
 from hybridkv.connector.control.lease_client import LeaseClient, LeaseHandle
+from hybridkv.connector.control.names import name_of
 from hybridkv.connector.control.prompts import identity_of
 from hybridkv.connector.control.ticket import Invitation, Ticket, invitation_in
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.pull.decode import Decode, DecodeSide
-from hybridkv.connector.push.names import name_of
 from hybridkv.connector.settings import Settings
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Joins(LeaseClient):
         self, invitation: Invitation, identity: str | None, request_id: str = ""
     ) -> LeaseHandle:
         """With no identity, D's front end has given the request up, and P is only told so."""
-        self._check_host(invitation.remote_host)
+        self._networks.check(invitation.address)
         hold, name = (
             LeaseHandle(Ticket("", *invitation.address, "", "", 0, [])),
             name_of(request_id),
@@ -57,9 +57,17 @@ class Joins(LeaseClient):
             # The front end also rejects a request that failed in the engine, which has told P.
             return hold
         key = invitation.remote_request_id
-        join = wire.Join(key, identity, hold.reader, name.choice, name.prompt)
+        by_prompt = name.is_response and not name.answers_to(key)
+        join = wire.Join(
+            key, identity, hold.reader, name.choice, name.prompt_under(key), by_prompt=by_prompt
+        )
         self._ask_soon(hold, join, time.monotonic())
         return hold
+
+    def is_later_turn(self, invitation: Invitation, request_id: str) -> bool:
+        """After a built-in tool, a response goes on with a prompt that P never gets."""
+        name = name_of(request_id)
+        return name.is_response and bool(name.number) and invitation in self._recent
 
     def _ask_soon(self, hold: LeaseHandle, join: wire.Join, since: float) -> None:
         self._askers.submit(hold.ticket.address, functools.partial(self._ask, hold, join, since))
@@ -115,6 +123,8 @@ class PushDecodeSide(DecodeSide):
 
     def _take_hold(self, request: "Request", decode: Decode) -> None:
         invitation = invitation_in(request.kv_transfer_params)
+        if self.lease_client.is_later_turn(invitation, request.request_id):
+            return
         # vLLM gives a request that its front end has rejected a made-up prompt.
         identity = None if request.abort_immediately else identity_of(request)
         decode.hold = self.lease_client.join(invitation, identity, request.request_id)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from hybridkv.connector.control.metadata import PushOrder, SchedulerMetadata
+from hybridkv.connector.control.names import name_of
 from hybridkv.connector.control.prompts import identity_of
 from hybridkv.connector.control.ticket import to_params
 from hybridkv.connector.failures import Cause
 from hybridkv.connector.layout.addresses import BlockTable, Group
 from hybridkv.connector.pull.prefill import PrefillSide
-from hybridkv.connector.push.names import name_of
 from hybridkv.connector.push.server import PushServer
 from hybridkv.connector.push.streams import Stream
 from hybridkv.connector.tally import Tally
@@ -46,6 +46,9 @@ class PushPrefillSide(PrefillSide):
         super().add(request, identity)
         stream = self.lease_server.open(request.request_id, identity, request.num_prompt_tokens)
         self._pushes[request.request_id] = _Push(stream)
+
+    def _name_in_shared_reply(self, request: "Request") -> None:
+        """D finds each sibling's stream by itself, so none depends on the reply."""
 
     def decline(self, request: "Request") -> None:
         """Ends the stream at once, since D's leg may be waiting and never sees P's reply."""

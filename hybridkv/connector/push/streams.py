@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from hybridkv.connector.control import wire
+from hybridkv.connector.control.names import Name, name_of
 from hybridkv.connector.failures import Cause, LoadFailure
-from hybridkv.connector.push.names import Name, name_of
 
 _REMEMBERED_ENDINGS = 4096
 _COMMANDS_AT_ONCE = 4
@@ -89,14 +89,24 @@ class StreamTable:
     def join(self, join: wire.Join, now: float) -> Stream | None:
         """Siblings with equal prompts take a stream each. None: the request has not reached P."""
         reader = join.reader
+        same_prompt = self._by_identity.get(join.identity or "", ())
         alike = [
             it
-            for it in self._by_identity.get(join.identity or "", ())
+            for it in same_prompt
             if it.name.answers_to(join.request)
             # Siblings reach P one by one, and a later one must not take an earlier one's stream.
             and (join.choice is None or it.name.choice in (None, join.choice))
-            and it.name.prompt >= join.prompt
+            and it.name.prompt_under(join.request) >= join.prompt
         ]
+        if join.by_prompt and not alike:
+            # Any response with this prompt has the right state. One that has ended or is taken
+            # may be an earlier request's, so it says nothing about this one.
+            alike = [
+                it
+                for it in same_prompt
+                if it.name.is_response
+                and (it.reader == reader or (it.reader is None and not it.ending))
+            ]
         own = [it for it in alike if it.reader == reader]
         spare = [it for it in alike if it.reader is None]
         for stream in own or [it for it in spare if not it.ending] or spare[-1:]:

@@ -12,6 +12,7 @@ from hybridkv.connector.control.executor import PerPeerExecutor
 from hybridkv.connector.control.lease_client import LeaseClient
 from hybridkv.connector.control.lease_server import LeaseServer
 from hybridkv.connector.control.leases import Lease
+from hybridkv.connector.control.networks import PrefillNetworks, entry_for
 from hybridkv.connector.control.ticket import Ticket
 from hybridkv.connector.failures import Cause, LoadFailure, NobodyListens
 from hybridkv.connector.layout.addresses import RankMap
@@ -127,6 +128,33 @@ def test_d_connects_only_to_its_prefill_networks(start):
         LeaseClient(2, ["2001:db8::/32", "192.0.2.0/24"]).take(ticket)
     hold = LeaseClient(2, ["127.0.0.0/8"]).take(ticket)
     until(lambda: hold.granted)
+
+
+def test_an_entry_with_a_port_admits_no_other_p_of_that_machine(start):
+    own, other = lease_out(start()), lease_out(start())
+    lease_client = LeaseClient(2, [entry_for(*own.address)])
+    with pytest.raises(LoadFailure, match="not in prefill_networks"):
+        lease_client.take(other)
+    hold = lease_client.take(own)
+    until(lambda: hold.granted)
+
+
+@pytest.mark.parametrize(
+    ("entry", "inside", "outside"),
+    [
+        ("[0::1]:5600", ("::1", 5600), ("::1", 5601)),
+        ("::1", ("::1", 5600), ("::2", 5600)),
+        ("2001:db8::1:5600", ("2001:db8::1:5600", 1), ("2001:db8::1", 5600)),
+        ("p.example:5600", ("p.example", 5600), ("q.example", 5600)),
+        ("p.example:0", ("p.example", 5601), ("p.example.org", 5601)),
+        ("127.0.0.0/8", ("127.0.0.2", 1), ("localhost", 1)),
+    ],
+)
+def test_what_an_entry_of_prefill_networks_admits(entry, inside, outside):
+    networks = PrefillNetworks([entry])
+    networks.check(inside)
+    with pytest.raises(LoadFailure, match="not in prefill_networks"):
+        networks.check(outside)
 
 
 def test_a_silent_peer_holds_up_neither_the_caller_nor_another_peer(start):

@@ -106,6 +106,9 @@ def test_the_config_wins_over_the_environment(monkeypatch):
     assert read_settings({}).side_channel_port == 5600
     given = read_settings({"side_channel_port": 0})
     assert (given.side_channel_host, given.side_channel_port) == ("::1", 0)
+    monkeypatch.setenv("HYBRIDKV_PREFILL_NETWORKS", "[::1]:5600, 192.0.2.0/24")
+    assert read_settings({}).prefill_networks == ("[::1]:5600", "192.0.2.0/24")
+    assert read_settings({"prefill_networks": []}).prefill_networks == ()
 
 
 @pytest.mark.parametrize(
@@ -117,6 +120,7 @@ def test_the_config_wins_over_the_environment(monkeypatch):
         {"side_channel_port": 70_000},
         {"side_channel_host": "0.0.0.0"},
         {"prefill_networks": ["prefill.example"]},
+        {"prefill_networks": ["prefill.example:70000"]},
         {"transfer_mode": "shove"},
     ],
 )

@@ -2,10 +2,13 @@
 
 import contextlib
 import secrets
+import select
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.connector import endpoints
 from tests.connector.engines import prompt, running, transfer_flag
 from tests.connector.waiting import until
 
@@ -85,6 +88,25 @@ def test_siblings_and_prompts_that_load_nothing(engines):
     with engines.released():
         engines.post(router, prompt(20), n=3, temperature=1).raise_for_status()
         engines.post(router, prompt(20), prompt_logprobs=1).raise_for_status()
+
+
+@pytest.mark.parametrize("path", endpoints.BODIES)
+def test_every_endpoint_loads_its_state(engines, path):
+    endpoints.assert_works(engines, path, loads=2 if path == endpoints.BATCH else 1)
+
+
+def test_equal_responses_at_once_load_a_state_each(engines):
+    body = endpoints.BODIES["/v1/responses"](endpoints.text())
+    with engines.released(), ThreadPoolExecutor(3) as pool:
+        url = engines.pair.router_url
+        list(pool.map(lambda _: endpoints.answer(engines, url, "/v1/responses", body), range(3)))
+
+
+def test_d_refuses_a_p_that_was_not_launched_with_it(engines):
+    with socket.create_server(("127.0.0.1", 0)) as stranger, engines.failing("bad-params"):
+        params = legs(engines)[2] | {"remote_port": stranger.getsockname()[1]}
+        assert engines.decode(prompt(30), params).status_code == 500
+        assert not select.select([stranger], [], [], 0)[0]
 
 
 @pytest.mark.parametrize("side", ["prefill", "decode"])

@@ -8,10 +8,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from hybridkv.connector.control import wire
+from hybridkv.connector.control.names import name_of
+from hybridkv.connector.control.ticket import Invitation
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.push import streams
-from hybridkv.connector.push.names import name_of
+from hybridkv.connector.push.decode import Joins
+from hybridkv.connector.push.server import PushServer
 from hybridkv.connector.push.streams import Stream, StreamTable
+from hybridkv.connector.settings import Settings
 
 RANKS = (0, 1)
 ranks = st.sampled_from(RANKS)
@@ -111,6 +115,58 @@ def test_only_the_whole_id_names_a_request(request_id):
     name = name_of(request_id)
     assert name.answers_to("job-17") and name.answers_to(name.key)
     assert not any(map(name.answers_to, ["job", "job-1", "17", "cmpl", "chatcmpl-job", "cmpl-job"]))
+
+
+def test_a_batch_of_equal_chats_takes_a_stream_each():
+    table = StreamTable(1, 10)
+    first, second = (Stream(f"s{n}", f"chatcmpl-key_{n}-0123abcd", "i", 5) for n in range(2))
+    joins = [
+        wire.Join("key", "i", it.id, prompt=it.name.prompt_under("key")) for it in (first, second)
+    ]
+    table.add(first)
+    assert [table.join(join, 0) for join in joins] == [first, None]
+    table.add(second)
+    assert table.join(joins[1], 0) is second
+
+
+def test_a_chat_whose_id_ends_in_a_number_is_no_batch():
+    name = name_of("chatcmpl-job_7-0123abcd")
+    assert name.answers_to("job_7") and name.prompt_under("job_7") == 0
+    assert not name.is_batch and not name.is_response
+
+
+def test_a_response_is_found_by_its_prompt_and_only_by_a_response():
+    table = StreamTable(1, 10)
+    table.add(Stream("chat", "chatcmpl-other-0123abcd", "i", 5))
+    table.add(Stream("other prompt", "resp_1_0-0123abcd", "j", 5))
+    table.add(earlier := Stream("earlier", "resp_2_0-0123abcd", "i", 5))
+    table.end(earlier, Cause.ABORTED, "")
+    a, b = (wire.Join("key", "i", reader, by_prompt=True) for reader in "ab")
+    assert table.join(a, 0) is None
+    table.add(first := Stream("first", "resp_3_0-0123abcd", "i", 5))
+    assert table.join(wire.Join("key", "i", "chat"), 0) is None
+    assert [table.join(join, 0) for join in (a, a, b)] == [first, first, None]
+    table.add(second := Stream("second", "resp_4_0-0123abcd", "i", 5))
+    assert table.join(b, 0) is second
+
+
+def test_a_response_that_is_named_gets_its_own_stream():
+    table = StreamTable(1, 10)
+    table.add(Stream("other", "resp_1_0-0123abcd", "i", 5))
+    table.add(own := Stream("own", "resp_2_0-0123abcd", "i", 5))
+    assert table.join(wire.Join("resp_2", "i", "a", by_prompt=True), 0) is own
+
+
+def test_the_turn_after_a_built_in_tool_waits_for_no_stream():
+    with (
+        contextlib.closing(PushServer(Settings(), wire.Engine({}, True, []))) as server,
+        contextlib.closing(Joins(Settings())) as joins,
+    ):
+        invitation = Invitation(*server.address, "key")
+        assert not joins.is_later_turn(invitation, "job_1-0123abcd")
+        joins.join(invitation, "i", "resp_1_0-0123abcd")
+        assert joins.is_later_turn(invitation, "resp_1_1-0123abcd")
+        assert not joins.is_later_turn(invitation, "chatcmpl-key_1-0123abcd")
 
 
 def test_ended_streams_are_forgotten_but_never_while_a_writer_runs(monkeypatch):
