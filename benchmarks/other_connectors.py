@@ -15,7 +15,7 @@ from pathlib import Path
 from connector_report import publish, table
 from support_table import Result, Runner, result_of
 
-from hybridkv.launch.namespaces import two_hosts
+from hybridkv.launch.namespaces import loopback_only
 
 CONNECTORS = ("nixl-push", "mooncake", "bundled+offload")
 QUESTIONS = "reports/runs/sums"
@@ -47,8 +47,8 @@ def main() -> int:
     subprocess.run([sys.executable, "-m", "tests.sweep.sums", QUESTIONS], check=True)
 
     rows, failures, complete = [], [], True
-    with two_hosts() as link:
-        runner = IsolatedRunner(link.prefill.prefix, options.runs, options.only, options.seconds)
+    with loopback_only() as prefix:
+        runner = IsolatedRunner(prefix, options.runs, options.only, options.seconds)
         for title, words in ROWS.items():
             lines = [f"hybridkv {words} --connector {connector}" for connector in CONNECTORS]
             reports = map(runner.report, lines)

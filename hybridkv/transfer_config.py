@@ -28,6 +28,7 @@ KV_TRANSFER_FLAG = "--kv-transfer-config"
 # NixlConnector reads the first pair of variables and the bundled connector the second. A
 # module:Class may be built on either, so every engine gets both.
 SIDE_CHANNEL_PREFIXES = ("VLLM_NIXL_SIDE_CHANNEL", "HYBRIDKV_SIDE_CHANNEL")
+PREFILL_NETWORKS_VARIABLE = "HYBRIDKV_PREFILL_NETWORKS"
 # Mooncake's side channel is a small HTTP server on P, where D and the router look P up.
 BOOTSTRAP_PORT_VARIABLE = "VLLM_MOONCAKE_BOOTSTRAP_PORT"
 

@@ -108,15 +108,19 @@ class PairAcross(Deployment):
         self._running[role] = side
 
     def _plan_of(self, role: str) -> PairPlan:
-        plan, host, channel = self.plan, self._hosts[role], f"{role} side channel"
+        plan, host = self.plan, self._hosts[role]
         network = {"UCX_NET_DEVICES": host.interface, "UCX_TLS": _TRANSPORTS[plan.device]}
         # The hosts have no route out, so each call to the Hugging Face Hub would time out.
         network["HF_HUB_OFFLINE"] = "1"
-        engine = plan._engines[role]
+        engine, ports = plan._engines[role], dict(plan._ports)
+        # The other side's channel moves too, since D is confined to P's.
+        for side, its_host in self._hosts.items():
+            channel = f"{side} side channel"
+            ports[channel] = replace(ports[channel], host=its_host.ipv4)
         return replace(
             plan,
             _engines={role: replace(engine, env={**engine.env, **network})},
-            _ports={**plan._ports, channel: replace(plan._ports[channel], host=host.ipv4)},
+            _ports=ports,
         )
 
     def _start_both(self) -> None:

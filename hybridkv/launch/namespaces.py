@@ -122,14 +122,8 @@ class Link:
 @contextmanager
 def two_hosts() -> Iterator[Link]:
     """Leaving the block ends every process on the hosts. Raises `NoNamespaces`, with the reason."""
-    for name in _PACKAGES:
-        _program(name)
     with ExitStack() as stack:
-        try:
-            first, in_user_namespace = _host(1, ["--user", "--map-root-user"], stack), True
-        except NoNamespaces:
-            # Where user namespaces are switched off, root can still do without one.
-            first, in_user_namespace = _host(1, [], stack), False
+        first, in_user_namespace = _first_host(stack)
         second = _host(2, [], stack, first._enter if in_user_namespace else ())
         peer = f"peer name {second.interface} netns {second._pid}"
         first._run("ip", f"link add name {first.interface} type veth {peer}")
@@ -144,6 +138,26 @@ def two_hosts() -> Iterator[Link]:
         for host in (first, second):
             _wait_until_up(host)
         yield link
+
+
+@contextmanager
+def loopback_only() -> Iterator[tuple[str, ...]]:
+    """Yields the `prefix` of a host with no link. Otherwise like `two_hosts`."""
+    with ExitStack() as stack:
+        host, _ = _first_host(stack)
+        host._run("ip", "link set lo up")
+        yield host.prefix
+
+
+def _first_host(stack: ExitStack) -> tuple[Host, bool]:
+    """Also says whether the host is in a user namespace."""
+    for name in _PACKAGES:
+        _program(name)
+    try:
+        return _host(1, ["--user", "--map-root-user"], stack), True
+    except NoNamespaces:
+        # Where user namespaces are switched off, root can still do without one.
+        return _host(1, [], stack), False
 
 
 def _host(number: int, flags: list[str], stack: ExitStack, beside: Sequence[str] = ()) -> Host:

@@ -17,7 +17,7 @@ from hybridkv.compat.releases import NEWEST, installed_vllm, is_tested, release_
 from hybridkv.connector_table import connector_name
 from hybridkv.errors import EngineError
 from hybridkv.launch import plan_pair
-from hybridkv.launch.namespaces import NoNamespaces, two_hosts
+from hybridkv.launch.namespaces import NoNamespaces, loopback_only
 from hybridkv.launch.planning.connector_limits import check_mooncake_installed, pair_facts
 from hybridkv.launch.planning.engine import user_flags
 from hybridkv.launch.planning.models import find_model
@@ -63,7 +63,7 @@ def network_for(bug, stack):
     try:
         if "mooncake" in bug.connectors:
             check_mooncake_installed(os.environ)
-        return stack.enter_context(two_hosts()).prefill.prefix
+        return stack.enter_context(loopback_only())
     except (EngineError, NoNamespaces) as error:
         pytest.skip(error.message)
 

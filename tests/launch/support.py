@@ -1,10 +1,12 @@
 """Stand-ins and helpers. Run as a module, this is `hybridkv` with the stand-ins in place."""
 
 import json
+import socket
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 
@@ -42,6 +44,17 @@ def use_stand_ins(folder, set_attribute):
     for module in (engine, plan):
         set_attribute(module, "program", lambda name: str(script))
     set_attribute(devices, "find_gpus", lambda device: ["0", "1"])
+
+
+def pretend_addresses(monkeypatch, *addresses):
+    """This machine seems to have loopback, and these pairs of an address and its mask."""
+
+    def entry(address, netmask):
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        return SimpleNamespace(family=family, address=address, netmask=netmask)
+
+    found = {"lo": [entry("127.0.0.1", "255.0.0.0")], "eth0": [entry(*it) for it in addresses]}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: found)
 
 
 def value_of(command, flag):

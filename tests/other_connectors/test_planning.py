@@ -17,7 +17,7 @@ from hybridkv.launch.planning.connector_limits import check_mooncake_installed
 from hybridkv.launch.process import fork_server
 from hybridkv.transfer_config import BOOTSTRAP_PORT_VARIABLE, KV_TRANSFER_FLAG, named_connector
 from hybridkv_cli.main import main
-from tests.launch.support import value_of
+from tests.launch.support import pretend_addresses, value_of
 
 BUNDLED = named_connector("bundled")
 OFFLOAD = {"kv_connector": "OffloadingConnector"}
@@ -41,7 +41,8 @@ def vllm_35(monkeypatch):
 
 @pytest.fixture
 def mooncake(tmp_path, monkeypatch):
-    """The source of a stand-in for the transfer engine."""
+    """The source of a stand-in for the transfer engine, on a machine with loopback alone."""
+    pretend_addresses(monkeypatch)
     (tmp_path / "mooncake").mkdir()
     for name in ("__init__.py", "engine.py"):
         (tmp_path / "mooncake" / name).touch()
@@ -200,7 +201,32 @@ def test_known_wrong_state_is_a_caution_so_that_a_check_can_show_it():
 def test_mooncake_starts_with_its_cautions(mooncake):
     cautions = []
     plan(connector="mooncake", decode_tp=2).check_connector(cautions.append)
-    assert ["unequal TP" in cautions[0], "every interface" in cautions[1]] == [True, True]
+    assert ["unequal TP" in caution for caution in cautions] == [True]
+
+
+@pytest.mark.parametrize("address", ["192.0.2.7", "fe80::7%eth0"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"connector": "mooncake"},
+        {"connector": "mooncake+offload", "host": "localhost"},
+        {"connector": "mooncake", "decode_args": ["--host", "0.0.0.0"]},
+        {"given": multi(BUNDLED, {"kv_connector": "MooncakeStoreConnector"})},
+    ],
+)
+def test_mooncake_is_refused_where_it_would_be_open_unasked(mooncake, monkeypatch, address, fields):
+    pretend_addresses(monkeypatch, (address, None))
+    with pytest.raises(EngineError, match="would listen on every interface") as error:
+        plan(**fields).check_connector(print)
+    assert "unshare" in error.value.hint
+
+
+@pytest.mark.parametrize("fields", [{"host": "0.0.0.0"}, {"vllm_args": ["--host", "0.0.0.0"]}])
+def test_mooncake_only_warns_once_an_outside_host_is_asked_for(mooncake, monkeypatch, fields):
+    pretend_addresses(monkeypatch, ("192.0.2.7", None))
+    cautions = []
+    plan(connector="mooncake", **fields).check_connector(cautions.append)
+    assert ["every interface" in caution for caution in cautions] == [True]
 
 
 def test_a_missing_library_of_mooncake_is_named(mooncake):

@@ -54,6 +54,7 @@ class Setup:
             flags = Flags.parse(command.argv[3:]).without("--host", "--port")
             flags |= Flags.parse([KV_TRANSFER_FLAG, json.dumps(transfer[command.role])])
             env = {k: v for k, v in command.env.items() if "_SIDE_CHANNEL_" not in k}
+            env.pop(transfer_config.PREFILL_NETWORKS_VARIABLE, None)
             commands.append(Command(command.role, (*command.argv[:3], *flags.words()), env))
         return commands
 

@@ -32,6 +32,15 @@ def serve(
     port: Annotated[
         int | None, option("--port", "N", "The port there. Default: a free one.")
     ] = None,
+    prefill_networks: Annotated[
+        str | None,
+        option(
+            "--prefill-networks",
+            "NET[,NET...]",
+            "Where decode may find a prefill engine that starts elsewhere. "
+            "Default with --role decode: the network that --host is in.",
+        ),
+    ] = None,
     probe: Annotated[
         bool, switch("--probe", "Add the probe, which lets the checks read the engines' cache.")
     ] = False,
@@ -39,7 +48,15 @@ def serve(
     output: Annotated[OutputOptions, Without("against", "share")],
 ) -> None:
     """Serve a model on prefill and decode engines behind vllm-router, until Ctrl-C."""
-    config = engine.config(role=role, router=role is None, probe=probe, host=host, port=port)
+    networks = [] if prefill_networks is None else prefill_networks.split(",")
+    config = engine.config(
+        role=role,
+        router=role is None,
+        probe=probe,
+        host=host,
+        port=port,
+        prefill_networks=[network.strip() for network in networks],
+    )
     plan = plan_pair(engine.planted(config))
     if engine.dry_run:
         print_dry_run(plan, output.as_json)

@@ -31,6 +31,9 @@ class PairConfig:
     With more `prefills` or `decodes`, the engines are named "prefill", "prefill-2" and so on, and
     `engine_args` and `engine_env` override a role's settings by name. With a `role`, only that side
     starts, and `host` and `port` are its own.
+
+    Decode takes state only from the prefill engines that start with it, and from
+    `prefill_networks`. With neither, it takes state from the network that `host` is in.
     """
 
     model: str = DEFAULT_MODEL
@@ -56,10 +59,11 @@ class PairConfig:
     host: str = LOOPBACK
     port: int | None = None
     startup_timeout: float = DEFAULT_STARTUP_TIMEOUT
+    prefill_networks: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", os.fspath(self.model))
-        for name in ("vllm_args", "prefill_args", "decode_args", "gpus"):
+        for name in ("vllm_args", "prefill_args", "decode_args", "gpus", "prefill_networks"):
             object.__setattr__(self, name, _words(name, getattr(self, name)))
         for name in ("prefill_env", "decode_env"):
             object.__setattr__(self, name, _variables(name, getattr(self, name)))

@@ -11,8 +11,10 @@ from typing import Any
 from hybridkv.compat.known_bugs import Match, PairFacts, Side, State, matches
 from hybridkv.connector_table import carrier, connector_name, members, offloader_ahead
 from hybridkv.errors import EngineError
+from hybridkv.launch.planning.config import PairConfig
 from hybridkv.launch.planning.engine import TP_FLAG, EnginePlan
 from hybridkv.launch.planning.models import Model
+from hybridkv.launch.planning.network import has_only_loopback, is_loopback
 from hybridkv.roles import ENGINE_ROLES, role_of
 from hybridkv.transfer_config import KV_TRANSFER_FLAG
 
@@ -31,24 +33,39 @@ _MOONCAKE_IS_OPEN = Limit(
     "run this in a network namespace or behind a firewall.",
     fatal=False,
 )
+_MOONCAKE_WOULD_BE_OPEN = Limit(
+    "Mooncake would listen on every interface, with no authentication, and cannot be kept to "
+    "loopback.",
+    "Run this in a network namespace: unshare --user --map-root-user --net sh -c "
+    "'ip link set lo up && hybridkv ...'. Or, behind a firewall, ask for an outside address by "
+    "ending the command with -- --host 0.0.0.0.",
+)
 
 
 def limits_of(
-    model: Model, engines: Collection[EnginePlan], vllm: str, router: bool
+    model: Model, engines: Collection[EnginePlan], vllm: str, config: PairConfig
 ) -> tuple[Limit, ...]:
     # One side that is launched alone stands for its peer too.
     sides = [[it for it in engines if role_of(it.name) == role] or engines for role in ENGINE_ROLES]
     limits = [
         _limit(match)
         for prefill, decode in itertools.product(*sides)
-        for match in matches(pair_facts(model, prefill, decode, vllm, router))
+        for match in matches(pair_facts(model, prefill, decode, vllm, config.router))
     ]
     for engine in engines:
         if transfer := engine.flags.json_object(KV_TRANSFER_FLAG):
             limits += _order_limits(transfer, State.of(model.text_config(engine.flags)))
-        if engine.uses_mooncake:
-            limits.append(_MOONCAKE_IS_OPEN)
-    return tuple(dict.fromkeys(limits))
+    return tuple(dict.fromkeys([*limits, *_mooncake_limits(engines, config.host)]))
+
+
+def _mooncake_limits(engines: Collection[EnginePlan], host: str) -> Iterator[Limit]:
+    """Its library and vLLM's bootstrap server bind the wildcard address, whatever they are told."""
+    for engine in engines:
+        given = members(engine.flags.json_object(KV_TRANSFER_FLAG))
+        names = [str(member.get("kv_connector")) for member in given]
+        if any(name.startswith("Mooncake") for name in names) and not has_only_loopback():
+            is_private = is_loopback(host) and is_loopback(engine.http_port().host)
+            yield _MOONCAKE_WOULD_BE_OPEN if is_private else _MOONCAKE_IS_OPEN
 
 
 def pair_facts(

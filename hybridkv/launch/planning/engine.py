@@ -6,8 +6,9 @@ import sysconfig
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import prod
+from typing import Any
 
-from hybridkv.connector_table import OFFLOAD_SUFFIX, carrier, connector_name
+from hybridkv.connector_table import OFFLOAD_SUFFIX, carrier, connector_name, extra_of
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.launch.planning.command import Command
 from hybridkv.launch.planning.config import LOOPBACK, PairConfig
@@ -19,6 +20,7 @@ from hybridkv.secrecy import is_secret_variable, refuse_secrets
 from hybridkv.transfer_config import (
     BOOTSTRAP_PORT_VARIABLE,
     KV_TRANSFER_FLAG,
+    PREFILL_NETWORKS_VARIABLE,
     SIDE_CHANNEL_PREFIXES,
     named_connector,
     router_protocol,
@@ -31,7 +33,7 @@ _RANK_FLAGS = (TP_FLAG, _DP_FLAG, "--pipeline-parallel-size", "--prefill-context
 _ONE_ADDRESS = f"All of an engine's ranks start here, behind one address: give {_DP_FLAG} alone."
 # A command line shows in every process list, and vLLM logs it, so these go by variable.
 SECRET_FLAGS = {"--api-key": "VLLM_API_KEY", "--hf-token": "HF_TOKEN"}
-_ADDED = (*SIDE_CHANNEL_PREFIXES, "VLLM_SSM_CONV_STATE_LAYOUT", "UCX_")
+_ADDED = (*SIDE_CHANNEL_PREFIXES, PREFILL_NETWORKS_VARIABLE, "VLLM_SSM_CONV_STATE_LAYOUT", "UCX_")
 _ADDED_FOR_MOONCAKE = (BOOTSTRAP_PORT_VARIABLE, "VLLM_HOST_IP", "MC_")
 _REFUSED_FLAGS = {
     "--model": "Give the model as MODEL, before the --.",
@@ -68,11 +70,16 @@ class EnginePlan:
         return {variable: value for variable, value in given.items() if value}
 
     @property
+    def carrier(self) -> Mapping[str, Any]:
+        return carrier(self.flags.json_object(KV_TRANSFER_FLAG))
+
+    @property
     def uses_mooncake(self) -> bool:
         return router_protocol(self.flags.json_object(KV_TRANSFER_FLAG)) == "mooncake"
 
-    def command(self, http: Port, side_channel: Port) -> Command:
+    def command(self, http: Port, side_channel: Port, confinement: Mapping[str, str]) -> Command:
         env = {name: value for name, value in self.env.items() if name not in self.secrets}
+        env |= confinement
         for prefix in SIDE_CHANNEL_PREFIXES:
             env.setdefault(f"{prefix}_HOST", side_channel.host)
             env.setdefault(f"{prefix}_PORT", str(side_channel.number))
@@ -108,6 +115,19 @@ class EnginePlan:
         # Each data-parallel rank listens one port further on.
         count = self.flags.count(_DP_FLAG) or 1
         return _port(given("HOST") or self.host, given("PORT"), "The side channel's port", count)
+
+    def side_channel_addresses(self, planned: Port) -> list[tuple[str, int]]:
+        """What the bundled connector of each replica tells D. Port 0 stands for a free one."""
+
+        def setting(name: str, default: object) -> str:
+            variable = self.env.get(f"HYBRIDKV_{name.upper()}", default)
+            return str(extra_of(self.carrier).get(name, variable))
+
+        host = setting("side_channel_host", planned.host).strip("[]")
+        if (number := setting("side_channel_port", planned.number)) == "0":
+            return [(host, 0)]
+        first = _port(host, number, "side_channel_port", planned.count).number
+        return [(host, first + replica) for replica in range(planned.count)]
 
 
 def user_flags(config: PairConfig, engine: str) -> Flags:

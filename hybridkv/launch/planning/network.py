@@ -15,7 +15,7 @@ def network_environment(device: str, address: str = LOOPBACK) -> dict[str, str]:
     env = {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo"}
     # A user would export these to try another layout or transport, so exported values win.
     defaults = {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}
-    is_local = ipaddress.ip_address(address).is_loopback
+    is_local = is_loopback(address)
     if is_local:
         defaults["UCX_NET_DEVICES"] = "lo"
     elif device == "cpu":
@@ -38,12 +38,38 @@ def own_address(host: str) -> str:
     except (OSError, UnicodeError):
         found = []
     for address in found:
-        if address in interfaces or ipaddress.ip_address(address).is_loopback:
+        if address in interfaces or is_loopback(address):
             return address
     raise UsageError(
         f"With --role, --host must be an address at which the other side reaches this machine, "
         f"and {host} is not.",
         f"This machine has {', '.join(interfaces)}.",
+    )
+
+
+def network_of(address: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
+    """The network that one of this machine's addresses is in, by its interface's mask."""
+    entries = psutil.net_if_addrs()[_interfaces()[address]]
+    mask = next(entry.netmask for entry in entries if entry.address == address)
+    # `ip_network` takes no IPv6 mask, only its length.
+    length = f"/{int(ipaddress.ip_address(mask)).bit_count()}" if mask else ""
+    return ipaddress.ip_network(address + length, strict=False)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def has_only_loopback() -> bool:
+    """A link-local address counts as another, since a neighbour can reach it."""
+    return all(
+        is_loopback(entry.address)
+        for entries in psutil.net_if_addrs().values()
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
     )
 
 

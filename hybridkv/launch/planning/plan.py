@@ -16,6 +16,7 @@ from hybridkv.host import host_environment, platform_plugin
 from hybridkv.launch.planning import connector_limits, devices
 from hybridkv.launch.planning.command import Command
 from hybridkv.launch.planning.config import LOOPBACK, PairConfig
+from hybridkv.launch.planning.confinement import Confinement, confine
 from hybridkv.launch.planning.engine import (
     TP_FLAG,
     EnginePlan,
@@ -61,6 +62,7 @@ class PairPlan:
     _engines: Mapping[str, EnginePlan] = field(repr=False)
     _features: tuple[str, ...] = field(repr=False)
     _ports: Mapping[str, Port] = field(repr=False)
+    _confinement: Confinement = field(repr=False)
     _limits: tuple[connector_limits.Limit, ...] = field(default=(), repr=False)
     _unequal_weights: UsageError | None = field(default=None, repr=False, compare=False)
 
@@ -73,7 +75,11 @@ class PairPlan:
     def commands(self) -> tuple[Command, ...]:
         """The engines and, if wanted, the router. They never hold a token or a key."""
         engines = tuple(
-            engine.command(self._ports[name], self._ports[f"{name} side channel"])
+            engine.command(
+                self._ports[name],
+                self._ports[f"{name} side channel"],
+                self._confinement.environment(name, self._ports),
+            )
             for name, engine in self._engines.items()
         )
         return (*engines, self._router_command()) if self.config.router else engines
@@ -87,7 +93,8 @@ class PairPlan:
     @property
     def cautions(self) -> list[str]:
         """What is known to go wrong with this connector and model."""
-        return [f"{'error' if it.fatal else 'warning'}: {it.message}" for it in self._limits]
+        limits = [f"{'error' if it.fatal else 'warning'}: {it.message}" for it in self._limits]
+        return limits + [f"warning: {caution}" for caution in self._confinement.cautions]
 
     def check_connector(self, caution: Callable[[str], None]) -> None:
         """Raise `EngineError` if the connector is known not to carry this model, or cannot load.
@@ -228,7 +235,8 @@ def plan_pair(config: PairConfig) -> PairPlan:
         ),
         _engines=engines,
         _ports=_choose_ports(config, engines),
-        _limits=connector_limits.limits_of(model, engines.values(), vllm_version, config.router),
+        _confinement=confine(config, engines.values()),
+        _limits=connector_limits.limits_of(model, engines.values(), vllm_version, config),
         _unequal_weights=unequal_weights(model, engines.values()),
     )
 

@@ -27,7 +27,11 @@ from hybridkv.launch.planning import devices
 from hybridkv.launch.planning.command import Command
 from hybridkv.launch.process import cuda_forks
 from hybridkv.launch.process.supervisor import EVENTS_VARIABLE, report
-from hybridkv.transfer_config import BOOTSTRAP_PORT_VARIABLE, SIDE_CHANNEL_PREFIXES
+from hybridkv.transfer_config import (
+    BOOTSTRAP_PORT_VARIABLE,
+    PREFILL_NETWORKS_VARIABLE,
+    SIDE_CHANNEL_PREFIXES,
+)
 
 SWITCH = "HYBRIDKV_FORK"
 RELEASE = signal.SIGUSR1
@@ -36,6 +40,7 @@ READ_AFTER_IMPORT = frozenset(
     {
         *(f"{prefix}_{end}" for prefix in SIDE_CHANNEL_PREFIXES for end in ("HOST", "PORT")),
         BOOTSTRAP_PORT_VARIABLE,
+        PREFILL_NETWORKS_VARIABLE,
         ROLE_VARIABLE,
         "VLLM_SSM_CONV_STATE_LAYOUT",
     }
