@@ -8,6 +8,8 @@ import secrets
 from tests.connector.engines import prompt
 
 BATCH = "/v1/chat/completions/batch"
+# vLLM serves /inference/v1/generate only with this.
+FLAG = "--enable-scale-out"
 _GREEDY = {"max_tokens": 6, "temperature": 0}
 
 

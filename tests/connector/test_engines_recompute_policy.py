@@ -27,7 +27,10 @@ def pair(tmp_path_factory):
         model="toy:gemma3",
         prefill_tp=2,
         env={"VLLM_KV_CACHE_LAYOUT": "LBNHC"},
-        vllm_args=transfer_flag("recompute", lease_seconds=3, side_channel_host=loopback()),
+        vllm_args=(
+            *transfer_flag("recompute", lease_seconds=3, side_channel_host=loopback()),
+            endpoints.FLAG,
+        ),
         prefill_args=("--block-size", "48"),
         # D otherwise caches only the windows that end where a prompt does.
         decode_args=("--prefix-cache-retention-interval", str(BLOCK)),

@@ -21,7 +21,7 @@ LOADS = "hybridkv_load_seconds_count"
 def pair(tmp_path_factory):
     with running(
         tmp_path_factory.mktemp("push"),
-        vllm_args=transfer_flag("fail", transfer_mode="push", lease_seconds=8),
+        vllm_args=(*transfer_flag("fail", transfer_mode="push", lease_seconds=8), endpoints.FLAG),
         prefill_args=("--max-num-batched-tokens", str(CHUNK), "--max-num-seqs", "4"),
     ) as engines:
         # The router learns from its first reply that P pushes.
