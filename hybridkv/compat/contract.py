@@ -146,8 +146,8 @@ _HOST_OFFLOADING: Needs = (
 )
 
 _WEIGHT_UPDATES = (
-    *_of("v1.worker.worker_base:WorkerWrapperBase", "init_device(*args)", "vllm_config", "worker"),
-    *_of(
+    *of("v1.worker.worker_base:WorkerWrapperBase", "init_device(*args)", "vllm_config", "worker"),
+    *of(
         "v1.worker.gpu_worker:Worker",
         "load_model(load_dummy_weights=)",
         "reload_weights(weights_iterator, weights_path, is_checkpoint_format)",
@@ -155,17 +155,17 @@ _WEIGHT_UPDATES = (
         *("finish_weight_update()", "has_incomplete_weight_update()"),
         *("get_model()", "get_draft_model()", "get_kv_connector_handshake_metadata()"),
     ),
-    *_of("model_executor.model_loader.base_loader:BaseModelLoader", "create_model(*args)"),
-    *_of("model_executor.model_loader.weight_checksum", "compute_tensor_digests(model, ...)"),
-    *_of("config.parallel:ParallelConfig", "enable_ep_weight_filter"),
-    *_of("lora.worker_manager:WorkerLoRAManager", "_load_adapter(lora_request)"),
-    *_of("lora.request", "LoRARequest"),
-    *_of("lora.utils", "get_adapter_absolute_path(lora_path, ...)"),
-    *_of(f"{_CORE}:EngineCore", "collective_rpc(*args)", "add_lora(*args)", "model_executor"),
-    *_of(_POOL, "evict_blocks(block_ids, ...)", "blocks"),
-    *_of(_CACHE_MANAGER, "free(request, ...)"),
-    *_of(_REQUEST, "block_hashes", "cache_salt", "num_computed_tokens"),
-    *_of("multimodal.inputs:MultiModalFeatureSpec", "data", "is_metadata_only"),
+    *of("model_executor.model_loader.base_loader:BaseModelLoader", "create_model(*args)"),
+    *of("model_executor.model_loader.weight_checksum", "compute_tensor_digests(model, ...)"),
+    *of("config.parallel:ParallelConfig", "enable_ep_weight_filter"),
+    *of("lora.worker_manager:WorkerLoRAManager", "_load_adapter(lora_request)"),
+    *of("lora.request", "LoRARequest"),
+    *of("lora.utils", "get_adapter_absolute_path(lora_path, ...)"),
+    *of(f"{CORE}:EngineCore", "collective_rpc(*args)", "add_lora(*args)", "model_executor"),
+    *of(POOL, "evict_blocks(block_ids, ...)", "blocks"),
+    *of(CACHE_MANAGER, "free(request, ...)"),
+    *of(REQUEST, "block_hashes", "cache_salt", "num_computed_tokens"),
+    *of("multimodal.inputs:MultiModalFeatureSpec", "data", "is_metadata_only"),
 )
 
 _CONNECTOR: Needs = (

@@ -5,7 +5,7 @@ import secrets
 from typing import Any
 
 from hybridkv.client.completion import Completion
-from hybridkv.client.engine import EngineClient, RequestFailed, MalformedReply
+from hybridkv.client.engine import EngineClient, MalformedReply, RequestFailed
 from hybridkv.launch import Deployment
 from hybridkv_checks.compare.counters import for_counting
 from hybridkv_checks.scenario.records import Request

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from hybridkv.connector.control import wire
-from hybridkv.connector.control.ticket import without_media
 from hybridkv.connector.control.names import Name, name_of
+from hybridkv.connector.control.ticket import without_media
 from hybridkv.connector.failures import Cause, LoadFailure
 
 _REMEMBERED_ENDINGS = 4096

@@ -81,8 +81,7 @@ def _hide_from_prefix_cache(request: "Request") -> None:
     """The blocks that the request goes on to cache get hashes that no other request has."""
     salt = secrets.token_hex(16)
     request.block_hashes[:] = [
-        hashlib.shake_128(salt.encode() + it).digest(len(it))
-        for it in request.block_hashes
+        hashlib.shake_128(salt.encode() + it).digest(len(it)) for it in request.block_hashes
     ]
     # Each later hash depends on the one before, and the first on the salt.
     if not request.block_hashes:

@@ -131,6 +131,8 @@ class Pair(Deployment):
         ]
 
     def _import_early(self, progress: Progress) -> None:
+        if self._early_importers:
+            return
         engines = self._engine_commands()
         if self.plan.device == "cpu" and not fork_server.reason_to_execute(engines, "cpu"):
             progress("importing vLLM")
@@ -148,7 +150,8 @@ class Pair(Deployment):
         on_gpus = self.plan.device != "cpu"
         if reason := fork_server.reason_to_execute(engines, self.plan.device):
             progress(f"each engine imports vLLM for itself: {reason}")
-        elif self._early_importers:
+        elif not on_gpus:
+            self._import_early(progress)
             self._wait_for_imports(self._early_importers, deadline)
             for command in engines:
                 self._release(command.role)
