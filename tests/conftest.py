@@ -68,7 +68,8 @@ def wants_two_workers(config):
         getattr(option, "numprocesses", 0) is None
         and not hasattr(config, "workerinput")
         and config.args_source == config.ArgsSource.TESTPATHS
-        and not (option.keyword or option.lf or option.usepdb or option.capture == "no")
+        and not (option.keyword or option.usepdb or option.capture == "no")
+        and not getattr(option, "lf", False)
         # A pair claims most of a GPU's memory.
         and "gpu" not in option.markexpr
         and len(os.sched_getaffinity(0)) > 1
