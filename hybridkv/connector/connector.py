@@ -40,7 +40,6 @@ from hybridkv.connector.control.prompts import (
     ignore_position_delta,
     sample_the_next_token,
 )
-from hybridkv.connector.failures import Cause
 from hybridkv.connector.layout import digest, geometry
 from hybridkv.connector.metrics import PromMetrics, Stats
 from hybridkv.connector.pull.decode import DecodeSide
@@ -259,6 +258,7 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> _SchedulerMetadata:
         orders = _SchedulerMetadata(asks_for_weights=self._labeller.is_in_doubt)
+        orders.runs_no_request = not scheduler_output.num_scheduled_tokens
         if self._prefill:
             table_of = self._kv_cache_manager.get_block_ids
             self._prefill.step(scheduler_output.num_scheduled_tokens, table_of, orders)
@@ -347,6 +347,8 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
         if self._loader:
             for order in self._orders.loads:
                 self._loader.start(order, self._step_start)
+            if self._orders.loads and self._orders.runs_no_request and not self._pushes:
+                self._loader.wait_briefly()
             self._orders = replace(self._orders, loads=[])
 
     def wait_for_layer_load(self, layer_name: str) -> None:
@@ -380,8 +382,7 @@ class HybridKVConnector(KVConnectorBase_V1, SupportsHMA):
             for report in _drain(self._loader.reports):
                 self._news.reports.append(report)
                 results.finished_recving.add(report.request_id)
-                # The scheduler's half has state of other weights recomputed, under either policy.
-                if report.failure and report.failure.cause is not Cause.OTHER_WEIGHTS:
+                if report.failure and not report.is_taken_back:
                     results.failed_recving.add(report.request_id)
         return results
 

@@ -24,10 +24,6 @@ class Cause(StrEnum):
     OTHER_WEIGHTS = "other-weights"
 
 
-# Sibling requests that share one ticket fail with these causes, and recompute under either policy.
-SIBLING_CAUSES = frozenset({Cause.LEASE_SPENT, Cause.OTHER_PROMPT})
-
-
 class LoadFailure(Exception):
     """One request cannot have its state. The engine lives on."""
 
@@ -38,6 +34,17 @@ class LoadFailure(Exception):
 
     def __str__(self) -> str:
         return f"{self.cause}: {self.message}"
+
+    def befalls_healthy_requests(self, *, was_granted: bool) -> bool:
+        """Such a request is recomputed under either of vLLM's failure policies.
+
+        Siblings share one ticket, and P answers a list of prompts after the last, when the first
+        one's lease may be over. During an update P has other weights, or another hybridkv.
+        """
+        if self.cause is Cause.LEASE_EXPIRED:
+            return not was_granted
+        causes = Cause.LEASE_SPENT, Cause.OTHER_PROMPT, Cause.OTHER_WEIGHTS
+        return self.cause in causes or isinstance(self, OtherProtocol)
 
 
 class NobodyListens(LoadFailure):

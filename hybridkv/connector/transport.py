@@ -5,8 +5,8 @@ import os
 import secrets
 import threading
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -190,10 +190,38 @@ class Transfers:
         return self._transport.release(handle)
 
     def finish(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not self.settled() and self.error is None:
-            if time.monotonic() > deadline:
+        self._wait(self.settled, time.monotonic(), seconds)
+
+    def run(
+        self, batches: Sequence[Sequence[tuple[Remote, Runs]]], seconds: float
+    ) -> Iterator[int]:
+        """Gives each batch's index once it and all before it have landed. None waits to start."""
+        since = time.monotonic()
+        # How many handles each batch that has not been given yet has, oldest first.
+        counts: deque[int] = deque()
+
+        def oldest_has_ended() -> bool:
+            while counts[0] and self._ended(self._handles[0]):
+                del self._handles[0]
+                counts[0] -= 1
+            return not counts[0]
+
+        for number, batch in enumerate(batches, start=1):
+            self.start(batch)
+            self._raise_any_error()
+            counts.append(len(batch))
+            while counts and (number == len(batches) or oldest_has_ended()):
+                self._wait(oldest_has_ended, since, seconds)
+                yield number - len(counts)
+                counts.popleft()
+
+    def _wait(self, is_over: Callable[[], bool], since: float, seconds: float) -> None:
+        while not is_over() and self.error is None:
+            if time.monotonic() > since + seconds:
                 raise LoadFailure(Cause.TIMEOUT, f"a read from P did not finish in {seconds:g} s")
             time.sleep(_POLL_SECONDS)
+        self._raise_any_error()
+
+    def _raise_any_error(self) -> None:
         if self.error is not None:
             raise LoadFailure(Cause.TRANSPORT, f"a read from P failed: {self.error}")

@@ -23,7 +23,7 @@ def main():
     os.chdir(ROOT)
     sys.path[:0] = [str(ROOT), str(ROOT / "checks")]
     # Hiding them makes this the same run on a machine that has them.
-    sys.modules.update(dict.fromkeys(("vllm", "nixl")))
+    sys.modules.update(dict.fromkeys(("vllm", "nixl", "numba")))
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     os.environ["TRITON_INTERPRET"] = "1" if rehearses else "0"
     if rehearses:

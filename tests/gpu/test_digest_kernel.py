@@ -14,6 +14,7 @@ from hybridkv.connector.layout.addresses import Extent
 from hybridkv.connector.layout.digest import digest, to_manifest, warm_up
 from hybridkv.connector.layout.memory import Memory
 from tests.connector.caches import Cache, Model, Shape, allocate, models, shapes
+from tests.connector.plain_digest import plain_digest
 from tests.probe.test_orderings import never_waiting
 
 pytestmark = pytest.mark.gpu
@@ -48,7 +49,7 @@ def test_any_layout_has_the_hosts_digests(gpu, model, shape, end, held, allocati
     cache, table = filled(model, shape, end, rank=end % shape.tp)
     extent = cache.extent(table, held % end, end)
     found = kernel.digest_on_device(cache.copied_to(gpu, allocations), extent)
-    assert tables_of(found) == tables_of(digest(cache.memory(), extent))
+    assert tables_of(found) == tables_of(plain_digest(cache.memory(), extent))
 
 
 def test_groups_that_are_alike_share_their_launches(gpu):
@@ -58,7 +59,7 @@ def test_groups_that_are_alike_share_their_launches(gpu):
     with never_waiting():
         kernel.queue_digests(memory, extent)
     found = kernel.digest_on_device(memory, extent)
-    assert tables_of(found) == tables_of(digest(on_host(memory), extent))
+    assert tables_of(found) == tables_of(plain_digest(on_host(memory), extent))
 
 
 def test_whole_blocks_count_and_a_window_may_be_empty(gpu):
@@ -67,13 +68,13 @@ def test_whole_blocks_count_and_a_window_may_be_empty(gpu):
     groups = replace(full, whole_blocks=True), replace(window, reach=0), state
     cache.map, extent = replace(cache.map, groups=groups), Extent(groups, table, 0, 40)
     found = kernel.digest_on_device(cache.copied_to(gpu), extent)
-    assert tables_of(found) == tables_of(digest(cache.memory(), extent))
+    assert tables_of(found) == tables_of(plain_digest(cache.memory(), extent))
 
 
 def test_a_flipped_bit_shows_and_a_wild_block_is_never_read(gpu):
     cache, table = filled(Model(1, 8, mamba_heads=1), Shape(), 20)
     extent = cache.extent(table, 0, 20)
-    before = to_manifest(digest(cache.memory(), extent))
+    before = to_manifest(plain_digest(cache.memory(), extent))
     cache.token(1, table, 19)[0, 7] ^= 0x80
     memory = cache.copied_to(gpu)
     assert to_manifest(kernel.digest_on_device(memory, extent)) != before
@@ -94,5 +95,5 @@ def test_a_cache_over_8_gib_takes_no_memory_but_its_digests_and_no_compiling(cud
     found = to_manifest(digest(memory, extent))
     assert torch.cuda.max_memory_allocated() - before < len(found) + (4 << 20)
     assert len(compiled) == kernels
-    is_equal = found == to_manifest(digest(on_host(memory), extent))
+    is_equal = found == to_manifest(plain_digest(on_host(memory), extent))
     assert is_equal

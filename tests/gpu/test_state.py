@@ -11,6 +11,7 @@ from hybridkv.state.fingerprint import fingerprints
 from hybridkv.state.values import POISON_BYTE
 from tests.connector.caches import Cache, Shape, allocate
 from tests.connector.caches import Model as ConnectorModel
+from tests.connector.plain_digest import plain_digest
 from tests.probe.test_orderings import never_waiting
 from tests.state.pools import Layout, Model, Rank, layouts, models, snapshot
 
@@ -85,4 +86,4 @@ def test_the_connectors_digest_waits_for_its_fence_and_for_no_later_step(cuda):
         assert not later_step.query()
     later_step.synchronize()
     cache.pool[:] = 7
-    assert stale != found == to_manifest(digest(cache.memory(), extent))
+    assert stale != found == to_manifest(plain_digest(cache.memory(), extent))

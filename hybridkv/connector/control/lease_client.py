@@ -16,6 +16,9 @@ from hybridkv.connector.failures import Cause, LoadFailure
 
 _RENEWALS_PER_LEASE = 4
 _IDLE_SECONDS = 60.0
+# A P that has let a claim wait this long is not counted on to answer the next.
+_PROMPT_SECONDS = 0.1
+_REMEMBERED_PEERS = 1024
 
 
 @dataclass(eq=False)
@@ -31,6 +34,14 @@ class LeaseHandle:
     interval: float = 0.0
 
 
+def claim(client: Client, ticket: Ticket, reader: str) -> wire.Grant:
+    """Takes or renews a hold. It blocks until P's state is final, and is harmless to repeat."""
+    request = wire.Claim(ticket.remote_engine_id, ticket.remote_lease, reader)
+    grant = client.call(ticket.address, request, wire.Grant)
+    ticket.check(grant)
+    return grant
+
+
 class LeaseClient:
     """No method blocks. Messages to one peer keep their order."""
 
@@ -42,6 +53,9 @@ class LeaseClient:
         self._renew_at: dict[LeaseHandle, float] = {}
         self._wake_at = 0.0
         self._closed = False
+        # The engine at each address that granted the latest claim, and when a pending one was sent.
+        self._granting: dict[wire.Address, str] = {}
+        self._asked_at: dict[wire.Address, float] = {}
         # Renewals have their own thread, as a paused engine takes no steps and a step can be long.
         threading.Thread(target=self._keep_renewing, name="hybridkv-renew", daemon=True).start()
 
@@ -50,6 +64,12 @@ class LeaseClient:
         hold = LeaseHandle(ticket)
         self._executor.submit(ticket.address, functools.partial(self._claim, hold))
         return hold
+
+    def expects_grant(self, hold: LeaseHandle) -> bool:
+        """Whether blocks may be taken before P answers. A silent P would tie them up for long."""
+        ticket, now = hold.ticket, time.monotonic()
+        is_prompt = now < self._asked_at.get(ticket.address, now) + _PROMPT_SECONDS
+        return is_prompt and self._granting.get(ticket.address) == ticket.remote_engine_id
 
     def _keep_renewing(self) -> None:
         with self._changed:
@@ -69,13 +89,15 @@ class LeaseClient:
 
     def _claim(self, hold: LeaseHandle) -> None:
         ticket = hold.ticket
-        claim = wire.Claim(ticket.remote_engine_id, ticket.remote_lease, hold.reader)
+        self._asked_at[ticket.address] = time.monotonic()
         try:
-            grant = self._client.call(ticket.address, claim, wire.Grant)
-            ticket.check(grant)
-            hold.interval = grant.seconds / _RENEWALS_PER_LEASE
+            hold.interval = claim(self._client, ticket, hold.reader).seconds / _RENEWALS_PER_LEASE
             hold.granted = True
+            if len(self._granting) >= _REMEMBERED_PEERS:
+                self._granting.clear()
+            self._granting[ticket.address] = ticket.remote_engine_id
         except LoadFailure as failure:
+            self._granting.pop(ticket.address, None)
             # A renewal that went unanswered is not the end: the next may be in time.
             if not hold.granted or failure.cause not in (Cause.TIMEOUT, Cause.UNREACHABLE):
                 hold.failure = failure.with_traceback(None)
@@ -83,6 +105,8 @@ class LeaseClient:
         except Exception as error:
             hold.failure = LoadFailure(Cause.INTERNAL, repr(error))
             raise
+        finally:
+            del self._asked_at[ticket.address]
         with self._changed:
             if not hold.released:
                 due = self._renew_at[hold] = time.monotonic() + hold.interval

@@ -26,6 +26,8 @@ class LoadOrder:
     ticket: Ticket
     held: int
     blocks: list[list[int]]
+    # Set while P has yet to answer this reader's claim. Each rank then claims before it reads.
+    unanswered_reader: str | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class SchedulerMetadata:
     pushes: list[PushOrder] = field(default_factory=list)
     ended_streams: list[str] = field(default_factory=list)
     asks_for_weights: bool = False
+    runs_no_request: bool = False
 
 
 @dataclass
@@ -62,6 +65,9 @@ class LoadReport:
 
     request_id: str
     failure: LoadFailure | None = None
+    # The load failed, but vLLM is told that it is done, since its policy might fail the request.
+    # The scheduler's half takes the blocks back before vLLM can use them.
+    is_taken_back: bool = False
     # A transfer was given up but may still write. The rank says later when it has settled.
     unsettled: bool = False
     num_bytes: int = 0

@@ -9,23 +9,19 @@ accidents, not against someone who knows the keys.
 
 import functools
 import hashlib
-import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from hybridkv.connector.failures import Cause, LoadFailure
-from hybridkv.connector.layout.addresses import Extent, Ints, Page, Part, RankMap
+from hybridkv.connector.layout.addresses import Extent, Ints, Page, Part, RankMap, check_table
 from hybridkv.connector.layout.memory import Memory
 from hybridkv.connector.layout.plan import Link, Route, Share
 
 RUN_TOKENS = 16
-# State is gathered in pieces that fit the CPU's cache.
-_HOST_PIECE_BYTES = 512 << 10
-# On the host, a call for each block this large costs less than the copy that gathering makes.
-_HOST_IN_PLACE_BYTES = 32 << 10
 
 # digests[page][part] is [layer of that page's family, run of positions, set of `grain` units].
 Digests = dict[Page, list[Ints]]
@@ -48,73 +44,104 @@ def _num_runs(positions: range, recurrent: bool) -> int:
     return (positions[-1] // RUN_TOKENS - positions[0] // RUN_TOKENS + 1) if positions else 0
 
 
-def _pieces(count: int, bytes_each: int, piece_bytes: int) -> list[slice]:
-    step = max(piece_bytes // bytes_each, 1)
-    return [slice(first, first + step) for first in range(0, count, step)]
+@dataclass(frozen=True)
+class _HostPlan:
+    """What the loop needs that is the same for every request. Jobs are in a manifest's order."""
+
+    jobs: np.ndarray
+    keys: tuple[Ints, Ints, Ints]
 
 
-def _sums_on_host(arrays: Sequence[np.ndarray], part: Part, blocks: Ints, slots: Ints) -> Ints:
-    """Each cell's words times their keys, as [layer, position, unit]."""
-    keys = _keys("word", arrays[0].shape[-1])
-    sums = np.empty((len(arrays), len(blocks), part.units), dtype=np.int64)
-    row_bytes = part.units * part.cell
-    pieces: list[tuple[slice, Any]]
-    if blocks[0] == blocks[-1] or part.positions * row_bytes >= _HOST_IN_PLACE_BYTES:
-        cuts = [0, *range(part.positions - slots[0], len(blocks), part.positions), len(blocks)]
-        pieces = [
-            (slice(start, stop), (blocks[start], slice(slots[start], slots[stop - 1] + 1)))
-            for start, stop in itertools.pairwise(cuts)
+_host_plans: WeakKeyDictionary[Memory, _HostPlan] = WeakKeyDictionary()
+
+
+def _plan_on_host(memory: Memory) -> _HostPlan:
+    from hybridkv.connector.layout.digest_loop import JOB
+
+    rows = []
+    for page, layers in memory.map.families.items():
+        recurrent = memory.map.groups[page.group].recurrent
+        for index, part in enumerate(page.parts):
+            for layer in layers:
+                view = memory.views[layer][index]
+                cells = view.data_ptr(), view.element_size(), view.shape[-1]
+                sets = part.grain, part.units // part.grain
+                blocks = part.positions, page.kernel_blocks
+                strides = page.kernel_stride, part.position_stride, part.unit_stride
+                rows.append((layer, page.group, recurrent, *cells, *sets, *blocks, *strides))
+    jobs = np.array(rows, dtype=JOB)
+    taps = jobs["positions"] * jobs["recurrent"]
+    return _HostPlan(
+        jobs,
+        (
+            _keys("word", int(jobs["words"].max())),
+            _keys("position", int(taps.max(initial=RUN_TOKENS))),
+            _keys("unit", int(jobs["grain"].max())),
+        ),
+    )
+
+
+class HostDigests:
+    """The digests of state in host memory, made some layers at a time."""
+
+    def __init__(self, memory: Memory, extent: Extent) -> None:
+        # A wild block id would end the engine.
+        check_table("this engine", extent, memory.map.num_blocks)
+        if memory not in _host_plans:
+            _host_plans[memory] = _plan_on_host(memory)
+        self._memory, self._plan = memory, _host_plans[memory]
+        groups, jobs = memory.map.groups, self._plan.jobs
+        live = [group.live_tokens(extent.held, extent.end) for group in groups]
+        self._live = np.array([(it.start, it.stop) if it else (0, 0) for it in live])
+        columns = [group.live_columns(extent.held, extent.end) for group in groups]
+        self._tables = np.zeros((len(groups), max(map(len, columns))), dtype=np.int64)
+        for row, ids, used in zip(self._tables, extent.table, columns, strict=True):
+            row[: len(used)] = ids[used.start : used.stop]
+        self._runs = [
+            _num_runs(it, group.recurrent) for it, group in zip(live, groups, strict=True)
         ]
-    else:
-        pieces = [
-            (piece, (blocks[piece], slots[piece]))
-            for piece in _pieces(len(blocks), row_bytes, _HOST_PIECE_BYTES)
-        ]
-    for array, out in zip(arrays, sums, strict=True):
-        for piece, where in pieces:
-            np.einsum("puw,w->pu", array[where], keys, out=out[piece])
-    return sums
+        sizes = np.array(self._runs)[jobs["group"]] * jobs["sets"]
+        ends = sizes.cumsum()
+        self._starts, self._values = ends - sizes, np.zeros(ends[-1], dtype=np.int64)
+        self._is_left = np.ones(len(memory.map.layers), dtype=bool)
 
+    def add(self, layers: Ints) -> None:
+        from hybridkv.connector.layout.digest_loop import add_sums
 
-def _fold(sums: Ints, part: Part, positions: range, recurrent: bool) -> Ints:
-    layers = len(sums)
-    if recurrent:
-        sets = sums.reshape(layers, part.positions, -1, part.grain)
-        return np.einsum("lpsg,pg->ls", sets, _state_keys(part.positions, part.grain))[:, None]
-    padded = np.zeros((layers, _num_runs(positions, False) * RUN_TOKENS, part.units), np.int64)
-    skipped = positions.start % RUN_TOKENS
-    padded[:, skipped : skipped + len(positions)] = sums
-    runs = padded.reshape(layers, -1, RUN_TOKENS, part.units)
-    return np.einsum("lrpu,p->lru", runs, _keys("position", RUN_TOKENS))
+        is_wanted = np.zeros_like(self._is_left)
+        is_wanted[layers] = True
+        where = self._plan.jobs, is_wanted, self._live, self._tables
+        add_sums(*where, *self._plan.keys, RUN_TOKENS, self._starts, self._values)
+        self._is_left[layers] = False
+
+    def finish(self) -> Digests:
+        """Adds the layers that are left."""
+        self.add(self._is_left.nonzero()[0])
+        digests: Digests = {}
+        used = 0
+        for page, layers in self._memory.map.families.items():
+            tables = digests[page] = []
+            for part in page.parts:
+                shape = len(layers), self._runs[page.group], part.units // part.grain
+                start, used = used, used + math.prod(shape)
+                tables.append(self._values[start:used].reshape(shape))
+        return digests
 
 
 def digest(memory: Memory, extent: Extent) -> Digests:
-    if not memory.on_host:
-        # Only an engine on a GPU needs Triton.
-        from hybridkv.connector.layout.digest_kernel import digest_on_device
+    if memory.on_host:
+        return HostDigests(memory, extent).finish()
+    # Only an engine on a GPU needs Triton, and only one on the host needs numba.
+    from hybridkv.connector.layout.digest_kernel import digest_on_device
 
-        return digest_on_device(memory, extent)
-    digests: Digests = {}
-    for page, layers in memory.map.families.items():
-        recurrent = memory.map.groups[page.group].recurrent
-        tables = digests[page] = []
-        for index, part in enumerate(page.parts):
-            positions = extent.positions(page, part)
-            if not positions:
-                tables.append(np.zeros((len(layers), 0, part.units), dtype=np.int64))
-                continue
-            where = extent.locate(page, part, np.arange(positions.start, positions.stop))
-            sums = _sums_on_host([memory.arrays[i][index] for i in layers], part, *where)
-            tables.append(_fold(sums, part, positions, recurrent))
-    return digests
+    return digest_on_device(memory, extent)
 
 
 def warm_up(memory: Memory) -> None:
-    """Compiles a GPU's kernels at start, where a failure stops the engine and delays no load."""
-    if not memory.on_host:
-        groups = memory.map.groups
-        with memory.side_stream():
-            digest(memory, Extent(groups, [[1]] * len(groups), 0, 1))
+    """Compiles at start, where a failure stops the engine and delays no load."""
+    groups = memory.map.groups
+    with memory.side_stream():
+        digest(memory, Extent(groups, [[1]] * len(groups), 0, 1))
 
 
 def to_manifest(digests: Digests) -> bytes:

@@ -40,7 +40,6 @@ class Memory:
         self.views = [
             [self._view(layer, part) for part in layer.page.parts] for layer in rank_map.layers
         ]
-        self.arrays = [[v.numpy() for v in views] for views in self.views] if self.on_host else []
         self._stream = None if self.on_host else spare_stream(self.device)
 
     def _view(self, layer: Layer, part: Part) -> torch.Tensor:

@@ -5,6 +5,7 @@ ids, in a few array operations for each distinct page however many layers and to
 """
 
 import copy
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from hybridkv.connector.layout.addresses import Extent, Group, Ints, Page, Part,
 # A read smaller than this costs more to post than to carry.
 MIN_RUN_BYTES = 4096
 STAGING_BYTES = 16 << 20
+# A piece is worth a request to NIXL, and is still in the CPU's cache when it has landed.
+MIN_PIECE_BYTES, MAX_PIECE_BYTES = 1 << 20, 8 << 20
 
 
 class Runs(NamedTuple):
@@ -85,10 +88,46 @@ class StagedRead(NamedTuple):
     size: int
 
 
+class Piece(NamedTuple):
+    direct: dict[int, Runs]
+    # The layers that are complete once this piece has landed.
+    layers: Ints
+
+
 class Plan(NamedTuple):
     # The direct runs by rank of P, with absolute addresses on both sides.
     direct: dict[int, Runs]
     staged_reads: list[StagedRead]
+    # The layer of each direct run.
+    layers: dict[int, Ints]
+
+    def in_pieces(self, num_layers: int) -> list[Piece]:
+        """The direct runs, some whole layers at a time.
+
+        What is left to digest after the last piece has landed is little, since pieces shrink.
+        """
+        sizes = np.zeros(num_layers, dtype=np.int64)
+        for rank, runs in self.direct.items():
+            np.add.at(sizes, self.layers[rank], runs.size)
+        order = (-sizes).argsort(kind="stable")
+        piece_of = np.empty(num_layers, dtype=np.int64)
+        left, room, count = int(sizes.sum()), 0, 0
+        for layer, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
+            if not count or size > room:
+                room, count = min(max(left // 3, MIN_PIECE_BYTES), MAX_PIECE_BYTES), count + 1
+            piece_of[layer], room, left = count - 1, max(room - size, 0), left - size
+        is_whole = np.ones(num_layers, dtype=bool)
+        is_whole[[staged_read.layer for staged_read in self.staged_reads]] = False
+        pieces = [Piece({}, (is_whole & (piece_of == at)).nonzero()[0]) for at in range(count)]
+        for rank, runs in self.direct.items():
+            numbers = piece_of[self.layers[rank]]
+            order = numbers.argsort(kind="stable")
+            source, target, size = (column[order] for column in runs)
+            cuts = numbers[order].searchsorted(np.arange(count + 1)).tolist()
+            for piece, (a, b) in zip(pieces, itertools.pairwise(cuts), strict=True):
+                if a < b:
+                    piece.direct[rank] = Runs(source[a:b], target[a:b], size[a:b])
+        return pieces
 
     def _all_runs(self) -> list[Runs]:
         return [*self.direct.values(), *(staged_read.runs for staged_read in self.staged_reads)]
@@ -187,25 +226,33 @@ class Route:
         return route
 
     def plan(self, theirs: Extent, ours: Extent, staging_bytes: int = STAGING_BYTES) -> Plan:
-        direct = defaultdict(list)
+        direct, layers = defaultdict(list), defaultdict(list)
         staged_reads: list[StagedRead] = []
         for link in self.links:
             if not ours.positions(link.target, link.target.parts[0]):
                 continue
-            if link.template is not None:
-                direct[link.rank].append(
-                    link.template.shifted(
-                        theirs.state_block(link.source) * link.source.block_stride,
-                        ours.state_block(link.target) * link.target.block_stride,
-                    )
-                )
-            else:
-                for share in link.direct:
-                    runs = _direct_runs(link, share, theirs, ours).merged()
-                    direct[link.rank].append(runs.at_each(link.sources, link.targets))
+            for runs in _direct_runs_of_layers(link, theirs, ours):
+                direct[link.rank].append(runs)
+                layers[link.rank].append(np.repeat(link.layers, len(runs.size) // len(link.layers)))
             for share in link.staged:
                 staged_reads.extend(_staged_reads(link, share, theirs, staging_bytes))
-        return Plan({rank: Runs.join(pieces) for rank, pieces in direct.items()}, staged_reads)
+        return Plan(
+            {rank: Runs.join(runs) for rank, runs in direct.items()},
+            staged_reads,
+            {rank: np.concatenate(indices) for rank, indices in layers.items()},
+        )
+
+
+def _direct_runs_of_layers(link: Link, theirs: Extent, ours: Extent) -> Iterator[Runs]:
+    """Each has the runs of the link's first layer, then as many of the second, and so on."""
+    if link.template is not None:
+        yield link.template.shifted(
+            theirs.state_block(link.source) * link.source.block_stride,
+            ours.state_block(link.target) * link.target.block_stride,
+        )
+        return
+    for share in link.direct:
+        yield _direct_runs(link, share, theirs, ours).merged().at_each(link.sources, link.targets)
 
 
 def _sample(link: Link, *sides: Sequence[Group]) -> list[Extent]:

@@ -9,7 +9,7 @@ from hybridkv.connector.control.executor import logger
 from hybridkv.connector.control.lease_client import LeaseClient, LeaseHandle
 from hybridkv.connector.control.metadata import LoadOrder, LoadReport, SchedulerMetadata
 from hybridkv.connector.control.ticket import check_identity, from_params
-from hybridkv.connector.failures import SIBLING_CAUSES, Cause, LoadFailure, OtherProtocol
+from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.layout.addresses import Group, live_table
 from hybridkv.connector.tally import Tally
 from hybridkv.connector.weights.labels import check_weights
@@ -43,21 +43,8 @@ class Decode:
             self.end = num_tokens
 
     @property
-    def may_be_a_sibling(self) -> bool:
-        """Whether healthy requests that share their parameters can fail as this one has."""
-        if self.failure is None or self.hold is None:
-            return False
-        # P answers a list of prompts after the last one, when the first one's lease may be over.
-        came_too_late = self.failure.cause is Cause.LEASE_EXPIRED and not self.hold.granted
-        return came_too_late or self.failure.cause in SIBLING_CAUSES
-
-    @property
-    def meets_an_update(self) -> bool:
-        """Whether P differs only as it must for a while, when weights or hybridkv are updated."""
-        failure = self.failure
-        return isinstance(failure, OtherProtocol) or (
-            failure is not None and failure.cause is Cause.OTHER_WEIGHTS
-        )
+    def is_granted(self) -> bool:
+        return self.hold is not None and self.hold.granted
 
 
 @dataclass
@@ -146,7 +133,7 @@ class DecodeSide:
         if decode is None or request.skip_reading_external_kv:
             return 0
         # Another thread sets `granted`, so it is read once. A push's length arrives with it.
-        granted = decode.hold is not None and decode.hold.granted
+        granted = decode.is_granted
         if granted and decode.hold and decode.failure is None:
             decode.end_at(decode.hold.ticket.remote_num_tokens)
         if self.accepts_attention_hits and self._may_cover(held, decode.end):
@@ -158,10 +145,10 @@ class DecodeSide:
             return 0
         if decode.failure is None and decode.hold is not None:
             decode.failure = self._mismatch(decode, decode.hold) or decode.hold.failure
-            if decode.failure is None and not granted:
+            if not (decode.failure or granted or self.lease_client.expects_grant(decode.hold)):
                 return None
         if decode.failure and (
-            self._recompute or decode.may_be_a_sibling or decode.meets_an_update
+            self._recompute or decode.failure.befalls_healthy_requests(was_granted=granted)
         ):
             return 0
         # To fail a request takes a load, so one that is bound to fail asks for its tokens too.
@@ -201,7 +188,8 @@ class DecodeSide:
             decode.targets += row[columns.start : columns.stop]
         self._never_cache_cut_blocks(request_id, held, decode.end)
         table = live_table(self._groups, blocks.get_block_ids(), held, decode.end)
-        self._loads.append(LoadOrder(request_id, decode.hold.ticket, held, table))
+        reader = None if decode.is_granted else decode.hold.reader
+        self._loads.append(LoadOrder(request_id, decode.hold.ticket, held, table, reader))
 
     def _stop_waiting(self, request_id: str) -> Decode | None:
         self._need_common_hit.discard(request_id)
@@ -252,15 +240,12 @@ class DecodeSide:
             if request_id in self._loading:
                 decode = self._loading.pop(request_id)
                 self._conclude(request_id, decode)
-                self._take_back_if_outdated(decode)
+                self._take_back_if_asked(decode)
 
-    def _take_back_if_outdated(self, decode: Decode) -> None:
-        """Has a request start afresh if P's weights changed while it pushed.
-
-        The workers report such a load as done, since vLLM's policy would fail the request.
-        """
-        request, failures = decode.request, [it.failure for it in decode.reports if it.failure]
-        if any(it.cause is Cause.OTHER_WEIGHTS for it in failures) and not request.is_finished():
+    def _take_back_if_asked(self, decode: Decode) -> None:
+        """Has a request start afresh, although vLLM has heard that its load is done."""
+        request = decode.request
+        if any(report.is_taken_back for report in decode.reports) and not request.is_finished():
             request.num_computed_tokens = 0
             self._manager.free(request)
 

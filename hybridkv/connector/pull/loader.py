@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -13,19 +14,29 @@ import torch
 from hybridkv.connector.control import wire
 from hybridkv.connector.control.channel import Client
 from hybridkv.connector.control.executor import PerPeerExecutor, logger
+from hybridkv.connector.control.lease_client import claim
 from hybridkv.connector.control.metadata import LoadOrder, LoadReport
 from hybridkv.connector.control.ticket import Ticket
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.layout.addresses import Extent, check_table
-from hybridkv.connector.layout.digest import digest, verify
+from hybridkv.connector.layout.digest import verify
 from hybridkv.connector.layout.memory import Memory
-from hybridkv.connector.layout.plan import STAGING_BYTES, Plan, Route, Runs, StagedRead
+from hybridkv.connector.layout.plan import (
+    MIN_PIECE_BYTES,
+    STAGING_BYTES,
+    Plan,
+    Route,
+    Runs,
+    StagedRead,
+)
+from hybridkv.connector.pull.digester import Digester
 from hybridkv.connector.pull.peers import LOADS_PER_PEER, Local, Peer, Peers
 from hybridkv.connector.settings import Settings
 from hybridkv.connector.transport import Transfers, Transport
 
 _STAGING_ALIGNMENT = 256
 _SETTLE_POLL_SECONDS = 0.05
+_SHORT_LOAD_SECONDS = 0.003
 _PEER_IS_GONE = (Cause.UNREACHABLE, Cause.PEER_RESTARTED)
 
 
@@ -39,6 +50,8 @@ class Load:
     reads: Transfers
     peer: Peer | None = None
     staging: torch.Tensor | None = None
+    digester: Digester | None = None
+    is_granted: bool = True
 
 
 class Loader:
@@ -52,11 +65,13 @@ class Loader:
         self._peers = Peers(local, transport, self._client, settings.peer_timeout_seconds)
         self._executor = PerPeerExecutor("hybridkv-load", self._width)
         self._watchers = PerPeerExecutor("hybridkv-settle", lingers=False)
+        self._digesting = PerPeerExecutor("hybridkv-digest")
         self._spare_staging: deque[torch.Tensor] = deque()
         self._closed = self._abandoned = False
         # The executor's threads fill these queues, and the model's thread drains them.
         self.reports: deque[LoadReport] = deque()
         self.settled: deque[str] = deque()
+        self._reported = threading.Condition()
 
     def start(self, order: LoadOrder, fence: Any = None) -> None:
         """Call on the model's thread. Nothing is read until the work before `fence` is done."""
@@ -66,6 +81,11 @@ class Loader:
         self._executor.submit(order.ticket.address, functools.partial(self._run, load, fence))
         self._memory.zero_unwritten(extent)
 
+    def wait_briefly(self) -> None:
+        """For a step that runs no request. A short load is then reported a step sooner."""
+        with self._reported:
+            self._reported.wait_for(lambda: self.reports, _SHORT_LOAD_SECONDS)
+
     def _run(self, load: Load, fence: Any) -> None:
         report = load.report
         started = time.perf_counter()
@@ -74,19 +94,26 @@ class Loader:
                 self._load(load, fence)
         except LoadFailure as failure:
             report.failure = failure.with_traceback(None)
+            report.is_taken_back = failure.befalls_healthy_requests(was_granted=load.is_granted)
         except Exception as error:
             logger.exception("Loading request %s failed", report.request_id)
             report.failure = LoadFailure(Cause.INTERNAL, repr(error))
         report.seconds = time.perf_counter() - started
         report.unsettled = not self._has_settled(load)
         self._forget_if_broken(load)
-        self.reports.append(report)
+        with self._reported:
+            self.reports.append(report)
+            self._reported.notify()
         if report.unsettled:
             self._watchers.submit(load.peer, functools.partial(self._watch, load))
         else:
             self._let_go(load)
 
     def _load(self, load: Load, fence: Any) -> None:
+        if reader := load.order.unanswered_reader:
+            load.is_granted = False
+            claim(self._client, load.order.ticket, reader)
+            load.is_granted = True
         peer = load.peer = self._peers.acquire(load.order.ticket)
         with self._minding_time_outs(peer):
             self._read_and_check(load, peer, peer.route, load.order.ticket, fence)
@@ -128,11 +155,13 @@ class Loader:
         plan = unread.plan(theirs, ours)
         load.report.num_bytes += plan.num_bytes
         load.report.num_descriptors += plan.num_descriptors
+        if self._settings.digest:
+            load.digester = Digester(self._memory, ours, self._digesting)
         self._memory.wait(fence)
         self.read(load, peer, plan)
 
         started = time.perf_counter()
-        found = digest(self._memory, ours) if self._settings.digest else None
+        found = load.digester.finish() if load.digester else None
         load.report.digest_seconds = time.perf_counter() - started
         # Confirm after the read, even with no digest: a lease that stands now stood throughout.
         ranks = [] if found is None else route.ranks
@@ -143,8 +172,7 @@ class Loader:
 
     def read(self, load: Load, peer: Peer, plan: Plan) -> None:
         timeout = self._settings.read_timeout_seconds
-        load.reads.start([(peer.remotes[rank], runs) for rank, runs in plan.direct.items()])
-        load.reads.finish(timeout)
+        self._read_direct(load, peer, plan)
         if not plan.staged_reads:
             return
         staging = load.staging = self._take_staging(
@@ -162,6 +190,19 @@ class Loader:
                 self._memory.unpack(staged_read, staging[offset:], load.extent)
             # NIXL does not know of our stream, and the next batch overwrites this one.
             self._memory.wait(self._memory.fence())
+
+    def _read_direct(self, load: Load, peer: Peer, plan: Plan) -> None:
+        timeout, digester = self._settings.read_timeout_seconds, load.digester
+        if not digester or not self._memory.on_host or plan.num_bytes <= MIN_PIECE_BYTES:
+            load.reads.start([(peer.remotes[rank], runs) for rank, runs in plan.direct.items()])
+            load.reads.finish(timeout)
+            return
+        pieces = plan.in_pieces(len(self._memory.map.layers))
+        reads = [[(peer.remotes[rank], runs) for rank, runs in it.direct.items()] for it in pieces]
+        for index in load.reads.run(reads, timeout):
+            # This thread has nothing left to read, so it digests the last piece itself.
+            if index < len(pieces) - 1:
+                digester.landed(pieces[index].layers)
 
     def _take_staging(self, size: int) -> torch.Tensor:
         try:
@@ -204,7 +245,7 @@ class Loader:
     def close(self) -> bool:
         """False if a load is still running, and memory must therefore stay registered."""
         self._closed = True
-        idle = all([self._executor.close(), self._watchers.close()])
+        idle = all([self._executor.close(), self._watchers.close(), self._digesting.close()])
         self._peers.close()
         self._client.close()
         return idle and not self._abandoned

@@ -63,6 +63,9 @@ class Joins(LeaseClient):
         self._ask_soon(hold, join, time.monotonic())
         return hold
 
+    def expects_grant(self, hold: LeaseHandle) -> bool:
+        return False
+
     def is_later_turn(self, invitation: Invitation, request_id: str) -> bool:
         """After a built-in tool, a response goes on with a prompt that P never gets."""
         name = name_of(request_id)

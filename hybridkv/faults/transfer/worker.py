@@ -15,7 +15,7 @@ from hybridkv.connector.control.metadata import LoadOrder
 from hybridkv.connector.layout.addresses import Extent, Ints, Page, Part
 from hybridkv.connector.layout.memory import Memory
 from hybridkv.connector.layout.plan import Plan, Route, Runs
-from hybridkv.connector.pull import loader as loader_module
+from hybridkv.connector.pull.digester import Digester
 from hybridkv.connector.pull.loader import Loader
 from hybridkv.connector.pull.peers import Peer, Peers
 from hybridkv.connector.push.writer import Writer
@@ -37,7 +37,7 @@ def _skip_the_digest(digest: Mechanism, *args: Any) -> Any:
 
 
 for _fault in TRANSFER_FAULTS:
-    breaks(loader_module, "digest", _fault.name)(_skip_the_digest)
+    breaks(Digester, "finish", _fault.name)(_skip_the_digest)
 
 
 @breaks(Loader, "read", "success-wrong-bytes")
@@ -161,7 +161,7 @@ def _take_the_shorter_length(plan: Mechanism, route: Route, *extents: Extent) ->
         rank: runs._replace(size=np.maximum(runs.size * _SHORT_REGION // _LONG_REGION // 4, 1) * 4)
         for rank, runs in whole.direct.items()
     }
-    return Plan(direct, whole.staged_reads)
+    return whole._replace(direct=direct)
 
 
 @_misplans("draft-layer-skipped")

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.layout.digest import digest, to_manifest, verify
 from hybridkv.connector.layout.plan import Route
 from tests.connector.caches import Cache, Model, Shape, allocate, models, prefilled, shapes
+from tests.connector.plain_digest import plain_digest
 
 
 class Arrival:
@@ -45,6 +46,25 @@ def test_any_live_bit_counts_and_no_dead_byte_does(model, p_shape, d_shape, end,
     with pytest.raises(LoadFailure) as raised:
         arrival.verify()
     assert raised.value.cause is Cause.DIGEST
+
+
+@settings(max_examples=40)
+@given(models, shapes, st.integers(1, 120), st.integers(0, 119))
+# Cells of an odd size are read as bytes.
+@example(Model(1, 131, mamba_heads=1, head_dim=90), Shape(kernel_blocks=2), 50, 19)
+def test_the_compiled_loop_follows_the_definition(model, shape, end, held):
+    table, num_blocks = allocate(shape, end, seed=1)
+    cache = Cache(model, shape, end % shape.tp, num_blocks)
+    cache.pool[:] = np.random.default_rng(0).integers(0, 256, cache.pool.shape, dtype=np.uint8)
+    state = cache.memory(), cache.extent(table, held % end, end)
+    assert to_manifest(digest(*state)) == to_manifest(plain_digest(*state))
+
+
+def test_a_wild_block_is_never_read():
+    arrival = Arrival(Model(), Shape(), Shape(), 50)
+    arrival.extent.table[0][0] = arrival.cache.map.num_blocks
+    with pytest.raises(LoadFailure, match="lacks a block"):
+        arrival.verify()
 
 
 @pytest.mark.parametrize(

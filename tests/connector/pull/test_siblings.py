@@ -17,7 +17,7 @@ ROUTER_ID = f"___prefill_addr_127.0.0.1:1___decode_addr_127.0.0.1:2_{'3' * 32}"
 
 class Scheduler:
     def __init__(self, server):
-        self.server, self.side = server, PrefillSide(server, [], Tally())
+        self.server, self.side = server, PrefillSide(server, [], Tally(), lambda _: "weights")
         self.held = set()
 
     def add(self, request_id, output_kind="FINAL_ONLY"):
