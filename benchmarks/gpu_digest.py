@@ -1,5 +1,6 @@
 """Times the connector's digest and the probe's fingerprints beside a device-to-device copy.
 
+Where vLLM has a checksum of its own, that is timed over the same bytes.
 `python -m tests.gpu` runs this. Times are the host's, up to the moment that the result is there.
 """
 
@@ -98,16 +99,30 @@ def copy_milliseconds(source):
     return milliseconds(lambda: target.copy_(source), source.device)
 
 
-def digest_row(sizes, tokens, device):
+def find_peer():
+    """What makes vLLM's checksum of a cache, or None."""
+    try:
+        from benchmarks.vllm_checksum import checksummer
+    except Exception as error:  # A vLLM that does not fit this torch fails in many ways.
+        print(f"vLLM's checksum is left out: {error!r}\n")
+        return None
+    return checksummer
+
+
+def digest_row(sizes, tokens, device, peer=None):
     memory, extent = cache_of(sizes, tokens, device)
     size = live_bytes(memory, extent)
     copy = copy_milliseconds(memory.segments[0][:size])
     kernels = milliseconds(lambda: queue_digests(memory, extent), device)
     whole = milliseconds(lambda: digest_on_device(memory, extent), device)
     verdict = "met" if copy / whole >= TARGET else "missed"
+    beside = "- | -"
+    if peer:
+        theirs = milliseconds(peer(memory, extent), device)
+        beside = f"{theirs:.3f} | {theirs / whole:.2f}"
     return (
         f"{size / 2**20:,.0f} | {len(launches_of(memory))} | {copy:.3f} | {kernels:.3f} | "
-        f"{whole:.3f} | {copy / whole:.2f}, {verdict}"
+        f"{whole:.3f} | {copy / whole:.2f}, {verdict} | {beside}"
     )
 
 
@@ -115,12 +130,14 @@ def run(device):
     on_gpu = device.type == "cuda"
     name = torch.cuda.get_device_name(device) if on_gpu else "The CPU stands in: ignore the times"
     print(f"\n{name}. torch {torch.__version__}, Triton {triton.__version__}.\n")
+    peer = find_peer()
     print("| Model | Tokens | MiB | Launches | Copy, ms | Kernels, ms | Digest, ms |", end="")
-    print(f" Speed to the copy's (target {TARGET}) |\n{'|---' * 8}|")
+    print(f" Speed to the copy's (target {TARGET}) |", end="")
+    print(f" vLLM's checksum, ms | Speed to vLLM's |\n{'|---' * 10}|")
     for model, sizes in (MODELS if on_gpu else SMALL).items():
         for tokens in LENGTHS if on_gpu else (40,):
             try:
-                row = digest_row(sizes, tokens, device)
+                row = digest_row(sizes, tokens, device, peer)
             except torch.OutOfMemoryError:
                 row = "too large for this GPU"
             print(f"| {model} | {tokens:,} | {row} |", flush=True)

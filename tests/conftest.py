@@ -27,6 +27,8 @@ WITHOUT_SERVERS = (
     "tests/connector/layout/test_attention.py",
     "tests/connector/layout/test_digest.py",
     "tests/connector/layout/test_families.py",
+    "tests/connector/test_checksums.py",
+    "tests/connector/test_dynamo.py",
     "tests/doctor/test_trials.py",
     "tests/gpu/",
     "tests/host/test_*_kernels.py",

@@ -21,6 +21,8 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
+from hybridkv.compat.differences import checks_sums
+from hybridkv.connector.checksums import VllmChecksums
 from hybridkv.connector.control import wire
 from hybridkv.connector.control.executor import logger
 from hybridkv.connector.control.lease_client import LeaseClient
@@ -33,6 +35,7 @@ from hybridkv.connector.control.prompts import (
     ignore_position_delta,
     sample_the_next_token,
 )
+from hybridkv.connector.layout import geometry
 from hybridkv.connector.metrics import PromMetrics, Stats
 from hybridkv.connector.pull.decode import DecodeSide
 from hybridkv.connector.pull.prefill import PrefillSide
@@ -61,6 +64,13 @@ class HybridKVConnector(WorkerHalf, SupportsHMA):
         # absorb it twice and the window would have moved on. Some drafters need a few more.
         self._decode_tokens = max(1, vllm_config.num_reprefillable_tokens)
 
+        self._checksums = VllmChecksums(
+            self._groups,
+            geometry.windows(kv_cache_config),
+            is_on=checks_sums(self._kv_transfer_config),
+            has_drafts=bool(vllm_config.num_speculative_tokens),
+            has_digest=self._settings.digest,
+        )
         self._tally = Tally()
         self._prefill: PrefillSide | None = None
         self._decode: DecodeSide | None = None
@@ -179,8 +189,30 @@ class HybridKVConnector(WorkerHalf, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        count = self._decode.tokens_to_load(request, num_computed_tokens) if self._decode else 0
+        if self._decode is None:
+            return 0, False
+        count = self._decode.tokens_to_load(request, num_computed_tokens)
+        decode = self._decode.waiting.get(request.request_id)
+        if count and decode and decode.hold and decode.failure is None:
+            sizes = decode.hold.ticket.remote_sum_sizes
+            decode.failure = self._checksums.expect(
+                request.request_id, sizes, num_computed_tokens, decode.end
+            )
+            if decode.failure:
+                count = self._decode.tokens_to_load(request, num_computed_tokens)
         return count, bool(count)
+
+    def get_external_cache_hit_sources(
+        self, request: Request, num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        """vLLM sums a load that has a peer as its source before the allocation.
+
+        It asks again after the allocation, for its metrics.
+        """
+        request_id = request.request_id
+        if self.may_load_async(request) and self._checksums.has_nothing_to_compare(request_id):
+            return {}
+        return super().get_external_cache_hit_sources(request, num_external_tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         """vLLM does not zero these groups' new blocks, so the loader does."""
@@ -195,7 +227,11 @@ class HybridKVConnector(WorkerHalf, SupportsHMA):
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepMetadata:
         orders = StepMetadata(asks_for_weights=self._labeller.is_in_doubt)
         orders.runs_no_request = not scheduler_output.num_scheduled_tokens
+        length_of = self._prefill.length_of if self._prefill else lambda _: None
+        sums = self._checksums.step(scheduler_output, length_of)
         if self._prefill:
+            self._prefill.lease_server.sum_sizes = self._checksums.sum_sizes
+            self._prefill.publish_sums(sums)
             table_of = self._kv_cache_manager.get_block_ids
             self._prefill.step(scheduler_output.num_scheduled_tokens, table_of, orders)
         if self._decode:
@@ -207,7 +243,10 @@ class HybridKVConnector(WorkerHalf, SupportsHMA):
         if news.weights:
             self._labeller.learn(news.weights)
         if self._decode:
-            self._decode.update(news.reports, news.settled, connector_output.finished_recving or ())
+            finished = connector_output.finished_recving or ()
+            failed = [it for it in finished if it in connector_output.failed_recving]
+            refusals = self._checksums.refusals(filter(self._decode.is_loading, failed))
+            self._decode.update(news.reports + refusals, news.settled, finished)
 
     def has_pending_push_work(self) -> bool:
         """Keeps an idle engine stepping until it hears that quarantined blocks are safe."""
@@ -218,6 +257,7 @@ class HybridKVConnector(WorkerHalf, SupportsHMA):
     ) -> tuple[bool, dict[str, Any] | None]:
         if self._decode:
             self._decode.finish(request.request_id)
+            self._checksums.forget(request.request_id)
         if self._prefill and asks_for(request, "do_remote_decode"):
             return self._prefill.finish(request, block_ids, request.status in _COMPLETED)
         return False, None

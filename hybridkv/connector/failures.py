@@ -17,6 +17,7 @@ class Cause(StrEnum):
     TRANSPORT = "transport"
     TIMEOUT = "timeout"
     DIGEST = "digest"
+    CHECKSUM = "checksum"
     INTERNAL = "internal"
     ABORTED = "aborted"
     LEASE_SPENT = "lease-spent"

@@ -178,6 +178,9 @@ class WorkerHalf(KVConnectorBase_V1):
             for report in _drain(self._loader.reports):
                 self._news.reports.append(report)
                 results.finished_recving.add(report.request_id)
+                # Only a vLLM that has checksums has the field.
+                if report.sums and hasattr(results, "kv_checksums"):
+                    results.kv_checksums[report.request_id] = report.sums
                 if report.failure and not report.is_taken_back:
                     results.failed_recving.add(report.request_id)
         return results

@@ -24,6 +24,7 @@ def patch_front_end() -> None:
     """The patches that must be in place before an engine is configured."""
     inspect_models_in_process()
     _let_queue_readers_sleep()
+    _allow_kv_checksums()
 
 
 @functools.cache
@@ -91,6 +92,14 @@ def _let_queue_readers_sleep() -> None:
         wait(self, timeout_ms)
 
     SpinCondition.wait = wait_napping
+
+
+def _allow_kv_checksums() -> None:
+    """vLLM allows them by the platform's name, though Triton's interpreter can run their kernel."""
+    with contextlib.suppress(ImportError):
+        from vllm.distributed.kv_transfer.kv_checksum import checksum
+
+        checksum.kv_checksum_platform_supported = lambda: True
 
 
 def _claim_a_recent_gpu() -> None:

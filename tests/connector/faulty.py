@@ -31,6 +31,14 @@ class FaultyConnector(HybridKVConnector):
                         self._flip_a_bit(load.extent, part)
 
         self._loader.read = read_with_mishaps
+        load_and_check = self._loader._load
+
+        def damage_after_the_check(load, fence):
+            load_and_check(load, fence)
+            if "late-flip" in load.order.request_id:
+                self._flip_a_bit(load.extent, "kv")
+
+        self._loader._load = damage_after_the_check
 
     def wait_for_save(self):
         """While the file "crawl" exists, each step of a pushed prefill takes a while."""

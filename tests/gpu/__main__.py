@@ -37,6 +37,9 @@ def main():
     options = ["-m", "gpu", "-p", "xdist", "-p", "no:cacheprovider", "--durations=5"]
     status = pytest.main([*TESTS, *options, *sys.argv[1:]])
 
+    if not rehearses:
+        # The benchmark times vLLM's checksum too, where there is one.
+        del sys.modules["vllm"]
     from benchmarks import gpu_digest
 
     gpu_digest.run(torch.device("cpu" if rehearses else "cuda:0"))

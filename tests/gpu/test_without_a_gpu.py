@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from benchmarks import gpu_digest
 from hybridkv.connector.layout import digest_kernel
 from hybridkv.probe.capture import copies
+from tests.host.forking import on_host
 
 
 @pytest.mark.slow
@@ -26,6 +27,30 @@ def test_the_gpu_command_runs_from_a_checkout_with_the_cpu_standing_in():
     done = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert " passed, 3 skipped" in done.stdout and "| small | 40 |" in done.stdout
+    assert "vLLM's checksum is left out" in done.stdout and "| - | - |" in done.stdout
+
+
+@on_host
+def test_the_benchmarks_peer_is_vllms_checksum_of_the_same_live_bytes():
+    pytest.importorskip("vllm.distributed.kv_transfer.kv_checksum")
+    sizes, peer = gpu_digest.SMALL["small"], gpu_digest.find_peer()
+    memory, extent = gpu_digest.cache_of(sizes, 40, "cpu")
+    checksum = peer(memory, extent)
+
+    def changed_groups(view, place):
+        view[place] ^= 1
+        after = checksum()
+        view[place] ^= 1
+        return [index for index, it in enumerate(after) if not it.equal(before[index])]
+
+    before = checksum()
+    (kv,), recurrent = memory.views[0], memory.views[-1]
+    assert changed_groups(kv, (extent.table[0][1], 7, -1, -1)) == [0]
+    assert changed_groups(kv, (extent.table[0][1], 8, 0, 0)) == []
+    for view in recurrent:
+        assert changed_groups(view, (extent.table[-1][-1], -1, -1, -1)) == [2]
+    *_, theirs, ratio = gpu_digest.digest_row(sizes, 40, memory.device, peer).split(" | ")
+    assert float(theirs) > 0 and float(ratio) > 0
 
 
 @pytest.mark.slow

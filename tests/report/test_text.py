@@ -15,6 +15,7 @@ from hybridkv_checks import Finding, load_report, write_report
 from hybridkv_checks.report.writers.heat_map import by_head
 from hybridkv_checks.report.writers.markdown import markdown
 from hybridkv_checks.report.writers.share import share
+from hybridkv_checks.report.writers.text import caveats, setting
 from hybridkv_checks.verify.driver import Route
 from hybridkv_checks.verify.routes import join_routes
 from hybridkv_cli.console import stdout
@@ -166,3 +167,14 @@ def test_routes_with_and_without_the_probe_share_one_table(tmp_path, capsys):
     for cell in ("<th>Outputs</th>", "<th>Transfer</th>", "<td>prefill to decode-2</td>"):
         assert cell in page
     assert "| prefill to decode-2 | fail |" in share(report)
+
+
+@pytest.mark.parametrize(
+    ("device", "transport", "warns"),
+    [("cuda", "tcp/lo", True), ("cuda", "cuda_ipc/cuda", False), ("cpu", "tcp/lo", False)],
+)
+def test_the_transport_is_named_and_tcp_between_gpus_is_a_caveat(device, transport, warns):
+    report = transfer()
+    report.environment.update(device=device, transport=transport)
+    assert f"device {device}, transport {transport}" in setting(report)
+    assert any("over TCP" in line for line in caveats(report)) == warns

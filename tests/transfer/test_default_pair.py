@@ -49,6 +49,8 @@ def test_every_edge_passes_byte_for_byte(pair, tmp_path):
     assert 0 < rows["an extended prompt"]["local_hit"] < rows["an extended prompt"]["first_query"]
     assert report.environment["decode"]["async_scheduling"]
     assert report.environment["decode"]["prefix_caching"]
+    # A sandbox that forbids reading another process's memory leaves only TCP.
+    assert report.environment["transport"] in ("cma/memory", "tcp/lo")
 
     def saved(a, b):
         return diff_captures(tmp_path / f"{a}.safetensors", tmp_path / f"{b}.safetensors")

@@ -51,6 +51,7 @@ def run_scenario(
             answer_tokens=evidence["answer_tokens"],
             bytes_compared=evidence["bytes_compared"],
             paths=evidence["paths"],
+            transport=environment["transport"],
         ),
         findings=findings,
     )

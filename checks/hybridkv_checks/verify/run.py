@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from hybridkv.client.transports import UNKNOWN, transport_of
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.launch import Attached, Deployment
 from hybridkv_checks.compare.ledger import Ledger
@@ -35,6 +36,7 @@ class TransferRun:
             raise UsageError("The memory budget must be more than 0.")
         self._settings = RunSettings(workload, save_to, memory_budget, progress or (lambda _: None))
         self._environment = environment
+        environment["transport"] = UNKNOWN
         if workload.allow:
             environment["allowed"] = list(workload.allow)
         self._drivers: list[Driver] = []
@@ -47,6 +49,7 @@ class TransferRun:
             try:
                 self._take_turns()
             finally:
+                self._environment["transport"] = transport_of(deployment)
                 self._note_settings(probes)
 
     def cut_short(self, error: HybridKVError | KeyboardInterrupt) -> None:

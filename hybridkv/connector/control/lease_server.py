@@ -16,6 +16,8 @@ class LeaseServer:
     def __init__(self, settings: Settings, engine: wire.Engine) -> None:
         self.engine_id = secrets.token_hex(16)
         self.secret = secrets.token_hex(16)
+        # The scheduler keeps this up to date. See checksums.py.
+        self.sum_sizes: tuple[int, ...] = ()
         self._engine = engine
         # P waits less than the reader's time-out, so that the reader hears why it failed.
         self._patience = 0.9 * settings.peer_timeout_seconds

@@ -74,3 +74,5 @@ class LoadReport:
     num_descriptors: int = 0
     seconds: float = 0.0
     digest_seconds: float = 0.0
+    # P's checksums for vLLM, which in push mode come with the load.
+    sums: bytes = b""

@@ -41,7 +41,8 @@ def sample_the_next_token(request: "Request", length: int, vocab_size: int) -> N
     """
     params, token = request.sampling_params, request._all_token_ids[length]
     # Each of these can ban the token, and then none would be left.
-    may_ban = request.use_structured_output or params.bad_words or params.min_tokens
+    must_not_stop = params.min_tokens and token in params.all_stop_token_ids
+    may_ban = request.use_structured_output or params.bad_words or must_not_stop
     if not may_ban and request.prompt_embeds is None and token < vocab_size:
         params.allowed_token_ids = [token]
 

@@ -7,7 +7,16 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import numpy as np
 
-from hybridkv.connector.control.wire import PROTOCOL, Address, Count, Grant, Label, Name, RequestKey
+from hybridkv.connector.control.wire import (
+    PROTOCOL,
+    Address,
+    Count,
+    Grant,
+    Label,
+    Name,
+    RequestKey,
+    SumSizes,
+)
 from hybridkv.connector.failures import Cause, LoadFailure, OtherProtocol
 
 _Host = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_.:%-]{1,253}\Z")]
@@ -28,6 +37,7 @@ class Ticket(msgspec.Struct, frozen=True):
     remote_num_tokens: Count
     remote_block_ids: list[list[Count]]
     remote_weights: Label = ""
+    remote_sum_sizes: SumSizes = ()
 
     @property
     def address(self) -> Address:

@@ -30,6 +30,8 @@ RequestKey = Annotated[str, msgspec.Meta(pattern=r"^[^\ud800-\udfff]{1,1024}\Z")
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
 Ranks = Annotated[list[Rank], msgspec.Meta(max_length=MAX_RANKS)]
+# See `sum_sizes` in checksums.py.
+SumSizes = Annotated[tuple[Count, ...], msgspec.Meta(max_length=1024)]
 
 
 class Message(msgspec.Struct, tag=True, frozen=True):
@@ -137,6 +139,7 @@ class Joined(Message, frozen=True):
     num_tokens: Count
     identity: Name
     weights: Label
+    sum_sizes: SumSizes = ()
 
 
 class Pending(Message, frozen=True):
@@ -179,6 +182,8 @@ class Written(Message, frozen=True):
     blocks: list[list[Count]]
     num_bytes: int
     num_descriptors: int
+    # vLLM's own checksums of the state, where P has them on.
+    sums: bytes = b""
 
 
 class Withdraw(Message, frozen=True):

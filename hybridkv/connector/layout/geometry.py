@@ -14,7 +14,6 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, MambaSpec, MLAAttentionSpec
 
-from hybridkv.compat.differences import checks_sums
 from hybridkv.connector.failures import Unsupported
 from hybridkv.connector.layout import recurrent
 from hybridkv.connector.layout.addresses import Group, Layer, Page, RankMap
@@ -33,8 +32,6 @@ def check_engine(config: VllmConfig) -> None:
         "--use-replayssm": config.cache_config.use_replayssm
         or config.cache_config.use_kda_recoverssm,
         "sleep mode": config.model_config.enable_sleep_mode,
-        # vLLM's checksums cover whole blocks, and a load fills only the live part of one.
-        "enable_kv_checksum": checks_sums(config.kv_transfer_config),
         "pooling models": config.model_config.runner_type == "pooling",
     }.items():
         if used:
@@ -69,6 +66,13 @@ def cache_groups(cache: KVCacheConfig, settings: Settings) -> tuple[Group, ...]:
         reach = group.sliding_window_reach if manager is SlidingWindowManager else None
         groups.append(Group(size, recurrent=manager is MambaManager, reach=reach))
     return tuple(groups)
+
+
+def windows(cache: KVCacheConfig) -> list[int | None]:
+    """Each cache group's sliding window, in tokens."""
+    return [
+        getattr(it.manager_config.params, "sliding_window", None) for it in cache.kv_cache_groups
+    ]
 
 
 def _check_spec(name: str, spec: Any) -> None:

@@ -191,6 +191,9 @@ class DecodeSide:
         reader = None if decode.is_granted else decode.hold.reader
         self._loads.append(LoadOrder(request_id, decode.hold.ticket, held, table, reader))
 
+    def is_loading(self, request_id: str) -> bool:
+        return request_id in self._loading
+
     def _stop_waiting(self, request_id: str) -> Decode | None:
         self._need_common_hit.discard(request_id)
         return self.waiting.pop(request_id, None)

@@ -9,6 +9,7 @@ from hybridkv.connector.control import wire
 from hybridkv.connector.control.channel import Client
 from hybridkv.connector.control.ticket import Ticket
 from hybridkv.connector.failures import Cause, LoadFailure
+from hybridkv.connector.ipc_mappings import warn_of_lost_peer
 from hybridkv.connector.layout.addresses import RankMap, check_map, state_facts
 from hybridkv.connector.layout.plan import Route
 from hybridkv.connector.transport import Remote, Transport
@@ -93,6 +94,8 @@ class Peers:
             peer.users += 1
             peer.last_used = now
         for other in gone:
+            if other.address == peer.address and other.engine_id != peer.engine_id:
+                warn_of_lost_peer(other.remotes.values())
             self.release(other)
         return peer
 
@@ -115,11 +118,16 @@ class Peers:
         """Have the next load shake hands again. If `broken`, it also connects again."""
         for remote in peer.remotes.values() if broken else ():
             self._transport.mark_broken(remote)
+        if self._unlist(peer):
+            warn_of_lost_peer(peer.remotes.values())
+
+    def _unlist(self, peer: Peer) -> bool:
         with self._lock:
             if self._listed.get(peer.address) is not peer:
-                return
+                return False
             del self._listed[peer.address]
         self.release(peer)
+        return True
 
     def release(self, peer: Peer) -> None:
         with self._lock:
@@ -131,4 +139,4 @@ class Peers:
 
     def close(self) -> None:
         for peer in list(self._listed.values()):
-            self.forget(peer)
+            self._unlist(peer)

@@ -66,6 +66,13 @@ class PrefillSide:
     def decline(self, request: "Request", identity: str) -> None:
         """`request` hands over nothing, which its reply will say."""
 
+    def length_of(self, request_id: str) -> int | None:
+        prefill = self._prefills.get(request_id)
+        return prefill.request.num_prompt_tokens if prefill else None
+
+    def publish_sums(self, sums: Mapping[str, bytes]) -> None:
+        """In pull mode, vLLM itself puts its checksums beside the ticket."""
+
     def step(
         self,
         scheduled: Mapping[str, int],
@@ -169,5 +176,6 @@ class PrefillSide:
             remote_num_tokens=draft.num_tokens,
             remote_block_ids=blocks,
             remote_weights=weights,
+            remote_sum_sizes=self.lease_server.sum_sizes,
         )
         return True, to_params(ticket)

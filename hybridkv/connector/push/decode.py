@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from hybridkv.connector import checksums
 from hybridkv.connector.control import wire
 from hybridkv.connector.control.executor import PerPeerExecutor
 from hybridkv.connector.control.lease_client import LeaseClient, LeaseHandle
@@ -95,6 +96,7 @@ class Joins(LeaseClient):
                 reply.num_tokens,
                 [],
                 reply.weights,
+                reply.sum_sizes,
             )
             with self._changed:
                 hold.ticket = ticket
@@ -130,6 +132,8 @@ class PushDecodeSide(DecodeSide):
     lease_client: Joins
 
     def _take_hold(self, request: "Request", decode: Decode) -> None:
+        # Any checksums here are an earlier reply's or a sibling's. The load brings its own.
+        request.kv_transfer_params.pop(checksums.PARAMETER, None)
         invitation = invitation_in(request.kv_transfer_params)
         if self.lease_client.is_later_turn(invitation, request.request_id):
             return

@@ -58,6 +58,7 @@ class PushLoader(Loader):
             self._receive_agents.release(receive_agent)
         load.report.num_bytes = written.num_bytes
         load.report.num_descriptors = written.num_descriptors
+        load.report.sums = written.sums
         # Parts that would take many tiny writes are still here to read, by way of staging.
         links = [replace(it, direct=[], template=None) for it in peer.route.links if it.staged]
         lease = msgspec.structs.replace(

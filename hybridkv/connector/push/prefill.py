@@ -59,6 +59,9 @@ class PushPrefillSide(PrefillSide):
         """Ends the stream at once, since D's leg may be waiting and never sees P's reply."""
         self.lease_server.end(self.lease_server.open(request.request_id, identity, 0), *_NOTHING)
 
+    def publish_sums(self, sums: Mapping[str, bytes]) -> None:
+        self.lease_server.publish_sums(sums)
+
     def step(
         self,
         scheduled: Mapping[str, int],

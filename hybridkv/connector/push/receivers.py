@@ -9,6 +9,7 @@ import msgspec
 
 from hybridkv.connector.control import wire
 from hybridkv.connector.failures import Cause, LoadFailure
+from hybridkv.connector.ipc_mappings import warn_of_lost_peer
 from hybridkv.connector.layout.addresses import RankMap, check_map, state_facts
 from hybridkv.connector.layout.plan import Route
 from hybridkv.connector.pull.peers import IDLE_SECONDS, compare
@@ -65,6 +66,8 @@ class Receivers:
     def release(self, receiver: Receiver, *, broken: bool) -> None:
         with self._lock:
             receiver.users -= 1
+            if broken and not receiver.stale:
+                warn_of_lost_peer([receiver.remote])
             receiver.stale |= broken
             self._drop_stale()
 

@@ -6,6 +6,7 @@ A finished request has a lease as in pull mode. Its stream holds that lease, and
 import math
 import secrets
 import time
+from collections.abc import Mapping
 
 from hybridkv.connector.control import wire
 from hybridkv.connector.control.lease_server import LeaseServer
@@ -23,6 +24,7 @@ class PushServer(LeaseServer):
         self._streams = StreamTable(len(engine.workers), settings.lease_seconds)
         # Streams whose lease has yet to be reaped, by request.
         self._leased: dict[str, Stream] = {}
+        self._awaiting_sums: list[Stream] = []
         super().__init__(settings, engine)
 
     # For the scheduler.
@@ -44,8 +46,21 @@ class PushServer(LeaseServer):
         """Attaches the finished request's lease, which must have been granted, to its stream."""
         with self._changed:
             stream.lease = lease_id
+            if self.sum_sizes:
+                stream.sums = None
+                self._awaiting_sums.append(stream)
             self._leased[stream.request_id] = stream
             self._update_lease(stream)
+            self._changed.notify_all()
+
+    def publish_sums(self, sums: Mapping[str, bytes]) -> None:
+        """vLLM gives a request's checksums in the step after its end, or never."""
+        if not self._awaiting_sums:
+            return
+        with self._changed:
+            while self._awaiting_sums:
+                stream = self._awaiting_sums.pop()
+                stream.sums = sums.get(stream.request_id, b"")
             self._changed.notify_all()
 
     def end(self, stream: Stream, cause: Cause, reason: str) -> None:
@@ -121,7 +136,12 @@ class PushServer(LeaseServer):
                 self._update_lease(stream)
             if stream and (stream.progress or join.leaving):
                 return wire.Joined(
-                    self.engine_id, stream.id, stream.num_tokens, stream.identity, stream.weights
+                    self.engine_id,
+                    stream.id,
+                    stream.num_tokens,
+                    stream.identity,
+                    stream.weights,
+                    self.sum_sizes,
                 )
             if now >= deadline:
                 return wire.Pending(stream.progress if stream else None)
@@ -153,6 +173,7 @@ class PushServer(LeaseServer):
                     self._table.find(stream.lease).blocks,
                     sum(report.num_bytes for report in reports),
                     sum(report.num_descriptors for report in reports),
+                    stream.sums or b"",
                 )
             case wire.Withdraw(_, stream_id, rank):
                 if stream_id in streams.open:

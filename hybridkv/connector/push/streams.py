@@ -32,6 +32,8 @@ class Stream:
     attempt: int = 0
     # Set when the request has finished. The attempt is then the last.
     lease: str | None = None
+    # vLLM's checksums. They are None from the request's end until the step that brings them.
+    sums: bytes | None = b""
     reader: str | None = None
     reader_deadline: float | None = None
     offered: set[int] = field(default_factory=set)
@@ -50,6 +52,8 @@ class Stream:
 
     def reports(self, rank: int) -> list[wire.Wrote] | None:
         """None until all of the finished request's state has landed on that rank of D."""
+        if self.sums is None:
+            return None
         reports = [report for (to, _), report in self.writers.items() if to == rank]
         current = [report for report in reports if report and report.attempt == self.attempt]
         return current if self.lease and reports and len(current) == len(reports) else None

@@ -10,7 +10,9 @@ from hybridkv.errors import UsageError
 from hybridkv.launch.planning.config import LOOPBACK
 
 
-def network_environment(device: str, address: str = LOOPBACK) -> dict[str, str]:
+def network_environment(
+    device: str, address: str = LOOPBACK, *, outlives_peers: bool = False
+) -> dict[str, str]:
     """Keep an engine's own traffic on loopback, and let NIXL reach the peers of `address`."""
     env = {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo"}
     # A user would export these to try another layout or transport, so exported values win.
@@ -25,6 +27,12 @@ def network_environment(device: str, address: str = LOOPBACK) -> dict[str, str]:
         defaults["UCX_TLS"] = "self,sm,tcp" if is_local else "self,tcp"
     else:
         defaults["NCCL_SOCKET_IFNAME"] = "lo"
+    if device != "cpu" and is_local:
+        # Without NVLink UCX turns these reads off, and with RDMA ruled out only TCP would be left.
+        defaults["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
+        if outlives_peers:
+            # UCX would keep an ended peer's memory mapped, and its successor would find no room.
+            defaults["UCX_CUDA_IPC_CACHE"] = "n"
     if ":" in address:
         defaults["UCX_TCP_AF_PRIO"] = "inet6"
     return env | {name: os.environ.get(name, value) for name, value in defaults.items()}

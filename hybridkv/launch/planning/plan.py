@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from hybridkv import transfer_config
+from hybridkv.client.transports import PRINT_TABLES
 from hybridkv.compat.releases import installed_vllm, is_tested, refuse_if_too_old
 from hybridkv.connector_table import connector_name
 from hybridkv.errors import EngineError, UsageError
@@ -299,7 +300,8 @@ def _environment(
     config: PairConfig, name: str, gpus: list[str] | None, host: str, transfer: dict[str, Any]
 ) -> dict[str, str]:
     if gpus:
-        env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} | network_environment("cuda", host)
+        env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+        env |= network_environment("cuda", host, outlives_peers=bool(config.role))
     else:
         env = host_environment(
             kernels="vllm" if config.kernels == "vllm" else "torch"
@@ -308,6 +310,7 @@ def _environment(
         env |= transfer_config.mooncake_environment(transfer, host)
     if config.probe:
         env |= probe_environment("")
+        env |= {name: os.environ.get(name, value) for name, value in PRINT_TABLES.items()}
     env |= config.env_of(name)
     env.pop(TOKEN_VARIABLE, None)
     return env

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from hybridkv.errors import UsageError
-from tests.host.forking import on_host
 
 pytestmark = pytest.mark.slow
 
@@ -129,21 +128,3 @@ def test_an_opaque_block_is_covered_whole():
 def test_an_fp8_cache_whose_scales_vllm_has_renamed_is_refused():
     with pytest.raises(UsageError, match="scales it cannot find"):
         rank_of(cache="fp8", layer_class=type("Attention", (Bag,), {}))
-
-
-@on_host
-def test_vllms_own_checksums_are_refused_by_name():
-    from unittest.mock import MagicMock
-
-    from hybridkv.connector.layout.geometry import check_engine
-
-    config = MagicMock()
-    for axis in ("pipeline", "decode_context", "prefill_context"):
-        setattr(config.parallel_config, f"{axis}_parallel_size", 1)
-    config.cache_config.use_replayssm = config.cache_config.use_kda_recoverssm = False
-    config.model_config.enable_sleep_mode = False
-    config.kv_transfer_config.enable_kv_checksum = False
-    check_engine(config)
-    config.kv_transfer_config.enable_kv_checksum = True
-    with pytest.raises(UsageError, match="enable_kv_checksum"):
-        check_engine(config)

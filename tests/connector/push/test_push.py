@@ -274,3 +274,18 @@ def test_a_join_knows_an_earlier_hybridkv_by_its_answer(stack):
         connection.recv(10)
         connection.sendall(struct.pack("!4sHI", b"HYKV", 1, 0))
     assert isinstance(until(lambda: hold.failure), OtherProtocol)
+
+
+@pytest.mark.parametrize("sums", [b"vLLM's", b""])
+def test_a_load_waits_for_vllms_checksums_and_brings_them(stack, sums):
+    pusher, receiver = Pusher(stack, Shape()), Receiver(stack, Shape())
+    pusher.push_server.sum_sizes = (16, 1)
+    receiver.join(pusher.invitation)
+    pusher.arrive().complete()
+    receiver.offer()
+    assert receiver.hold.ticket.remote_sum_sizes == (16, 1)
+    (stream,) = pusher.push_server._streams.open.values()
+    until(lambda: stream.writers and all(stream.writers.values()))
+    assert stream.reports(0) is None
+    pusher.side.publish_sums({pusher.request.request_id: sums} if sums else {})
+    assert [(it.failure, it.sums) for it in receiver.reports()] == [(None, sums)]

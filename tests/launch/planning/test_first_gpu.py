@@ -18,7 +18,8 @@ from tests.launch.support import value_of
 def gpus(monkeypatch):
     found = ["0", "1"]
     monkeypatch.delenv("HYBRIDKV_HOST", raising=False)
-    monkeypatch.delenv("UCX_CUDA_IPC_CACHE", raising=False)
+    for name in ("CUDA_IPC_CACHE", "CUDA_IPC_ENABLE_GET_ZCOPY", "NET_DEVICES", "PROTO_INFO"):
+        monkeypatch.delenv(f"UCX_{name}", raising=False)
     monkeypatch.setattr(devices, "find_gpus", lambda device: [] if device == "cpu" else found)
     monkeypatch.setattr(capacity, "describe_gpu", lambda _: devices.GpuModel("G", 80 << 30))
     return found
@@ -41,6 +42,21 @@ def values(plan, flag):
 )
 def test_a_small_pool_gets_few_sequences(plan_for, fields, expected):
     assert values(plan_for(device="cuda", **fields), "--max-num-seqs") == expected
+
+
+def test_gpus_of_one_machine_read_over_cuda_ipc_even_without_nvlink(plan_for, monkeypatch):
+    name = "UCX_CUDA_IPC_ENABLE_GET_ZCOPY"
+    env = plan_for(device="cuda").commands[1].env
+    assert (env["UCX_NET_DEVICES"], env[name]) == ("lo", "on")
+    assert name not in plan_for(device="cpu").commands[1].env
+    monkeypatch.setenv(name, "auto")
+    assert plan_for(device="cuda").commands[1].env[name] == "auto"
+
+
+def test_only_an_engine_that_outlives_its_peers_keeps_none_of_their_memory_mapped(plan_for):
+    alone = plan_for(device="cuda", role="decode", router=False)
+    assert alone.commands[0].env["UCX_CUDA_IPC_CACHE"] == "n"
+    assert "UCX_CUDA_IPC_CACHE" not in plan_for(device="cuda").commands[1].env
 
 
 def test_a_soak_fits_its_pools_and_lets_go_of_a_killed_p(model):

@@ -13,6 +13,7 @@ from hybridkv_checks.wording import counted, listed
 _UNSEEN = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
+_TCP = re.compile(r"\btcp/")
 
 
 def visible(text: str) -> str:
@@ -37,7 +38,8 @@ def setting(report: Report) -> str:
     if isinstance(connectors := given.get("connectors"), dict | list):
         names = connectors.values() if isinstance(connectors, dict) else connectors
         words.append(f"connectors {listed(name or 'none' for name in names) or 'none'}")
-    words += [f"{key} {given[key]}" for key in ("connector", "device") if given.get(key)]
+    keys = ("connector", "device", "transport")
+    words += [f"{key} {given[key]}" for key in keys if given.get(key)]
     if given.get("vllm"):
         untested = " (untested)" if given.get("vllm_tested") is False else ""
         words.append(f"vLLM {given['vllm']}{untested}")
@@ -93,6 +95,10 @@ def caveats(report: Report) -> list[str]:
     paths = report.evidence.get("paths") or {}
     if report.verdict == "pass" and (untaken := [path for path, n in paths.items() if not n]):
         lines.append(f"No request took these paths: {listed(untaken, len(untaken))}.")
+    if report.environment.get("device") == "cuda" and _TCP.search(
+        str(report.environment.get("transport"))
+    ):
+        lines.append("State went over TCP, so this run does not vouch for RDMA or NVLink.")
     if report.command != "sweep":
         return lines
     if stand_ins := report.environment.get("stand_ins"):

@@ -60,7 +60,7 @@ WHERE: dict[str, Rule] = {
     "rule": one_of("exact tolerance"),
     "cause": one_of(
         "bad-params incompatible unreachable peer-restarted lease-expired not-leased transport "
-        "timeout digest internal lease-spent other-prompt other-weights aborted"
+        "timeout digest checksum internal lease-spent other-prompt other-weights aborted"
     ),
     "side": one_of("P D A B"),
     "fault": rules.fault,
