@@ -35,6 +35,7 @@ class ScenarioResult(msgspec.Struct, kw_only=True):
     bytes_compared: int
     paths: dict[str, int]
     """This counts the requests that took each path that the pair has."""
+    transport: str = "unknown"
 
 
 class Scores(msgspec.Struct, kw_only=True):
