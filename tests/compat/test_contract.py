@@ -166,8 +166,11 @@ def test_every_name_that_is_imported_from_vllm_is_in_the_contract():
         if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "vllm"
         for alias in node.names
     }
-    # The interpreter patches this one only where it is there.
-    assert imported - listed == {"vllm.third_party.flash_linear_attention.ops.chunk_delta_h"}
+    # The host platform patches these only where they are there.
+    assert imported - listed == {
+        "vllm.distributed.kv_transfer.kv_checksum.checksum",
+        "vllm.third_party.flash_linear_attention.ops.chunk_delta_h",
+    }
 
 
 def test_every_method_that_the_probe_hooks_is_in_the_contract():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from hybridkv.client.transports import UNKNOWN
 from hybridkv.errors import EngineError
 from hybridkv.launch import Deployment
 from hybridkv_checks.report.records import environment_of
@@ -51,7 +52,7 @@ def run_scenario(
             answer_tokens=evidence["answer_tokens"],
             bytes_compared=evidence["bytes_compared"],
             paths=evidence["paths"],
-            transport=environment["transport"],
+            transport=report.environment.get("transport", UNKNOWN),
         ),
         findings=findings,
     )
