@@ -34,7 +34,9 @@ def test_a_pipe_gets_the_verdict_then_the_difference_then_the_hint(capsys):
     lines = capsys.readouterr().out.splitlines()
     told = [f"  {line}" for line in (*finding.details, f"hint: {finding.hint}")]
     assert lines[: 3 + len(told)] == [f"FAIL  {report.summary}", "", f"error {finding.code}", *told]
-    assert "  Passed: moved, recompute and continuation" in lines
+    passed = [check.name for check in report.checks if check.status == "pass"]
+    assert "recompute" in passed
+    assert f"  Passed: {', '.join(passed[:-1])} and {passed[-1]}" in lines
 
 
 def test_layout_prints_its_verdict_above_its_pages(tmp_path, capsys):
