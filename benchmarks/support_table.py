@@ -107,6 +107,8 @@ def command(launch: Launch, features: Sequence[Feature], connector: str, equal: 
         sides = zip(("prefill", "decode"), launch.unequal_tp, strict=True)
         words += [f"--{role}-tp {tp}" for role, tp in sides if tp > 1]
     for feature in features:
+        if "mtp" in feature.flags:
+            words.append("--allow padded-one-token-prompt")
         if feature.unequal and not equal:
             words.append(feature.unequal)
         elif feature.flags:

@@ -31,7 +31,8 @@ RUNS = (
     "",
     "--connector nixl",
     "toy:granite --connector nixl --decode-tp 2",
-    "toy:qwen3.5 -- --speculative-config.method mtp --speculative-config.num_speculative_tokens 1",
+    "toy:qwen3.5 --allow padded-one-token-prompt -- --speculative-config.method mtp "
+    "--speculative-config.num_speculative_tokens 1",
     "HuggingFaceTB/SmolLM2-135M-Instruct --connector nixl --prompts text.txt",
     "toy:gemma3 --connector nixl --lengths 78,79,80,126,127,128",
     "toy:gemma3 --connector nixl --prefill-args=--block-size=32",

@@ -33,7 +33,8 @@ def passing(command, out, *words):
 
 def test_verify_transfer_beside_an_offloader_and_then_diff(tmp_path):
     words = ("toy:qwen3.5", "--connector", "bundled+offload", "--save", *ON_CPU, "--", *mtp(2))
-    report = passing("verify-transfer", tmp_path / "run", *words)
+    allow = ("--allow", "padded-one-token-prompt")
+    report = passing("verify-transfer", tmp_path / "run", *allow, *words)
     assert report["evidence"]["bytes_compared"] > 0
     assert report["environment"]["vllm"] == installed_vllm()
     assert report["environment"]["vllm_tested"]
