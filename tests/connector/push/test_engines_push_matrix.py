@@ -37,7 +37,7 @@ def launched(directory, **config):
 @pytest.mark.parametrize("name", SET_UPS)
 def test_pushed_state_is_what_p_computed(tmp_path, name):
     with launched(tmp_path, **SET_UPS[name]) as pair:
-        report = verify_transfer(pair)
+        report = verify_transfer(pair, Workload(allow=["padded-one-token-prompt"]))
     assert report.verdict == "pass", report.summary
     assert report.evidence["requests_moved"] > 5
 
