@@ -3,7 +3,6 @@
 import socket
 import struct
 import threading
-from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -151,9 +150,7 @@ def test_loads_that_wait_for_their_turn_behind_a_silent_p_fail_together(stack, m
     stack.callback(thawed.set)
     peer = loader._peers.acquire(ticket)
     stack.callback(loader._peers.release, peer)
-    written = SimpleNamespace(
-        lease=ticket.remote_lease, blocks=ticket.remote_block_ids, num_bytes=0, num_descriptors=0
-    )
+    written = wire.Written(ticket.remote_lease, ticket.remote_block_ids, 0, 0)
     monkeypatch.setattr(loader, "_receive", lambda *_: written)
     monkeypatch.setattr(loader._client, "_timeout", 0.5)
 
