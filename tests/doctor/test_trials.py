@@ -87,7 +87,8 @@ def test_internals_that_one_feature_needs_are_a_warning():
     findings = judge_internals(finished(survey("cpu"))).findings
     assert {finding.severity for finding in findings} == {"warning"}
     by_feature = {finding.where["area"]: finding.details for finding in findings}
-    assert list(by_feature) == ["scan-tables", "planner", "hit-block-zeroed", "leftover-nan"]
+    faults = ["preempted-state-wiped", "hit-block-zeroed", "leftover-nan"]
+    assert list(by_feature) == ["scan-tables", "planner", *faults]
     assert by_feature["planner"] == [
         "vllm.v1.engine.core.EngineCore._initialize_kv_caches is missing"
     ]

@@ -72,19 +72,34 @@ def test_each_supported_release_has_its_group_and_a_clone_gets_the_newest():
     assert settings["tool"]["uv"]["default-groups"] == ["dev", names[NEWEST]]
 
 
+# It wraps one method of vLLM's worker, whose module a stand-in spares this test from importing.
+WATCHER = "hybridkv.plugins:watch_weights"
+WORKER = """
+import sys, types
+base = sys.modules["vllm.v1.worker.worker_base"] = types.ModuleType("worker_base")
+base.WorkerWrapperBase = type("Wrapper", (), {"init_device": lambda self: "ready"})
+"""
+
+
 @pytest.mark.parametrize(
     "target", [target for group in PROJECT["entry-points"].values() for target in group.values()]
 )
 def test_an_entry_point_does_nothing_and_imports_next_to_nothing(target):
-    script = """
-import os, pkgutil, sys
+    script = f"""{WORKER}
+import os, pkgutil
 before, environment = set(sys.modules), dict(os.environ)
 assert pkgutil.resolve_name(sys.argv[1])() is None and os.environ == environment
+wrapper = base.WorkerWrapperBase()
+wrapper.vllm_config = types.SimpleNamespace(kv_transfer_config=None)
+assert wrapper.init_device() == "ready"
 print(*(m for m in sys.modules.keys() - before if m.split(".")[0] not in sys.stdlib_module_names))
 """
     env = {name: value for name, value in os.environ.items() if not name.startswith("HYBRIDKV_")}
     loaded = subprocess.check_output([sys.executable, "-c", script, target], env=env, text=True)
     light = {"", ".errors", ".host", ".host.environment", ".plugins"}
+    if target == WATCHER:
+        light |= {".connector", ".connector.weights", ".connector.weights.plugin"}
+        light |= {".compat", ".compat.releases"}
     assert {"hybridkv"} < set(loaded.split()) <= {f"hybridkv{name}" for name in light}
 
 
