@@ -22,8 +22,8 @@ from hybridkv_checks.compare.differences import null_entries
 from hybridkv_checks.compare.evidence import RequestEvidence
 from hybridkv_checks.compare.findings import FindingGroup
 from hybridkv_checks.compare.history import Leg, judge_kept
-from hybridkv_checks.compare.judge import RequestFault, blind_spots, first_fault, statuses
-from hybridkv_checks.compare.known_bugs import known_bug
+from hybridkv_checks.compare.judge import RequestFault, blind_spots, statuses
+from hybridkv_checks.compare.known_bugs import explained_fault, known_bug
 from hybridkv_checks.compare.paths import possible_paths
 from hybridkv_checks.compare.weights import differing_weights
 from hybridkv_checks.report.records import Finding, Status
@@ -177,7 +177,7 @@ class TransferAudit:
             largest_block=max(self.edges.block_sizes),
             prefill_padded=_was_padded(prefill),
             decode_padded=_was_padded(decode),
-            hit_on_prefill=bool(prefill.trace.first_query),
+            hit_on_prefill=prefill.trace.first_query or 0,
             other_weights=differing_weights(p.ranks[0], d.ranks[0], *weights),
             kept=judge_kept(legs),
         )
@@ -201,8 +201,9 @@ class TransferAudit:
         """Does what `examine` does, for a caller that keeps no ledger."""
         if (seen := self.examine(audited, number, label, failure)) is None:
             return AuditOutcome()
-        fault = first_fault(seen.evidence)
-        bug = known_bug(fault, self._pair_facts(seen.engines)) if fault else None
+        fault, bug = explained_fault(
+            seen.evidence, lambda one: known_bug(one, self._pair_facts(seen.engines)), allowed
+        )
         outcome = _outcome(seen, fault, bug, allowed)
         if outcome.finding and len(self._probes) > 2:
             outcome.finding.where["route"] = list(seen.engines)

@@ -1,5 +1,6 @@
 """Holds what was seen of one request, as plain records."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -116,9 +117,12 @@ class RequestEvidence(msgspec.Struct, kw_only=True):
     same_token: bool | None = None
     prefill_padded: bool = False
     """This is true if vLLM may have padded P's only token with drafts, which stay in its state."""
-    hit_on_prefill: bool = False
+    hit_on_prefill: int = 0
+    """This says how many tokens P began with."""
     prefix: int = 0
     """This is equal for requests that can hit each other's cached state."""
+    tokens: Sequence[int] = ()
+    """These are D's, prompt and answer, if the probe has told them."""
 
     @property
     def moved(self) -> bool:

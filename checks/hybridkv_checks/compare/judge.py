@@ -69,6 +69,12 @@ def first_fault(evidence: RequestEvidence) -> RequestFault | None:
     return next(_faults(evidence), None)
 
 
+def transfer_fault(evidence: RequestEvidence) -> RequestFault | None:
+    """Returns the difference between P's bytes and D's, even if something else came first."""
+    compared = (fault for fault in _faults(evidence) if fault.comparison)
+    return next((fault for fault in compared if fault.comparison is evidence.transfer), None)
+
+
 def _faults(evidence: RequestEvidence) -> Iterator[RequestFault]:
     """Yields all that is wrong, in the order in which it can go wrong."""
     made, arrival = comparisons(evidence), evidence.arrival

@@ -1,10 +1,9 @@
 """Adds up a run, in memory that does not grow with it. It needs no engine."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter, deque
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from hybridkv.compat.known_bugs import Match
 from hybridkv_checks.compare.counters import UNDECIDED_HINT
 from hybridkv_checks.compare.coverage import Coverage
 from hybridkv_checks.compare.evidence import RequestEvidence
@@ -14,10 +13,10 @@ from hybridkv_checks.compare.judge import (
     RequestFault,
     blind_spots,
     comparisons,
-    first_fault,
     rule_checks,
     statuses,
 )
+from hybridkv_checks.compare.known_bugs import Explain, Spoiled, explained_fault
 from hybridkv_checks.compare.tolerance import CEILING
 from hybridkv_checks.report.builder import ReportBuilder
 from hybridkv_checks.report.catalogue import Code
@@ -26,8 +25,6 @@ from hybridkv_checks.report.known_bugs import left_out
 from hybridkv_checks.report.records import Check, Finding, Report, Status
 from hybridkv_checks.wording import counted, listed
 
-Explain = Callable[[RequestFault], Match | None]
-"""Returns vLLM's known bug that a fault is, if any."""
 _Cause = tuple[Code, str | None]
 """This is a finding's code, and the name of its known bug."""
 
@@ -64,6 +61,7 @@ class Ledger:
         self._blind: dict[str, None] = {}
         self._coarse: dict[str, None] = {}
         self._tainted: dict[int, _Cause] = {}
+        self._excused: deque[tuple[Spoiled, _Cause]] = deque(maxlen=MAX_ROWS)
         self._coverage = Coverage.of([])
         self._unreached: set[str] = set()
         self._untried: dict[str, set[int]] = {}
@@ -108,8 +106,8 @@ class Ledger:
         self._unpinned += evidence.holds_final_state is False and bool(evidence.recompute)
         self._out_of_step += evidence.holds_final_state is not None
         self._fell_back += evidence.hit_fell_back
-        self._paths.update(set(evidence.paths))
         fault, is_allowed = self._note_fault(evidence)
+        self._paths.update(() if is_allowed else set(evidence.paths))
         outcome, made = statuses(evidence), comparisons(evidence)
         if is_allowed:
             # The request proves nothing either way.
@@ -162,20 +160,25 @@ class Ledger:
 
     def _note_fault(self, evidence: RequestEvidence) -> tuple[RequestFault | None, bool]:
         """Returns the request's fault, and whether that is a known bug which is allowed."""
-        if (fault := first_fault(evidence)) is None:
+        fault, bug = explained_fault(evidence, self._explain, self._allowed)
+        if fault is None:
             return None, False
-        bug = self._explain(fault)
         cause: _Cause = (fault.code, bug.bug.name if bug else None)
         if bug:
             # One bug shows under several codes, by where it strikes.
             cause = next((known for known in self._causes if known[1] == cause[1]), cause)
         elif fault.code in _INHERITED and (evidence.local_hit or evidence.hit_on_prefill):
             # An engine caches what it is given, so one fault spoils every later hit on it.
-            cause = self._tainted.get(evidence.prefix, cause)
+            excuses = (known for spoiled, known in self._excused if spoiled.is_hit_by(evidence))
+            cause = next(excuses, self._tainted.get(evidence.prefix, cause))
         self._causes.setdefault(cause, FindingGroup(fault, bug)).add(fault)
-        if fault.parts and len(self._tainted) < MAX_ROWS:
+        is_allowed = cause[1] in self._allowed
+        if fault.parts and bug and is_allowed:
+            # Prompts that share only their opening, such as a system prompt, are not excused.
+            self._excused.append((Spoiled.by(fault), cause))
+        if fault.parts and not is_allowed and len(self._tainted) < MAX_ROWS:
             self._tainted.setdefault(evidence.prefix, cause)
-        return fault, cause[1] in self._allowed
+        return fault, is_allowed
 
     def report(
         self,

@@ -83,6 +83,7 @@ class Witness:
         paths = paths_taken(prefill, decode, answer_began_at=sent.earlier_answer_at)
         evidence.paths = [*paths, *(["abort"] if request.hangs_up and decode.stints else [])]
         if decode.stints:
+            evidence.tokens = decode.stints[-1].tokens
             opening = decode.stints[0].tokens[: min(self._audit.edges.block_sizes)]
             evidence.prefix = hash((self._salt, *opening))
         return evidence

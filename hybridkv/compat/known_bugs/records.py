@@ -21,6 +21,8 @@ class KnownBug:
     """None while the newest release has it."""
     effect: Literal["wrong-state", "bypassed", "refused"]
     condition: Condition
+    strikes: Literal["prefill", "decode"] = "decode"
+    """The engine whose load a connector's bug spoils."""
     message: str
     """{connector} stands for the connector's class."""
     advice: str

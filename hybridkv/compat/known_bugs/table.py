@@ -135,6 +135,7 @@ _WRONG_STATE = (
         connectors=("nixl",),
         effect="wrong-state",
         condition=conditions.takes_back_other_tokens,
+        strikes="prefill",
         message="With bidirectional_kv_xfer, {connector} gives P the state of D's last turn and "
         "compares no tokens, so a history that the client has edited gets the old one's state.",
         advice="Switch bidirectional_kv_xfer off, or drop D's ticket whenever the history changes.",
