@@ -179,7 +179,6 @@ class TransferAudit:
             decode_padded=_was_padded(decode),
             hit_on_prefill=prefill.trace.first_query or 0,
             other_weights=differing_weights(p.ranks[0], d.ranks[0], *weights),
-            kept=judge_kept(legs),
         )
         if len(p.replicas) > 1 or len(d.replicas) > 1:
             evidence.replicas = prefill.trace.replica, decode.trace.replica
@@ -221,6 +220,8 @@ class TransferAudit:
             if (legs := self.find(audited.tag)) is None:
                 return None
             evidence = self.evidence(legs, number, label, failure, captured=audited.captured)
+            if audited.captured:
+                evidence.kept = judge_kept(legs)
             dropped = any(leg.trace.over_budget for leg in legs)
             return Seen((legs[0].engine, legs[1].engine), evidence, self.coverage, dropped)
         finally:

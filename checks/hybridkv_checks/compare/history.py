@@ -40,10 +40,17 @@ class Leg:
             yield rank, history, history.stints[stint]
 
 
-def judge_kept(legs: Sequence[Leg]) -> RuleCheck | None:
-    """Returns None if no leg took a second step."""
+def judge_kept(legs: Sequence[Leg], ends_at: int = 0) -> RuleCheck | None:
+    """The last leg is known to have computed `ends_at` tokens.
+
+    Returns None if no leg took a second step.
+    """
     check = RuleCheck()
+    if legs[-1].stints and legs[-1].stints[-1].steps[-1].stop < ends_at:
+        check.blind.append(f"the probe on {legs[-1].engine} lost a request before its last step")
     for leg in legs:
+        if leg.trace.steps and not leg.stints:
+            check.blind.append(f"the probe on {leg.engine} kept no fingerprints of a request")
         for index, first_rank in enumerate(leg.stints):
             check.bytes_compared += sum(stint.bytes_rechecked for *_, stint in leg.by_rank(index))
             changes = [
@@ -66,7 +73,7 @@ def judge_kept(legs: Sequence[Leg]) -> RuleCheck | None:
                 absorbed=first.absorbed,
             )
             check.breaches.append(breach)
-    return check if check.bytes_compared or check.breaches else None
+    return check if check.bytes_compared or check.breaches or check.blind else None
 
 
 class _Computation(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hybridkv.client.completion import Token
 from hybridkv.state import Snapshot
-from hybridkv.state.diff import Differ
+from hybridkv.state.diff import Diff, Differ
 from hybridkv_checks.compare.evidence import Comparison, RequestEvidence
 from hybridkv_checks.compare.history import Leg
 from hybridkv_checks.compare.judge import first_fault
@@ -41,6 +41,9 @@ class AnswerExaminer:
         assert sent.completion is not None
         replicas, start = (prefill.trace.replica, decode.trace.replica), len(sent.prompt)
         final, answer = decode.trace.snapshots.get("finished"), sent.completion.answer
+        if final is None:
+            unseen = Diff(uncovered=[f"the probe on {decode.engine} kept no final state"])
+            evidence.computed = Comparison(rule="tolerance", diff=unseen)
         tokens = sent.tokens + sent.completion.token_ids[:-1]
         # Under async scheduling a request may run a step beyond its answer.
         if final and final.tokens > len(tokens):

@@ -9,7 +9,7 @@ from hybridkv.errors import EngineError
 from hybridkv_checks.compare.audit import TransferAudit
 from hybridkv_checks.compare.delivery import Save
 from hybridkv_checks.compare.evidence import RequestEvidence
-from hybridkv_checks.compare.history import ComputedState, Leg
+from hybridkv_checks.compare.history import ComputedState, Leg, judge_kept
 from hybridkv_checks.compare.paths import paths_taken
 from hybridkv_checks.scenario.budget import fitting_values
 from hybridkv_checks.scenario.records import Conversation, Request, Round
@@ -75,6 +75,9 @@ class Witness:
         )
         if not self._is_routed:
             evidence.prompt_tokens = len(sent.prompt)
+        answer = sent.completion.token_ids if sent.completion else []
+        ends_at = evidence.prompt_tokens + len(answer) - 1 if answer else 0
+        evidence.kept = judge_kept(seen.legs, ends_at)
         evidence.restored = self._computed.judge_restored(seen.legs)
         evidence.not_due += ["restored", "kept"]
         if not seen.has_values:
