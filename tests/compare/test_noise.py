@@ -153,6 +153,15 @@ def test_other_weights_show_at_any_tp_and_equal_ones_never_do(prefill, decode):
     assert transfer(request(other_weights=differing)).findings[0].code == "engines-disagree"
 
 
+@pytest.mark.parametrize(("decode_tp", "differing"), [(1, ["norm"]), (2, [])])
+def test_another_norm_shows_where_both_engines_load_it_alike(decode_tp, differing):
+    def norm(value):
+        return weight_sums(torch.nn.ParameterDict({"norm": torch.full([8], value).bfloat16()}))
+
+    ranks = rank_info(tp=1), rank_info(tp=decode_tp)
+    assert differing_weights(*ranks, [norm(1.0)], [norm(1.01)] * decode_tp) == differing
+
+
 def test_replicas_that_differ_in_a_bit_are_each_a_right_source():
     model = Model(groups=1)
     prefill = engine(model, Layout(tp=2))

@@ -42,7 +42,7 @@ class Engine:
     def __init__(self, name="decode", layout=None, model=None):
         self.name, self.sent = name, []
         self.ranks = engine(model or Model(), layout or Layout())
-        self.model = torch.nn.Linear(2, 2).requires_grad_(False)
+        self.model = torch.nn.Linear(2, 2, bias=False).requires_grad_(False)
         self.model.weight.fill_(1)
         self.scheduler = SimpleNamespace(hybridkv_sampler=None)
         self.vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_index=0))

@@ -107,7 +107,7 @@ class RequestEvidence(msgspec.Struct, kw_only=True):
     counted: Status | None = None
     """With no probe, this is what D's own counts say of whether state moved."""
     other_weights: list[str] = []
-    """These matrices differ between P and D."""
+    """These parameters differ between P and D."""
     paths: list[str] = []
     edited_history: bool = False
     """The prompt holds an earlier turn's answer, but not as it was generated."""

@@ -9,16 +9,20 @@ Sums = Sequence[Mapping[str, WeightSum]]
 
 
 def differing_weights(prefill: RankInfo, decode: RankInfo, theirs: Sums, ours: Sums) -> list[str]:
-    """Returns the matrices that differ. Those that cannot be compared count as equal."""
-    if prefill.arithmetic != decode.arithmetic and (
-        prefill.engine.is_quantized or decode.engine.is_quantized
-    ):
+    """Returns the parameters that differ. Those that cannot be compared count as equal."""
+    are_alike = prefill.arithmetic == decode.arithmetic
+    is_quantized = prefill.engine.is_quantized or decode.engine.is_quantized
+    if is_quantized and not are_alike:
         return []  # Scales are then computed for each shard, and laid out for each kernel.
+    # vLLM computes some vectors as it loads them, which another shard or device rounds otherwise,
+    # and a quantized layer may have some that are never loaded.
+    compares_vectors = are_alike and not is_quantized
     deals_experts = "True" in (rank.arithmetic["expert parallelism"] for rank in (prefill, decode))
     return [
         name
         for name in ours[0]
         if all(name in rank for rank in (*theirs, *ours))
+        and (compares_vectors or not ours[0][name].is_vector)
         and not (deals_experts and "expert" in name)
         and _differ([rank[name] for rank in theirs], [rank[name] for rank in ours])
     ]

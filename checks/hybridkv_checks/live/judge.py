@@ -131,7 +131,7 @@ def examine(
 ) -> SampleOutcome | PendingTransfer:
     """Returns what the traces alone decide, or else the comparison that is to be made.
 
-    `other_weights` are the matrices that differ between the two legs' engines.
+    `other_weights` are the parameters that differ between the two legs' engines.
     """
     decode, prefill = match.decode, match.prefill
     outcome = SampleOutcome(match=match, status="not-applicable")

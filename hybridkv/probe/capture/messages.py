@@ -60,6 +60,7 @@ class WeightSum(msgspec.Struct, frozen=True):
     values: int
     total: int
     """The sum of the values' bits, which does not depend on how they are dealt out to ranks."""
+    is_vector: bool = False
 
 
 class RankInfo(msgspec.Struct, kw_only=True):

@@ -11,15 +11,13 @@ _PLAIN_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def weight_sums(model: torch.nn.Module) -> dict[str, WeightSum]:
-    """Leaves out quantized parameters, which are packed for a kernel and a device, and vectors.
-
-    vLLM computes some vectors as it loads them, and each shard of those may round differently.
-    """
+    """Leaves out quantized parameters, which are packed for a kernel and a device."""
     sums = {}
     for name, parameter in model.named_parameters():
-        is_matrix = parameter.dim() > 1 and parameter.numel() and not parameter.is_meta
-        if is_matrix and parameter.dtype in _PLAIN_TYPES:
+        has_values = parameter.dim() and parameter.numel() and not parameter.is_meta
+        if has_values and parameter.dtype in _PLAIN_TYPES:
             pieces = as_bits(parameter.detach()).reshape(-1).split(_VALUES_AT_ONCE)
             total = torch.stack([piece.sum(dtype=torch.int64) for piece in pieces]).sum()
-            sums[name] = WeightSum(str(parameter.dtype), parameter.numel(), int(total))
+            is_vector = parameter.dim() == 1
+            sums[name] = WeightSum(str(parameter.dtype), parameter.numel(), int(total), is_vector)
     return sums
