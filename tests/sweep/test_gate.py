@@ -162,6 +162,12 @@ def test_unconfirmed_accuracy_is_said_and_can_be_required(eval_task):
     assert "smallest drop that could have shown is 5.0 points" in noisy.checks[2].summary
 
 
+def test_too_few_questions_for_the_margin_withhold_the_pass(eval_task):
+    noisy = record(eval_task, right=range(10, 110))
+    assert outcome(judge(eval_task, noisy)) == ("inconclusive", ["accuracy-unconfirmed"])
+    assert outcome(judge(eval_task, noisy, margin=0.05)) == ("pass", [])
+
+
 def test_drafts_are_gated_though_the_text_is_the_same(eval_task):
     healthy = record(eval_task, drafts=(41, 100))
     assert judge(eval_task, healthy, speculates=True).checks[3].status == "pass"

@@ -40,6 +40,8 @@ class Ruling:
     below_band: bool
     near_zero: bool
     status: Confirmation
+    lacks_questions: bool
+    """The model can answer, but even equal scores would not have been confirmed."""
 
 
 def rule_on_accuracy(tallies: Sequence[PairedCounts], margin: float) -> list[Ruling]:
@@ -76,6 +78,7 @@ def _rule(
         below_band=below_band,
         near_zero=near_zero,
         status="fail" if dropped or below_band else "confirmed" if confirmed else "unconfirmed",
+        lacks_questions=not near_zero and difference[1] - difference[0] >= 2 * margin,
     )
 
 

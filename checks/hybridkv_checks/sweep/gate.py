@@ -123,7 +123,9 @@ class _RowJudge:
             result.accuracy, parts["accuracy"] = scoring.judge_accuracy(
                 self.paired, ruling, self._eval_task, options.margin
             )
-            if options.require_accuracy and ruling.status == "unconfirmed":
+            # Chance leaves one healthy row in 14 unconfirmed even on all of gsm8k.
+            asked_too_few = ruling.lacks_questions and record.ending == "finished"
+            if ruling.status == "unconfirmed" and (options.require_accuracy or asked_too_few):
                 message = f"Accuracy is unconfirmed: {scoring.why_unconfirmed(result.accuracy)}."
                 parts["accuracy"].findings.append(Finding.of("accuracy-unconfirmed", message))
             if self._plan.speculates:

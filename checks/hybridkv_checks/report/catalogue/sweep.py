@@ -74,7 +74,7 @@ SWEEP: dict[Code, Entry] = {
     "accuracy-unconfirmed": Entry(
         levels=("gap",),
         meaning="A drop in accuracy was not ruled out.",
-        causes="Only `--require-accuracy` reports this.",
+        causes="The row has too few questions for `--margin`, or `--require-accuracy` is given.",
         hint="Ask more questions (--limit), or allow a larger drop with --margin.",
     ),
     "earlier-error": Entry(
