@@ -146,9 +146,11 @@ class Scan:
                     f"{planner.longest:,} tokens on {role}.",
                     "A shorter --max-model-len needs fewer.",
                 )
+            # Blocks that follow other rules cannot be poisoned, and withhold the pass anyway.
+            has_known_rules = all(table.kind != "other" for table in layouts[role].tables)
             pools = probe.start(
                 None if self._is_guest else wanted,
-                poison=self._options.poison,
+                poison=self._options.poison and has_known_rules,
                 abort_mark=traffic.abort_mark,
                 guest_mark=traffic.mark if self._is_guest else None,
             )

@@ -10,7 +10,7 @@ from hybridkv.host.traits import trait_environment
 from hybridkv.launch import PairConfig, PairPlan, plan_pair
 from hybridkv_checks import DEFAULT_SCAN_REQUESTS, Report, scan_trace
 from hybridkv_checks.selftest.table_cases import setup_for
-from hybridkv_checks.tables.options import ScanOptions
+from hybridkv_checks.tables.options import ScanOptions, can_be_poisoned
 from hybridkv_cli.check import Run, run_check
 from hybridkv_cli.console import stderr
 from hybridkv_cli.options import (
@@ -54,7 +54,13 @@ class ScanEngineOptions(EngineOptions):
             "--pool-blocks", "N", "The cache blocks to use. Default: enough for a few requests."
         ),
     ] = None
-    poison: Annotated[bool, engine_switch("--poison", "Fill freed blocks with NaN.")] = False
+    poison: Annotated[
+        bool,
+        engine_switch("--poison", "Fill freed blocks with NaN, also beside an offloader."),
+    ] = False
+    no_poison: Annotated[
+        bool, engine_switch("--no-poison", "Leave freed blocks as they are, in place of NaN.")
+    ] = False
     whole_tiles: Annotated[
         bool,
         engine_switch(
@@ -94,10 +100,15 @@ def scan_tables(
 
     if engine.one_engine and "--connector" in engine.given:
         raise UsageError("--one-engine has no connector, so it takes no --connector.")
+    if engine.poison and engine.no_poison:
+        raise UsageError("Give --poison or --no-poison, and not both.")
     options = ScanOptions(
         workload.requests, workload.seed, engine.poison, engine.pool_blocks, workload.allowed()
     )
     engines = running_engines(running, engine) or _plan(engine, config)
+    # A planted fault shows as it does in selftest, which does not poison.
+    if isinstance(engines, PairPlan) and not (engine.no_poison or engine.plant):
+        options = replace(options, poison=engine.poison or can_be_poisoned(engines))
 
     def check(run: Run) -> Report:
         from hybridkv_checks.tables.run import Scan  # It imports torch.

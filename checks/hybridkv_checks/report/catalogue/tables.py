@@ -8,7 +8,7 @@ SCAN_TABLES: dict[Code, Entry] = {
         levels=("warning", "error"),
         meaning="A kernel's table names a block below the sliding window.",
         causes="Entries below the window are not nulled. It is an error if a 128-key tile reaches "
-        "the block, and that has a new owner, holds NaN or lies outside the pool. Try `--poison`.",
+        "the block, and that has a new owner, holds NaN or lies outside the pool.",
         hint="Entries below the cutoff must be nulled in the forward-pass table: a tile that "
         "straddles the window's start loads them, and 0 x NaN is NaN.",
     ),
@@ -153,8 +153,8 @@ SCAN_TABLES: dict[Code, Entry] = {
     "output-not-finite": Entry(
         levels=("error",),
         meaning="A step put out NaN or infinity, and no table explains it.",
-        causes="The model overflowed, or under `--poison` read memory that is not the request's.",
-        hint="No block table explains it. Try --poison, a wider --dtype, or verify-transfer.",
+        causes="The model overflowed, or read poisoned memory that is not the request's.",
+        hint="No block table explains it. Try a wider --dtype, or verify-transfer.",
     ),
     "tables-not-checked": Entry(
         levels=("gap",),

@@ -132,8 +132,7 @@ def _scan_options(report: Report, counts: dict[str, Any]) -> Line:
     given = rules.picked(report.evidence, rules.keys("requests_asked pool_blocks", rules.whole))
     words = _option("--requests", given.get("requests_asked") or counts.get("requests"))
     words += _option("--pool-blocks", given.get("pool_blocks"))
-    if report.evidence.get("poison") is True:
-        words.append("--poison")
+    words.append("--poison" if report.evidence.get("poison") is True else "--no-poison")
     if _WHOLE_TILES in str(report.environment.get("kernels")):
         words.append("--whole-tiles")
     return words
