@@ -12,7 +12,7 @@ from hybridkv.probe.tables.readers import AttentionReader, Batch, RecordedRows
 from hybridkv.probe.tables.records import Forward, StateRead, TableRead, Verified
 from hybridkv.probe.tables.state_reader import StateReader
 from tests.tables.engine_model import PaperEngine, edit, hybrid, table
-from tests.tables.test_rules import errors, only_error, statuses
+from tests.tables.outcomes import errors, only_error, statuses
 
 DRAFTS, SIZE = 3, 32
 FULL, STATE = range(2)

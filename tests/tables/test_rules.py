@@ -1,41 +1,14 @@
+"""The rules for the entries, values and state columns that a step reads."""
+
 import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hybridkv.faults.tables import TABLE_FAULTS
 from hybridkv.probe.tables.records import Drain, Edit, NotFinite
-from hybridkv_checks.report.catalogue.tables import SCAN_TABLES
-from hybridkv_checks.selftest.table_cases import TABLE_SETUPS
-from hybridkv_checks.tables.summary import TraceJudge
 from hybridkv_checks.tables.trace import Resumed
 from tests.tables.engine_model import FULL, STATE, WINDOW, PaperEngine, hybrid, table
-
-
-def only_error(report):
-    errors = [finding for finding in report.findings if finding.severity == "error"]
-    assert report.verdict == "fail"
-    assert len(errors) == 1, [error.code for error in errors]
-    assert "fail" in [check.status for check in report.checks]
-    return errors[0]
-
-
-def errors(report):
-    return [finding.code for finding in report.findings if finding.severity == "error"]
-
-
-def statuses(report):
-    return {check.name: check.status for check in report.checks}
-
-
-@pytest.fixture
-def engine():
-    """Two requests, at 100 and at 20 tokens."""
-    engine = PaperEngine()
-    engine.admit("a")
-    engine.admit("b")
-    engine.step(a=100, b=20)
-    return engine
+from tests.tables.outcomes import errors, only_error, statuses
 
 
 def test_a_healthy_run_passes_every_check_and_counts_what_it_saw():
@@ -273,141 +246,7 @@ def test_a_resumed_state_that_differs_from_a_fresh_one(engine):
     assert (error.code, error.where["part"]) == ("resumed-state-differs", "ssm")
 
 
-def test_a_held_block_that_is_handed_out_again(engine):
-    engine._free.append(engine.requests["a"].owned[FULL][0])
-    engine.admit("c")
-    engine.step(c=32)
-    error = only_error(engine.report())
-    assert (error.code, error.where["other"]) == ("block-two-owners", "a")
-
-
-def test_a_part_filled_block_that_is_shared_and_written(engine):
-    engine.admit("c", like="b", tokens=32)
-    engine.requests["c"].computed = 20
-    engine.step(c=1)
-    assert only_error(engine.report()).code == "block-two-owners"
-
-
-def test_a_block_handed_out_twice_in_one_step_for_loads():
-    engine = PaperEngine(hybrid(tables=[table(0, "full")]))
-    engine._free.append(engine._free[-1])
-    for name in "ab":
-        engine.admit(name)
-        engine._plan(name, 16)
-    engine.admit("c")
-    engine.step(c=1)
-    assert only_error(engine.report()).code == "block-two-owners"
-
-
-@pytest.mark.parametrize(
-    ("writer", "tokens", "found"),
-    [("b", 16, ["block-two-owners"]), ("a", 16, ["block-two-owners"]), ("a", 1, [])],
-)
-def test_rewriting_the_end_of_a_block_that_has_long_been_shared(writer, tokens, found):
-    engine = PaperEngine(hybrid(tables=[table(0, "full")]))
-    engine.admit("a")
-    engine.step(a=32)
-    engine.admit("b", like="a", tokens=32)
-    engine.step(b=1)
-    engine.requests[writer].computed = 32 - tokens
-    engine.step(**{writer: tokens + (writer == "b")})
-    assert errors(engine.report()) == found
-
-
-@pytest.mark.parametrize(("loaded", "verdict"), [(0, "inconclusive"), (64, "pass")])
-def test_a_pair_passes_only_if_something_was_loaded(loaded, verdict):
-    engine = PaperEngine(hybrid(tables=[table(0, "full")])).exercise()
-    engine.records[2].admitted = [("b", 64, loaded)]
-    begin, decode, steps, *rest = engine.trace()
-    prefill = [msgspec.structs.replace(event, role="prefill") for event in (decode, steps)]
-    judge = TraceJudge()
-    for event in (begin, decode, steps, *prefill, *rest):
-        judge.add(event)
-    assert judge.report().verdict == verdict
-
-
-def test_a_hit_on_blocks_that_the_same_step_fills_is_healthy():
-    engine = PaperEngine(hybrid(tables=[table(0, "full")]))
-    engine.admit("a")
-    engine._plan("a", 40)
-    engine.admit("b", like="a", tokens=32)
-    engine.step(a=40, b=3)
-    assert errors(engine.report()) == []
-
-
 def test_an_idle_row_that_writes(engine):
     engine.idle().tables[STATE].idle_writes = [engine.requests["b"].owned[STATE][0]]
     error = only_error(engine.report())
     assert error.code == "stale-table-row" and "request b" in error.text()
-
-
-def test_a_block_that_no_request_holds_has_leaked():
-    engine = PaperEngine().exercise()
-    error = only_error(engine.report(Drain(held=[3])))
-    assert (error.code, error.where["blocks"]) == ("block-leak", [3])
-    assert engine.report(Drain(held=[3], at_rest=False)).verdict == "inconclusive"
-
-
-def test_a_lease_is_a_leak_only_once_it_is_overdue(engine):
-    held = engine.requests["b"].owned[FULL]
-    assert statuses(engine.report(Drain(held, finished=["b"])))["drain"] == "not-checked"
-    error = only_error(engine.report(Drain(held, finished=["b"], overdue_seconds=45)))
-    assert (error.code, error.where["request"]) == ("lease-never-released", "b")
-
-
-def test_an_aborted_load_that_keeps_its_blocks(engine):
-    engine.step(a=1)[0].aborted_loads = ["b"]
-    held = engine.requests["b"].owned[FULL]
-    error = only_error(engine.report(Drain(held, finished=["b"], overdue_seconds=45)))
-    assert (error.code, error.where["request"]) == ("load-never-released", "b")
-
-
-@pytest.mark.parametrize(("aborted", "status"), [([], "not-checked"), (["x"], "pass")])
-def test_where_requests_wait_for_loads_one_must_be_aborted_meanwhile(aborted, status):
-    engine = PaperEngine().exercise()
-    engine.records[0].loads_begun, engine.records[0].aborted_loads = 1, aborted
-    assert statuses(engine.report())["workload"] == status
-
-
-def test_a_run_that_never_crossed_the_window_does_not_pass():
-    tables = hybrid().tables
-    tables[WINDOW] = table(WINDOW, "window", window=512)
-    report = PaperEngine(hybrid(tables=tables)).exercise().report()
-    assert (report.verdict, report.findings[0].code) == ("inconclusive", "not-exercised")
-    assert statuses(report)["window"] == "not-checked"
-
-
-def test_a_model_with_no_window_and_no_state_can_pass():
-    report = PaperEngine(hybrid(tables=[table(0, "full")])).exercise().report()
-    assert report.verdict == "pass"
-    assert statuses(report)["window"] == statuses(report)["state columns"] == "not-applicable"
-
-
-@pytest.mark.parametrize(("caching", "status"), [(True, "not-checked"), (False, "pass")])
-def test_a_preemption_is_asked_only_of_requests_that_can_grow(caching, status):
-    layout = hybrid(tables=[table(0, "state", 1024)], prefix_caching=caching)
-    engine = PaperEngine(layout)
-    for name in "ab":
-        engine.admit(name)
-        schedule, _ = engine.step(**{name: 5})
-        engine.release(name)
-    schedule.aborted, schedule.admitted = 1, [("b", 1, 0)]
-    assert statuses(engine.report())["workload"] == status
-
-
-def test_blocks_under_other_rules_are_not_checked():
-    ring = table(1, "other", unchecked={"entries": "it is a ring buffer"})
-    report = PaperEngine(hybrid(tables=[table(0, "full"), ring])).exercise().report()
-    assert (report.verdict, report.findings[0].code) == ("inconclusive", "tables-not-checked")
-    assert statuses(report)["window"] == "not-checked"
-
-
-def test_a_trace_with_no_steps_checks_nothing():
-    report = PaperEngine().report()
-    assert (report.verdict, set(statuses(report).values())) == ("inconclusive", {"not-checked"})
-
-
-def test_every_table_fault_has_one_trial_and_a_code_of_its_own():
-    tried = [trial.fault for bench in TABLE_SETUPS for trial in bench.cases]
-    assert sorted(tried) == sorted(fault.name for fault in TABLE_FAULTS)
-    assert len({fault.code for fault in TABLE_FAULTS} & SCAN_TABLES.keys()) == len(TABLE_FAULTS)
