@@ -53,6 +53,10 @@ class RequestFailed(EngineError):
 class ConnectionLost(EngineError):
     """The connection was refused, or broke off."""
 
+    def __init__(self, message: str, engine: str = "") -> None:
+        super().__init__(message)
+        self.engine = engine
+
 
 class MalformedReply(EngineError):
     """A reply with a good status is not one of vLLM's."""
@@ -160,7 +164,7 @@ class EngineClient:
         ending, status, text = self._first_event(_path(tokens), body)
         if ending != "responded":
             self._raise_if_dying()
-            raise RequestFailed(text) if ending == "timed-out" else ConnectionLost(text)
+            raise RequestFailed(text) if ending == "timed-out" else ConnectionLost(text, self.name)
         if not httpx.codes.is_success(status) or '"choices"' not in text:
             message = f"The {self._title} answered: {text[:300]}"
             raise RequestFailed(message, _status(status, text), is_clean=_is_error(text))
@@ -201,7 +205,7 @@ class EngineClient:
             raise RequestFailed(message) from None
         except httpx.TransportError as error:
             self._raise_if_dying()
-            raise ConnectionLost(f"Lost the {self._title}: {error}") from None
+            raise ConnectionLost(f"Lost the {self._title}: {error}", self.name) from None
         if response.is_success:
             return response.content
         reason = _reason(response)

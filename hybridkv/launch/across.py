@@ -57,6 +57,7 @@ class PairAcross(Deployment):
         }
         self.prefill_url, self.decode_url = self._urls["prefill"], self._urls["decode"]
         self._running: dict[str, Pair] = {}
+        self._prepared: dict[str, Pair] = {}
         self._trees: list[ProcessTree] = []
         self._folders: set[Path] = set()
         self._stop = threading.Event()
@@ -90,12 +91,24 @@ class PairAcross(Deployment):
                     process.kill()
         side._tree.close()
 
+    def prepare(self, role: str) -> None:
+        """On the CPU, begins to import vLLM for the engine's next start. No model is read yet."""
+        if role not in self._prepared:
+            self._prepared[role] = side = self._next_side(role)
+            side._import_early(self._progress)
+
     def start(self, role: str) -> None:
         """Starts an engine, with the same command and ports each time. Each log is kept apart."""
+        side = self._prepared.pop(role, None) or self._next_side(role)
         self.starts[role] += 1
+        self.endpoints[role] = side.endpoints[role]
+        side._start(self._progress)
+        self._running[role] = side
+
+    def _next_side(self, role: str) -> Pair:
         folder = self._log_dir
-        if self.starts[role] > 1:
-            folder /= f"{role}-start-{self.starts[role]}"
+        if self.starts[role]:
+            folder /= f"{role}-start-{self.starts[role] + 1}"
             folder.mkdir(exist_ok=True)
         self._folders.add(folder)
         tree = _TreeOnHost(_launcher_log(folder), self._hosts[role])
@@ -103,9 +116,7 @@ class PairAcross(Deployment):
         side = Pair(self._plan_of(role), folder, tree, self._stop)
         side.probe_token = self.probe_token
         side.endpoints[role] = replace(side.endpoints[role], url=self._urls[role])
-        self.endpoints[role] = side.endpoints[role]
-        side._start(self._progress)
-        self._running[role] = side
+        return side
 
     def _plan_of(self, role: str) -> PairPlan:
         plan, host = self.plan, self._hosts[role]

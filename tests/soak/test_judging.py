@@ -14,12 +14,13 @@ from hybridkv_checks.soak.records import (
     Incident,
     Round,
     SoakRecord,
+    Update,
 )
 
 MIB = 1 << 20
 
 
-def calm(prefill_start):
+def calm(prefill_start, decode_start=1):
     def rest(start):
         return IdleSnapshot(
             start=start, blocks_held=0, memory=900 * MIB, threads=70, descriptors=160
@@ -38,7 +39,7 @@ def calm(prefill_start):
         counters={f"{r}_{k}": n for r in ("prefill", "decode") for k, n in counters.items()},
         link_bytes=10 * MIB,
         peak_blocks={"prefill": 50, "decode": 39},
-        rest={"prefill": rest(prefill_start), "decode": rest(1)},
+        rest={"prefill": rest(prefill_start), "decode": rest(decode_start)},
     )
 
 
@@ -49,11 +50,23 @@ def fault(phase):
     return Round(phase=phase, outcomes={"right": 50, "error": 30}, blow=blow)
 
 
+def update():
+    """These are the rounds 5 to 9, counted from 0."""
+    return [
+        Round(phase="update-decode", outcomes={"right": 30, "error": 30}),
+        Round(phase="mixed", outcomes={"right": 90, "aborted": 10}, tokens_due=2000),
+        Round(phase="update-prefill", outcomes={"right": 12, "error": 2}),
+        Round(phase="updated", outcomes={"right": 6}, blow=FaultImpact(recovery_seconds=0.2)),
+        calm(3, 2),
+    ]
+
+
 def healthy():
     return SoakRecord(
         planned_requests=600,
         witness=Calibration(noise=4e-6, tolerance=2e-4, controls=44, controls_caught=44),
-        rounds=[calm(1), fault("cut"), calm(1), fault("kill"), calm(2)],
+        rounds=[calm(1), fault("cut"), calm(1), fault("kill"), calm(2), *update()],
+        update=Update(references=44, references_changed=44, tokens_hit=256),
     )
 
 
@@ -92,9 +105,19 @@ FAILURES = [
     ("rounds.2.rest.prefill.memory", 930 * MIB, "memory", "resource-grows"),
     ("rounds.4.rest.decode.threads", 75, "threads", "resource-grows"),
     ("rounds.4.rest.decode.descriptors", 167, "file descriptors", "resource-grows"),
+    ("rounds.5.outcomes.wrong", 1, "answers", "wrong-answer"),
+    ("rounds.6.outcomes.wrong", 1, "update", "wrong-during-update"),
+    ("rounds.7.outcomes.wrong", 1, "update", "wrong-during-update"),
+    ("rounds.8.outcomes.wrong", 1, "update", "wrong-after-update"),
+    ("rounds.9.outcomes.wrong", 1, "answers", "wrong-answer"),
+    *((f"rounds.{n}.errors_while_up", 1, "update", "refused-in-update") for n in range(5, 10)),
+    ("rounds.6.outcomes.hung", 1, "errors", "request-hung"),
+    ("rounds.8.blow.gave_up", True, "recovery", "no-recovery"),
+    ("rounds.9.states_bypassed", 1, "state", "transfer-bypassed"),
+    ("rounds.9.rest.decode.blocks_held", 1, "blocks", "blocks-lost"),
 ]
 GAPS = [
-    ("planned_requests", 601, "run", "soak-ended-early"),
+    ("planned_requests", 801, "run", "soak-ended-early"),
     ("ending", Ending(cause="enough", message="Errors."), "run", "soak-ended-early"),
     ("ending", Ending(cause="interrupted", message="Ctrl-C."), "run", "interrupted"),
     ("ending", Ending(cause="error", message="No probe."), "run", "engine-error"),
@@ -121,6 +144,13 @@ GAPS = [
     ("rounds.1.blow.struck", 0, "cuts", "event-missing"),
     ("rounds.1.blow.packets_dropped", 0, "cuts", "event-missing"),
     ("rounds.3.blow.struck", 0, "kills", "event-missing"),
+    ("rounds.6.tokens_due", 0, "update", "event-missing"),
+    ("update.references_changed", 30, "update", "event-missing"),
+    ("update.references", 0, "update", "event-missing"),
+    ("update.tokens_hit", 0, "update", "event-missing"),
+    ("rounds.8.blow.recovery_seconds", None, "recovery", "event-missing"),
+    ("rounds.9.counters.decode_tokens_loaded", 0, "transfers", "event-missing"),
+    ("rounds.9.states_compared", 0, "state", "nothing-compared"),
 ]
 
 
@@ -130,7 +160,7 @@ def test_a_healthy_soak_passes_every_check_and_each_can_be_lost(tmp_path):
     assert {check.status for check in report.checks} == {"pass"}
     assert {check.name for check in report.checks} == {case[2] for case in FAILURES + GAPS}
     write_report(report, tmp_path)
-    assert load_report(tmp_path / "report.json").evidence["requests"] == 760
+    assert load_report(tmp_path / "report.json").evidence["requests"] == 1140
 
 
 @pytest.mark.parametrize(("path", "value", "check", "code"), FAILURES + GAPS)
@@ -141,6 +171,19 @@ def test_one_flaw_costs_the_pass(path, value, check, code):
     assert [f.code for f in report.findings if f.code != "growth-after-fault"] == [code]
     lost = {each.name: each.status for each in report.checks if each.status != "pass"}
     assert lost == {check: "fail" if fails else "not-checked"}
+
+
+def test_a_run_with_no_update_passes_only_if_it_says_why():
+    record = changed("update", None)
+    del record.rounds[5:]
+    assert judge_soak(record, {}).verdict == "inconclusive"
+    record.update_left_out = "It was switched off."
+    report = judge_soak(record, {})
+    assert report.verdict == "pass"
+    assert report.summary.endswith("The rolling update was left out. It was switched off.")
+    assert [finding.code for finding in report.findings] == ["update-left-out"]
+    lost = {each.name: each.status for each in report.checks if each.status != "pass"}
+    assert lost == {"update": "not-applicable"}
 
 
 def test_one_descriptor_that_a_fault_left_behind_is_shown():
@@ -180,7 +223,10 @@ def test_blocks_are_counted_from_the_gauge(shares, held):
 def test_the_manual_has_every_code_that_these_tests_provoke():
     root = Path(__file__).parents[2]
     sources = "".join(s.read_text() for s in (root / "checks/hybridkv_checks/soak").glob("*.py"))
-    codes = set(re.findall(r'\bcheck\.add\(\s*"([a-z-]+)"', sources))
-    assert codes == {case[3] for case in FAILURES + GAPS} | {"growth-after-fault"}
+    codes = set(re.findall(r'\b(?:check|note)\.add\(\s*"([a-z-]+)"', sources))
+    assert codes == {case[3] for case in FAILURES + GAPS} | {
+        "growth-after-fault",
+        "update-left-out",
+    }
     manual = (root / "docs/findings.md").read_text()
     assert {code for code in codes if f"`{code}`" not in manual} == set()

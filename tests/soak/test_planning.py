@@ -61,6 +61,19 @@ def test_the_calm_rounds_alone_send_what_was_asked(requests):
     assert options.phases[0] == options.phases[-1] == "calm"
 
 
+def test_the_update_comes_last_and_changes_no_round_before_it():
+    whole, without = SoakOptions(), SoakOptions(update=False)
+    update = ["update-decode", "mixed", "update-prefill", "updated", "calm"]
+    assert (whole.phases, whole.calm_round) == (without.phases + update, without.calm_round)
+
+
+def test_repeated_prompts_can_hit_only_their_own_earlier_blocks():
+    mix = Mix(64, 1024, 500, seed=0)
+    first, again = ([(it.case, it.salt) for it in mix.repeated()] for _ in range(2))
+    assert first == again and all(len(case.tokens) > 64 for case, _ in first)
+    assert len({tuple(case.tokens[:64]) for case, _ in first}) == len(first) > 1
+
+
 def test_the_mix_is_seeded_and_only_shared_prefixes_share_a_salt():
     def draw(seed):
         return list(itertools.islice(Mix(64, 1024, 500, seed).mixed(), 300))

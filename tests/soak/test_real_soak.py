@@ -33,13 +33,13 @@ def test_a_short_soak_loses_nothing(tmp_path):
 
 
 def test_a_planted_fault_fails_both_witnesses(tmp_path):
-    report = soak(tmp_path, "region-alias")
+    report = soak(tmp_path, "region-alias", update=False)
     assert report.verdict == "fail"
     assert {"wrong-answer", "transfer-mismatch"} <= {finding.code for finding in report.findings}
 
 
 def test_a_connector_that_leaks_fails_each_of_the_holdings(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=":")
-    report = soak(tmp_path, connector="leaky:HybridKVConnector", patience=4)
+    report = soak(tmp_path, connector="leaky:HybridKVConnector", patience=4, update=False)
     failed = {check.name for check in report.checks if check.status == "fail"}
     assert failed >= {"blocks", "memory", "threads", "file descriptors"}, report.checks

@@ -119,19 +119,23 @@ def is_silent(_):
 
 
 @pytest.mark.parametrize(
-    ("prefill", "decode", "was_killed", "outcome"),
+    ("prefill", "decode", "killed", "outcome"),
     [
-        (answers, answers, False, "right"),
-        (answers, refuses, False, "error"),
-        (is_gone, answers, True, "error"),
-        (is_gone, answers, False, "broken"),
-        (answers, is_gone, True, "broken"),
-        (is_silent, answers, True, "hung"),
-        (answers, is_silent, False, "hung"),
+        (answers, answers, None, "right"),
+        (answers, refuses, None, "error"),
+        (answers, refuses, "prefill", "error"),
+        (is_gone, answers, "prefill", "error"),
+        (is_gone, answers, None, "broken"),
+        (is_gone, answers, "decode", "broken"),
+        (answers, is_gone, "prefill", "broken"),
+        (answers, is_gone, "decode", "error"),
+        (is_silent, answers, "prefill", "hung"),
+        (answers, is_silent, None, "hung"),
     ],
 )
-def test_only_the_loss_of_a_killed_p_is_a_clean_error(prefill, decode, was_killed, outcome):
-    traffic = traffic_of(Round(phase="kill"))
-    traffic.prefill_is_down = was_killed
+def test_only_the_loss_of_a_killed_engine_is_a_clean_error(prefill, decode, killed, outcome):
+    traffic = traffic_of(record := Round(phase="kill"))
+    traffic.down = killed
     engines = engine_that(prefill, "prefill"), engine_that(decode)
     assert traffic._serve(REQUEST, *engines, None) == outcome
+    assert record.errors_while_up == (outcome == "error" and not killed)

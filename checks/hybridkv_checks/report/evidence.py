@@ -157,6 +157,7 @@ class Evidence(ComparedEvidence, TransferTotals, ScanCounts, total=False):
     witness: AsDict | None  # soak.records.Calibration
     rounds: list[AsDict]  # soak.records.Round
     ending: AsDict | None  # soak.records.Ending
+    update: AsDict | None  # soak.records.Update
     # `selftest` gives these.
     allowed_bugs: dict[str, int]
     false_alarms: int

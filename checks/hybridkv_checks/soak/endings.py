@@ -21,6 +21,7 @@ class Reply:
     ending: Literal["answered", "left", "error", "wrong", "hung", "broken", "lost"]
     tokens: list[Token] = field(default_factory=list)
     message: str = ""
+    lost_engine: str = ""
 
 
 def reply_to(send: Callable[[], Sent]) -> Reply:
@@ -42,7 +43,7 @@ def reply_to(send: Callable[[], Sent]) -> Reply:
 
 def failed(error: EngineError) -> Reply:
     if isinstance(error, ConnectionLost):
-        return Reply("lost", message=error.message)
+        return Reply("lost", message=error.message, lost_engine=error.engine)
     if not isinstance(error, RequestFailed) or not error.is_clean:
         return Reply("broken", message=error.message)
     if error.status is None:

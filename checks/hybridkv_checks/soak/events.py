@@ -15,6 +15,11 @@ _LEAST_SHARE_ABORTED = 0.25
 # A reply can come a moment before it is counted. A counter far behind cannot show aborts.
 _LEAST_SHARE_COUNTED = 0.9
 _VERIFY = "Run verify-transfer with the same options."
+_MENDED = {
+    "cut": "the link was healed",
+    "kill": "P was started again",
+    "updated": "both engines had the new weights",
+}
 
 
 def count_events(record: SoakRecord) -> dict[str, int]:
@@ -34,7 +39,7 @@ def count_events(record: SoakRecord) -> dict[str, int]:
                     0,
                 ),
             )
-        if each.blow:
+        if each.blow and each.phase != "updated":
             counts.update({f"{each.phase}s": 1, f"{each.phase}_struck": each.blow.struck})
             counts.update(packets_dropped=each.blow.packets_dropped)
     return dict(counts)
@@ -111,7 +116,8 @@ def judge_events(record: SoakRecord, builder: ReportBuilder) -> None:
 def judge_recovery(record: SoakRecord, builder: ReportBuilder) -> None:
     blows = [(n, each, each.blow) for n, each in enumerate(record.rounds, 1) if each.blow]
     times = [
-        f"{blow.recovery_seconds:g} s after a {each.phase}"
+        f"{blow.recovery_seconds:g} s after "
+        + ("the update" if each.phase == "updated" else f"a {each.phase}")
         for _, each, blow in blows
         if blow.recovery_seconds is not None
     ]
@@ -122,7 +128,7 @@ def judge_recovery(record: SoakRecord, builder: ReportBuilder) -> None:
                 check.add(
                     "no-recovery",
                     f"No transfer worked after {round_name(number, each)}, though "
-                    f"{'the link was healed' if each.phase == 'cut' else 'P was started again'}.",
+                    f"{_MENDED[each.phase]}.",
                     details=[it.message for it in each.incidents[-1:]],
                 )
             elif blow.recovery_seconds is None:

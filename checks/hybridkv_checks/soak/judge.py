@@ -6,14 +6,13 @@ import msgspec
 
 from hybridkv_checks.report.builder import ReportBuilder
 from hybridkv_checks.report.records import Report
-from hybridkv_checks.soak import events, holdings
-from hybridkv_checks.soak.records import Outcome, Round, SoakRecord, outcomes_of, round_name
+from hybridkv_checks.soak import events, holdings, update
+from hybridkv_checks.soak.records import Round, SoakRecord, incidents_in, outcomes_of, round_name
 from hybridkv_checks.wording import counted
 
 _CONTROLS_CAUGHT = 0.9
 _CALM_ERRORS = 0.01
 _SAMPLES_MISSED = 0.05
-_MOST_DETAILS = 8
 
 
 def judge_soak(record: SoakRecord, environment: dict[str, Any]) -> Report:
@@ -22,6 +21,7 @@ def judge_soak(record: SoakRecord, environment: dict[str, Any]) -> Report:
     _judge_answers(record, builder)
     _judge_states(record, builder)
     _judge_errors(record, builder)
+    update.judge_update(record, builder)
     events.judge_recovery(record, builder)
     holdings.judge_blocks(record, builder)
     holdings.judge_resources(record, builder)
@@ -36,13 +36,15 @@ def judge_soak(record: SoakRecord, environment: dict[str, Any]) -> Report:
         "witness": msgspec.to_builtins(record.witness),
         "rounds": msgspec.to_builtins(record.rounds),
         "ending": msgspec.to_builtins(record.ending),
+        "update": msgspec.to_builtins(record.update),
     }
     return builder.conclude(
         "soak",
         environment,
         passed=f"Of {counted(outcomes.total(), 'request')}, {outcomes['right']:,} were answered "
         f"right, {outcomes['aborted']:,} were aborted and {outcomes['error']:,} got a clean error. "
-        f"Every block came back, and no engine grew by more than {holdings.ALLOWED}.",
+        f"Every block came back, and no engine grew by more than {holdings.ALLOWED}. "
+        f"{update.left_out(record) or 'The run included a rolling update.'}",
     )
 
 
@@ -74,23 +76,13 @@ def _seconds(rounds: list[Round]) -> float:
     return sum(each.seconds for each in rounds)
 
 
-def _incidents(record: SoakRecord, outcome: Outcome, *, calm: bool = False) -> list[str]:
-    """Returns each round's count, then the first few requests."""
-    counts, examples = [], []
-    for number, each in enumerate(record.rounds, 1):
-        if each.outcomes.get(outcome) and (each.phase == "calm" or not calm):
-            counts.append(f"{each.outcomes[outcome]:,} in {round_name(number, each)}")
-            examples += [
-                f"Request {it.request} ({it.kind}), round {number}: {it.message}"
-                for it in each.incidents
-                if it.outcome == outcome
-            ]
-    return [f"{'; '.join(counts)}.", *examples[:_MOST_DETAILS]]
-
-
 def _judge_answers(record: SoakRecord, builder: ReportBuilder) -> None:
-    outcomes, witness = outcomes_of(record.rounds), record.witness
+    # The answers of the update's other rounds have a check of their own.
+    rounds = record.numbered("calm", "cut", "kill", "update-decode")
+    outcomes, witness = outcomes_of(each for _, each in rounds), record.witness
     summary = f"{outcomes['right']:,} right, {outcomes['wrong']:,} wrong"
+    if record.update:
+        summary += ", besides the update's"
     if witness:
         largest = max((each.largest_error for each in record.rounds), default=0)
         summary += (
@@ -104,7 +96,7 @@ def _judge_answers(record: SoakRecord, builder: ReportBuilder) -> None:
                 "wrong-answer",
                 f"{counted(outcomes['wrong'], 'answer')} differed from that of a run with "
                 "no transfer, and the client was told of no failure.",
-                details=_incidents(record, "wrong"),
+                details=incidents_in(rounds, "wrong"),
             )
         if witness and witness.controls_caught < _CONTROLS_CAUGHT * witness.controls:
             check.add(
@@ -184,8 +176,11 @@ def _judge_states(record: SoakRecord, builder: ReportBuilder) -> None:
 
 def _judge_errors(record: SoakRecord, builder: ReportBuilder) -> None:
     outcomes = outcomes_of(record.rounds)
-    calm = [each for each in record.rounds if each.phase == "calm"]
-    unprovoked = outcomes_of(calm)["error"]
+    rounds = list(enumerate(record.rounds, 1))
+    # From the update on, its own check allows no such error at all.
+    before_update = rounds[: len(rounds) - len(record.since_update())]
+    calm = [(number, each) for number, each in before_update if each.phase == "calm"]
+    unprovoked = outcomes_of(each for _, each in calm)["error"]
     summary = (
         f"{outcomes['error']:,} clean, {unprovoked:,} of them with no fault under way; "
         f"{outcomes['hung']:,} hung, {outcomes['broken']:,} broke off"
@@ -195,7 +190,7 @@ def _judge_errors(record: SoakRecord, builder: ReportBuilder) -> None:
             check.add(
                 "request-hung",
                 f"{counted(outcomes['hung'], 'request')} got no answer and no error.",
-                details=_incidents(record, "hung"),
+                details=incidents_in(rounds, "hung"),
             )
         # An engine that dies breaks off all that it had.
         if outcomes["broken"] and not (record.ending and record.ending.cause == "died"):
@@ -203,13 +198,13 @@ def _judge_errors(record: SoakRecord, builder: ReportBuilder) -> None:
                 "unclean-error",
                 f"{counted(outcomes['broken'], 'request')} to a living engine ended in a "
                 "lost connection or a malformed reply.",
-                details=_incidents(record, "broken"),
+                details=incidents_in(rounds, "broken"),
             )
         if unprovoked:
-            is_many = any(e.outcomes.get("error", 0) > _CALM_ERRORS * e.requests for e in calm)
+            is_many = any(e.outcomes.get("error", 0) > _CALM_ERRORS * e.requests for _, e in calm)
             check.add(
                 "unprovoked-errors",
                 f"{counted(unprovoked, 'request')} failed with no fault under way.",
                 level="gap" if is_many else "warning",
-                details=_incidents(record, "error", calm=True),
+                details=incidents_in(calm, "error"),
             )

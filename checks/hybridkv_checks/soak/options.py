@@ -23,6 +23,8 @@ _IPC_CACHE = "UCX_CUDA_IPC_CACHE"
 _LONG_RUN = 2000
 _REQUESTS_PER_CYCLE = 5000
 _UNKNOWN_TIMER_SECONDS = 30.0
+# D goes first, since only then does its cache outlive the old P.
+_UPDATE: tuple[Phase, ...] = ("update-decode", "mixed", "update-prefill", "updated", "calm")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,8 @@ class SoakOptions:
     patience: float = DEFAULT_PATIENCE
     """An answer, a recovery and the return of blocks may each take this many seconds."""
     seed: int = 0
+    update: bool = True
+    """The run ends with a rolling update, if other weights can be made for the model."""
 
     def __post_init__(self) -> None:
         for name, least, most in (
@@ -50,6 +54,10 @@ class SoakOptions:
 
     @property
     def phases(self) -> list[Phase]:
+        return [*self._fault_phases, *(_UPDATE if self.update else ())]
+
+    @property
+    def _fault_phases(self) -> list[Phase]:
         """Each fault has a calm round after it. In a long run each P but the last has several."""
         if self.requests < _LONG_RUN:
             return ["calm", "cut", "calm", "kill", "calm"]
@@ -58,7 +66,7 @@ class SoakOptions:
 
     @property
     def calm_round(self) -> int:
-        return math.ceil(self.requests / self.phases.count("calm"))
+        return math.ceil(self.requests / self._fault_phases.count("calm"))
 
 
 def plan_soak(config: PairConfig, options: SoakOptions) -> PairPlan:

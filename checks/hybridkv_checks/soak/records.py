@@ -2,13 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import dropwhile
 from typing import Literal
 
 import msgspec
 
-Phase = Literal["calm", "cut", "kill"]
+Phase = Literal["calm", "cut", "kill", "update-decode", "mixed", "update-prefill", "updated"]
+"""In a `mixed` round only D has the new weights. `updated` repeats the prompts that it cached."""
 Outcome = Literal["right", "aborted", "error", "wrong", "hung", "broken"]
-"""An `error` is a clean one: the engine said so, or the connection to a killed P was lost."""
+"""An `error` is a clean one: the engine said so, or the connection to a killed one was lost."""
+
+_MOST_DETAILS = 8
 
 
 class Incident(msgspec.Struct, kw_only=True):
@@ -56,6 +60,8 @@ class Round(msgspec.Struct, kw_only=True):
     outcomes: dict[Outcome, int] = {}
     incidents: list[Incident] = []
     """These are the first few of each outcome that is neither right nor aborted."""
+    errors_while_up: int = 0
+    """This counts the clean errors that came while no engine was being restarted."""
     largest_error: float = 0.0
     """This is the largest error of a logprob among the right answers."""
     states_compared: int = 0
@@ -98,6 +104,7 @@ class Round(msgspec.Struct, kw_only=True):
         self.kinds = dict(Counter(self.kinds) + Counter(other.kinds))
         self.outcomes = dict(Counter(self.outcomes) + Counter(other.outcomes))
         self.incidents += other.incidents
+        self.errors_while_up += other.errors_while_up
         self.largest_error = max(self.largest_error, other.largest_error)
         self.states_compared += other.states_compared
         self.bytes_compared += other.bytes_compared
@@ -128,11 +135,35 @@ class Ending(msgspec.Struct, kw_only=True):
     hint: str = ""
 
 
+class Update(msgspec.Struct, kw_only=True):
+    """Says whether a rolling update could have shown wrong state."""
+
+    references: int = 0
+    references_changed: int = 0
+    """D answers so many of the prompts otherwise with its new weights, beyond the tolerance."""
+    tokens_hit: int = 0
+    """After the update, D found so many tokens in its cache that it had stored during it."""
+
+
+Numbered = list[tuple[int, Round]]
+
+
 class SoakRecord(msgspec.Struct, kw_only=True):
     planned_requests: int
     witness: Calibration | None = None
     rounds: list[Round] = []
     ending: Ending | None = None
+    update: Update | None = None
+    update_left_out: str = ""
+    """This says why the run has no rolling update."""
+
+    def numbered(self, *phases: Phase) -> Numbered:
+        """Returns the rounds of these phases, each with its number in the run."""
+        return [(n, each) for n, each in enumerate(self.rounds, 1) if each.phase in phases]
+
+    def since_update(self) -> Numbered:
+        """Returns the rounds of the update, and those after it."""
+        return list(dropwhile(lambda it: it[1].phase != "update-decode", enumerate(self.rounds, 1)))
 
 
 def outcomes_of(rounds: Iterable[Round]) -> Counter[Outcome]:
@@ -141,3 +172,17 @@ def outcomes_of(rounds: Iterable[Round]) -> Counter[Outcome]:
 
 def round_name(number: int, record: Round) -> str:
     return f"round {number} ({record.phase})"
+
+
+def incidents_in(rounds: Numbered, outcome: Outcome) -> list[str]:
+    """Returns each round's count, then the first few requests."""
+    counts, examples = [], []
+    for number, each in rounds:
+        if each.outcomes.get(outcome):
+            counts.append(f"{each.outcomes[outcome]:,} in {round_name(number, each)}")
+            examples += [
+                f"Request {it.request} ({it.kind}), round {number}: {it.message}"
+                for it in each.incidents
+                if it.outcome == outcome
+            ]
+    return [f"{'; '.join(counts)}.", *examples[:_MOST_DETAILS]]

@@ -55,7 +55,8 @@ class RoundTraffic:
         timeout: float,
     ) -> None:
         self.states = states
-        self.prefill_is_down = False
+        self.down: str | None = None
+        """This names the engine that the soak has killed, while requests may still miss it."""
         self.errors_in_a_row = 0
         self._pair, self._references, self._round = pair, references, record
         self._lock, self._timeout = lock, timeout
@@ -214,14 +215,14 @@ class RoundTraffic:
             return sent
 
     def _excused(self, error: EngineError) -> EngineError:
-        """A lost connection to a P that the soak has killed is a clean error."""
-        if self.prefill_is_down and isinstance(error, ConnectionLost):
+        """A lost connection to an engine that the soak has killed is a clean error."""
+        if isinstance(error, ConnectionLost) and error.engine == self.down:
             return RequestFailed(error.message, HTTPStatus.SERVICE_UNAVAILABLE)
         return error
 
     def _judge(self, request: SoakRequest, reply: Reply) -> tuple[Outcome, str]:
         if reply.ending == "lost":
-            return "broken", reply.message
+            return "error" if reply.lost_engine == self.down else "broken", reply.message
         if reply.ending != "answered" and reply.ending != "left":
             return reply.ending, reply.message
         error = logprob_error(self._references.answers[request.case], reply.tokens)
@@ -240,6 +241,7 @@ class RoundTraffic:
         record.kinds[kind] = record.kinds.get(kind, 0) + 1
         record.outcomes[outcome] = record.outcomes.get(outcome, 0) + 1
         self.errors_in_a_row = self.errors_in_a_row + 1 if outcome == "error" else 0
+        record.errors_while_up += outcome == "error" and self.down is None
         if message and record.outcomes[outcome] <= _MOST_INCIDENTS:
             incident = Incident(request=request.number, kind=kind, outcome=outcome, message=message)
             record.incidents.append(incident)

@@ -22,6 +22,7 @@ Kind = Literal[
     "abandoned",
     "prefill-only",
     "held",
+    "repeated",
 ]
 
 _MIX: dict[Kind, int] = {
@@ -82,6 +83,7 @@ class Mix:
         self._shared = [
             case(rng.randint(1, block // 2), rng.randint(1, 4), stem) for stem in stems * 4
         ]
+        self._one_of_each_stem = self._shared[: len(stems)]
         # They need another block while they decode, which is what preempts in a full pool.
         self._growing = [
             case(block * rng.randint(1, 2) - rng.randint(1, 6), rng.randint(10, 14))
@@ -101,6 +103,13 @@ class Mix:
         deck = [kind for kind, share in _MIX.items() for _ in range(share)]
         while True:
             yield from map(self.one, self._rng.sample(deck, len(deck)))
+
+    def repeated(self) -> list[SoakRequest]:
+        """Each call gives the same few prompts and salt. No two of them share a block."""
+        return [
+            SoakRequest(next(self._numbers), "repeated", case, "repeated", False, 0)
+            for case in self._one_of_each_stem
+        ]
 
     def one(self, kind: Kind, *, watched: bool = False) -> SoakRequest:
         number, rng = next(self._numbers), self._rng

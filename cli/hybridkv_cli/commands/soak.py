@@ -38,16 +38,20 @@ def soak(
     seed: Annotated[
         int, _workload_option("--seed", "N", "Chooses the prompts and their order.")
     ] = 0,
+    no_update: Annotated[
+        bool, _workload_option("--no-update", "", "Leave out the rolling update of the weights.")
+    ] = False,
     engine: EngineOptions,
     output: Annotated[OutputOptions, Without("against")],
 ) -> None:
-    """Check a pair under long load, while its link is cut and prefill is killed."""
+    """Check a pair under long load, through a cut link, kills and a rolling update."""
     options = SoakOptions(
         requests=requests,
         concurrency=concurrency,
         pool_blocks=pool_blocks,
         patience=quantities.seconds("--patience", patience),
         seed=seed,
+        update=not no_update,
     )
     plan = plan_soak(engine.planted(engine.config()), options)
 

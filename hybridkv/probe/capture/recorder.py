@@ -51,7 +51,7 @@ class Followed:
             for stage, capture in self.captures.items()
         }
         if self.follower:
-            self.trace.history = self.follower.history(private=self.watch.sampled)
+            self.trace.history = self.follower.history()
         return self.trace
 
 
@@ -121,7 +121,9 @@ class Recorder:
         self.living[request_id], followed.resumed_with = followed, len(tokens)
         followed.ends_at = watch.step_to or trace.prompt_tokens + max_tokens - 1
         if watch.history:
-            followed.follower = followed.follower or Follower(self._fingerprinter)
+            followed.follower = followed.follower or Follower(
+                self._fingerprinter, private=watch.sampled
+            )
             followed.follower.begin_stint(tokens)
 
     def release(self, tags: list[str]) -> None:

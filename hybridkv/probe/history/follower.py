@@ -24,8 +24,9 @@ class _Step:
 
 
 class Follower:
-    def __init__(self, fingerprinter: Fingerprinter) -> None:
-        self._fingerprinter = fingerprinter
+    def __init__(self, fingerprinter: Fingerprinter, *, private: bool) -> None:
+        """The history of a `private` request gives away nothing of its text."""
+        self._fingerprinter, self._private = fingerprinter, private
         self._logs: list[StintLog] = []
         self._steps = 0
         self._step: _Step | None = None
@@ -36,7 +37,8 @@ class Follower:
         return sum(log.nbytes for log in self._logs)
 
     def begin_stint(self, tokens: list[int]) -> None:
-        self._logs.append(StintLog(self._fingerprinter.bundles, tokens, self._steps + 1))
+        bundles = self._fingerprinter.bundles
+        self._logs.append(StintLog(bundles, tokens, self._steps + 1, keeps_rows=not self._private))
 
     def before_forward(
         self, at: Position, *, drafts: int, beside_decoding: bool, may_be_last: bool
@@ -79,14 +81,11 @@ class Follower:
         else:
             add_to_log()
 
-    def history(self, *, private: bool) -> History:
-        """A `private` one gives away nothing of the request's text."""
+    def history(self) -> History:
         self._settle(wait=True)
         stints = [log.stint for log in self._logs if log.stint.steps]
-        if private:
-            stints = [
-                msgspec.structs.replace(s, tokens=[], restored=[], written=[]) for s in stints
-            ]
+        if self._private:
+            stints = [msgspec.structs.replace(stint, tokens=[]) for stint in stints]
         bundles = [bundle.indices for bundle in self._fingerprinter.bundles]
         return History(bundles=bundles, stints=stints)
 

@@ -52,13 +52,21 @@ class _Expected:
 
 
 class StintLog:
-    def __init__(self, bundles: Sequence[Bundle], tokens: list[int], first_step: int) -> None:
+    def __init__(
+        self, bundles: Sequence[Bundle], tokens: list[int], first_step: int, *, keeps_rows: bool
+    ) -> None:
+        """Without `keeps_rows` the stint records no rows, and later steps are still checked."""
+        self._keeps_rows = keeps_rows
         self.stint = Stint(tokens=list(tokens), first_step=first_step)
-        self.nbytes = 0
+        self._recorded_bytes = 0
         self._bundles = bundles
         self._expected = [_Expected(sum(part.heads for part in b.parts)) for b in bundles]
         self._absorbed: dict[int, int] = {}
         """By recurrent bundle, how many tokens its state had absorbed after the last step."""
+
+    @property
+    def nbytes(self) -> int:
+        return self._recorded_bytes + sum(expected.values.nbytes for expected in self._expected)
 
     def add(self, reading: StepReading) -> None:
         stint, forward = self.stint, reading.forward
@@ -87,10 +95,10 @@ class StintLog:
 
     def _keep(self, read: Read, record: list[Rows], step: int) -> None:
         bundle, start = self._bundles[read.bundle], int(read.tokens[0])
-        data = read.values.astype("<i8").tobytes()
-        record.append(Rows(read.bundle, start, start + len(read.tokens), bundle.row_bytes, data))
-        # A row is held once in the record, and up to twice in what is expected.
-        self.nbytes += 3 * read.values.nbytes
+        if self._keeps_rows:
+            data, stop = read.values.astype("<i8").tobytes(), start + len(read.tokens)
+            record.append(Rows(read.bundle, start, stop, bundle.row_bytes, data))
+            self._recorded_bytes += len(data)
         if bundle.parts[0].is_recurrent:
             self._expected[read.bundle].put(np.zeros(1, np.int64), read.values[-1:], step)
         else:

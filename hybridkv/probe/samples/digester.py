@@ -72,7 +72,7 @@ class Digester:
 
 
 def _has_changed(followed: Followed) -> bool:
-    stints = followed.follower.history(private=True).stints if followed.follower else []
+    stints = followed.follower.history().stints if followed.follower else []
     return any(stint.changes for stint in stints)
 
 

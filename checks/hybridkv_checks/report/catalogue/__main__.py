@@ -37,9 +37,10 @@ It also reports `live-entry-null`, `kv-scales-differ`, `state-not-finite`, `stat
     "layout": "It also reports `state-opaque`.",
     "sweep": "For the transfer and the sampled state, it reports the codes of `verify-transfer`.",
     "soak": """\
-It also reports `transfer-mismatch` for any damage to a sampled transfer, `transfer-bypassed` and
-`nothing-compared` in a calm round, and `state-not-checked` if the probe could not compare some
-state or missed over 5% of its samples.""",
+It also reports `transfer-mismatch` for any damage to a sampled transfer, `state-changed` if a later
+step did not find that state as it was left, `engines-disagree` if P and D have different weights
+outside the update, `transfer-bypassed` and `nothing-compared` in a calm round, and
+`state-not-checked` if the probe could not compare some state or missed over 5% of its samples.""",
     "doctor": """\
 It also reports `probe-absent`. A difference in versions or settings is an error where the connector
 is [known to refuse it](known-bugs.md), inconclusive where it was last seen to, and otherwise a

@@ -84,6 +84,7 @@ Code = Literal[
     "recurrent-state-recomputed-only",
     "references-not-run",
     "refusal-missed",
+    "refused-in-update",
     "replica-not-tried",
     "replicated-groups",
     "reported-before-arrival",
@@ -133,6 +134,7 @@ Code = Literal[
     "transfer-unsafe",
     "unclean-error",
     "unprovoked-errors",
+    "update-left-out",
     "variable-set",
     "version-conflict",
     "version-untested",
@@ -143,5 +145,7 @@ Code = Literal[
     "window-edge-not-sent",
     "witness-too-weak",
     "workload-stalled",
+    "wrong-after-update",
     "wrong-answer",
+    "wrong-during-update",
 ]

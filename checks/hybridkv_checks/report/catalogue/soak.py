@@ -11,6 +11,25 @@ SOAK: dict[Code, Entry] = {
         hint="In a calm round, run verify-transfer with the same options. In a cut or a kill, see "
         "whether D can read blocks that P no longer holds for it.",
     ),
+    "wrong-during-update": Entry(
+        levels=("error",),
+        meaning="An answer was wrong while D had new weights and P the old ones.",
+        causes="The connector does not compare weights, so D decoded from the old model's state.",
+        hint="The connector does not compare weights. In an update, pair only engines that have "
+        "the same ones, or serve the new ones under another name.",
+    ),
+    "wrong-after-update": Entry(
+        levels=("error",),
+        meaning="An answer was wrong after both engines had the new weights.",
+        causes="D's prefix cache still holds state that it took from the old P.",
+        hint="D's prefix cache holds state of the old weights. Reset it once every P is updated.",
+    ),
+    "refused-in-update": Entry(
+        levels=("error",),
+        meaning="A request failed during a rolling update or after it, while both engines were up.",
+        causes="D should compute a prompt itself if P's weights are not its own.",
+        hint="The reasons are in decode.log of D's last start.",
+    ),
     "request-hung": Entry(
         levels=("error",),
         meaning="A request got neither an answer nor an error.",
@@ -28,7 +47,7 @@ SOAK: dict[Code, Entry] = {
     ),
     "no-recovery": Entry(
         levels=("error",),
-        meaning="No transfer worked after the link was healed or P restarted.",
+        meaning="No transfer worked after the link was healed, or after a restart or an update.",
         causes="See `decode.log`.",
         hint="See decode.log. If the engines are only slow, raise --patience.",
     ),
@@ -66,8 +85,8 @@ SOAK: dict[Code, Entry] = {
     "soak-ended-early": Entry(
         levels=("gap",),
         meaning="The run stopped before its last round.",
-        causes="It stops at no recovery, or in a calm round at a hang, 20 wrong results or 100 "
-        "errors in a row.",
+        causes="It stops at no recovery, at a hang with no fault under way, or in a calm round at "
+        "20 wrong results or 100 errors in a row.",
     ),
     "unprovoked-errors": Entry(
         levels=("warning", "gap"),
@@ -81,5 +100,10 @@ SOAK: dict[Code, Entry] = {
         causes="If every fault does that, it is a leak.",
         hint="If every fault does that it is a leak, and a run with more --requests, which has "
         "more faults, will fail.",
+    ),
+    "update-left-out": Entry(
+        levels=("note",),
+        meaning="The run had no rolling update.",
+        causes="It takes a toy, or a folder of safetensors. The message says what was lacking.",
     ),
 }
