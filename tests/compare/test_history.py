@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hybridkv.probe.history import fingerprinter
-from hybridkv.state.fingerprint import fingerprints
+from hybridkv.state.fingerprint import FINGERPRINT_BYTES, fingerprints
 from hybridkv_checks.compare.history import ComputedState, judge_kept
 from tests.compare.paper_rank import WATCH, PaperRank, leg
 from tests.probe.test_orderings import never_synchronizing, never_waiting
@@ -184,6 +184,19 @@ def test_a_users_request_gives_away_neither_tokens_nor_fingerprints():
     decode = leg("decode", rank.step())
     assert [(s.tokens, s.restored, s.written) for s in decode.stints] == [([], [], [])]
     assert breach_of(judge_kept([decode])) == (2, [("ssm", [0])])
+
+
+def test_a_users_request_holds_only_what_later_steps_are_compared_with():
+    def bytes_after(steps, **fields):
+        watch = msgspec.structs.replace(WATCH, stages=(), **fields)
+        rank = PaperRank().begin(PROMPT, new_tokens=6, watch=watch).step(6)
+        for _ in range(steps):
+            rank.step()
+        return rank.recorder.by_tag["tag"].nbytes
+
+    # A step adds a token's K and V in two heads, counted twice, and replaces the recurrent state.
+    growth = bytes_after(5, sampled=True) - bytes_after(4, sampled=True)
+    assert growth == 2 * 4 * FINGERPRINT_BYTES < bytes_after(5) - bytes_after(4)
 
 
 def test_fingerprints_count_against_the_memory_budget():

@@ -130,7 +130,7 @@ def test_an_answer_that_outgrows_the_budget_is_no_pass(world, p, d):
     answer, budget = Answer(p, d), 20_000
 
     def long_answer():
-        for _ in range(budget // 100):
+        for _ in range(budget // 50):
             answer.step()
             assert sum(one.nbytes for one in d.recorders[0].by_tag.values()) <= 1.1 * budget
 

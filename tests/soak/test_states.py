@@ -18,6 +18,7 @@ from hybridkv_checks.compare import audit
 from hybridkv_checks.compare.coverage import Coverage
 from hybridkv_checks.compare.delivery import compare_transfer
 from hybridkv_checks.compare.evidence import Breach, RequestEvidence, RuleCheck, WrongHeads
+from hybridkv_checks.compare.judge import first_fault
 from hybridkv_checks.scenario.engines import Run
 from hybridkv_checks.soak.endings import Reply
 from hybridkv_checks.soak.records import Calibration, Round
@@ -44,7 +45,8 @@ def tallied(prefilled, resumed, **fields):
     evidence = RequestEvidence(number=1, label="fresh", **sizes, **fields)
     if evidence.moved:
         compare_transfer(evidence, prefilled, Run("decode", Trace(snapshots={"resumed": resumed})))
-    outcome = audit._outcome(audit.Seen(("prefill", "decode"), evidence, Coverage.of([]), False))
+    seen = audit.Seen(("prefill", "decode"), evidence, Coverage.of([]), False)
+    outcome = audit._outcome(seen, first_fault(evidence), None, ())
     record = Round(phase="calm")
     traffic_of(record)._tally_state(REQUEST, Reply("answered"), outcome)
     return record

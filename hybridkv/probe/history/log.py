@@ -41,9 +41,16 @@ class _Expected:
     def __init__(self, heads: int) -> None:
         self.values = np.zeros((0, heads), np.int64)
         self.seen_at = np.zeros(0, np.int64)
+        self._rows = 0
+
+    @property
+    def nbytes(self) -> int:
+        """The next doubling is counted ahead, so that no one step overshoots a budget by it."""
+        return 2 * self.values[: self._rows].nbytes
 
     def put(self, slots: np.ndarray, values: np.ndarray, step: int) -> None:
-        if (lacking := int(slots.max()) + 1 - len(self.values)) > 0:
+        self._rows = max(self._rows, int(slots.max()) + 1)
+        if (lacking := self._rows - len(self.values)) > 0:
             # Doubling keeps the copying linear in the request's length.
             more = max(lacking, len(self.values))
             self.values = np.pad(self.values, ((0, more), (0, 0)))
@@ -66,7 +73,7 @@ class StintLog:
 
     @property
     def nbytes(self) -> int:
-        return self._recorded_bytes + sum(expected.values.nbytes for expected in self._expected)
+        return self._recorded_bytes + sum(expected.nbytes for expected in self._expected)
 
     def add(self, reading: StepReading) -> None:
         stint, forward = self.stint, reading.forward
