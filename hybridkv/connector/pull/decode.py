@@ -239,13 +239,18 @@ class DecodeSide:
         for request_id in finished:
             if request_id in self._loading:
                 decode = self._loading.pop(request_id)
+                is_void = any(report.is_taken_back for report in decode.reports)
+                if decode.failure is None and decode.hold:
+                    # D's own weights may have changed during the load.
+                    decode.failure = self._mismatch(decode, decode.hold)
+                    is_void = decode.failure is not None
                 self._conclude(request_id, decode)
-                self._take_back_if_asked(decode)
+                if is_void:
+                    self._take_back(decode.request)
 
-    def _take_back_if_asked(self, decode: Decode) -> None:
+    def _take_back(self, request: "Request") -> None:
         """Has a request start afresh, although vLLM has heard that its load is done."""
-        request = decode.request
-        if any(report.is_taken_back for report in decode.reports) and not request.is_finished():
+        if not request.is_finished():
             request.num_computed_tokens = 0
             self._manager.free(request)
 

@@ -105,7 +105,8 @@ class Joins(LeaseClient):
             )
         elif reply.progress is None and time.monotonic() - since > patience:
             hold.failure = LoadFailure(
-                Cause.NOT_LEASED,
+                # With no id to go by, P may well have got the request, and made other tokens of it.
+                Cause.OTHER_PROMPT if join.by_prompt else Cause.NOT_LEASED,
                 f"in {self._patience:g} s, P got no request with this id and the same tokens, "
                 "salt and LoRA",
             )

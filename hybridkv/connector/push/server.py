@@ -124,8 +124,16 @@ class PushServer(LeaseServer):
                     self.engine_id, stream.id, stream.num_tokens, stream.identity, stream.weights
                 )
             if now >= deadline:
+                if stream is None:
+                    self._refuse_other_prompt(join)
                 return wire.Pending(stream.progress if stream else None)
             self._changed.wait(deadline - now)
+
+    def _refuse_other_prompt(self, join: wire.Join) -> None:
+        """Each engine makes its own tokens, and an update may bring a new chat template."""
+        if streams := self._streams.counterparts(join):
+            self.end(streams[0], Cause.LEASE_SPENT, "D has another prompt under this id")
+            raise LoadFailure(Cause.OTHER_PROMPT, "P has other tokens, salt or LoRA under this id")
 
     def _answer_reader(
         self, request: wire.Claim | wire.Offer | wire.Await | wire.Withdraw

@@ -122,6 +122,14 @@ class StreamTable:
             raise LoadFailure(Cause.LEASE_SPENT, "another request has taken this state")
         return None
 
+    def counterparts(self, join: wire.Join) -> list[Stream]:
+        """The free streams in this request's very place, whatever their prompt."""
+        return [
+            it
+            for it in self.unjoined(join.request)
+            if (it.name.choice, it.name.prompt_under(join.request)) == (join.choice, join.prompt)
+        ]
+
     def unjoined(self, key: str) -> list[Stream]:
         return [it for it in self.open.values() if it.reader is None and it.name.answers_to(key)]
 

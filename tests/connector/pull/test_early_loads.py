@@ -116,3 +116,16 @@ def test_blocks_of_a_load_that_is_taken_back_are_never_used(scheduler):
     scheduler.side.update([report], [], ["request"])
     assert (request.num_computed_tokens, scheduler.freed) == (0, [request])
     assert scheduler.side.tokens_to_load(request, 0) == 0
+
+
+@pytest.mark.parametrize(("label", "is_kept"), [("old", True), ("new", False), ("", False)])
+def test_a_load_is_taken_back_if_ds_weights_change_meanwhile(stack, label, is_kept):
+    prefill = Prefill(stack, Shape())
+    prefill.ticket = msgspec.structs.replace(prefill.ticket, remote_weights="old")
+    scheduler = Scheduler(stack, prefill)
+    scheduler.allocate(request := scheduler.add("request"))
+    scheduler.side._label_of = lambda _: label
+    scheduler.side.update([LoadReport("request")], [], ["request"])
+    assert (request.num_computed_tokens, scheduler.freed) == (
+        (END, []) if is_kept else (0, [request])
+    )

@@ -140,5 +140,13 @@ def test_a_leg_whose_partner_never_comes_times_out(engines):
         engines.failing("not-leased"),
         engines.counting("hybridkv_leases_expired_total", 1, url=engines.p),
     ):
-        engines.post(engines.p, prompt(30), tag, kv_transfer_params=for_p).raise_for_status()
+        engines.post(engines.p, prompt(30), "alone", kv_transfer_params=for_p).raise_for_status()
         assert engines.decode(prompt(30), for_d, tag).status_code == 500
+
+
+def test_legs_whose_tokens_differ_are_recomputed_and_release_p(engines):
+    (tag, for_p, for_d), tokens = legs(engines), prompt(30)
+    with engines.released(), engines.failing("other-prompt"):
+        engines.post(engines.p, prompt(34), tag, kv_transfer_params=for_p).raise_for_status()
+        response = engines.decode(tokens, for_d, tag)
+    engines.assert_right(response, tokens)

@@ -16,6 +16,7 @@ from hybridkv.connector.push.decode import Joins
 from hybridkv.connector.push.server import PushServer
 from hybridkv.connector.push.streams import Stream, StreamTable
 from hybridkv.connector.settings import Settings
+from tests.connector.waiting import until
 
 RANKS = (0, 1)
 ranks = st.sampled_from(RANKS)
@@ -167,6 +168,34 @@ def test_the_turn_after_a_built_in_tool_waits_for_no_stream():
         joins.join(invitation, "i", "resp_1_0-0123abcd")
         assert joins.is_later_turn(invitation, "resp_1_1-0123abcd")
         assert not joins.is_later_turn(invitation, "chatcmpl-key_1-0123abcd")
+
+
+@pytest.fixture
+def channel():
+    settings = Settings(lease_seconds=1)
+    with (
+        contextlib.closing(PushServer(settings, wire.Engine({}, True, []))) as server,
+        contextlib.closing(Joins(settings)) as joins,
+    ):
+        yield server, lambda name: joins.join(Invitation(*server.address, "key"), "new", name)
+
+
+@pytest.mark.parametrize(
+    ("on_p", "on_d", "cause", "is_freed"),
+    [
+        ("chatcmpl-key-0123abcd", "chatcmpl-key-4567abcd", Cause.OTHER_PROMPT, True),
+        ("1_cmpl-key-2-0123abcd", "1_cmpl-key-2-4567abcd", Cause.OTHER_PROMPT, True),
+        ("resp_1_0-0123abcd", "resp_2_0-4567abcd", Cause.OTHER_PROMPT, False),
+        ("cmpl-key-0-0123abcd", "cmpl-key-1-4567abcd", Cause.NOT_LEASED, False),
+        ("0_cmpl-key-0-0123abcd", "1_cmpl-key-0-4567abcd", Cause.NOT_LEASED, False),
+        ("chatcmpl-other-0123abcd", "chatcmpl-key-4567abcd", Cause.NOT_LEASED, False),
+    ],
+)
+def test_other_tokens_for_the_same_request_are_recomputed(channel, on_p, on_d, cause, is_freed):
+    server, join = channel
+    stream, hold = server.open(on_p, "old", 5), join(on_d)
+    assert until(lambda: hold.failure).cause is cause
+    assert bool(stream.ending) == is_freed
 
 
 def test_ended_streams_are_forgotten_but_never_while_a_writer_runs(monkeypatch):
