@@ -41,9 +41,16 @@ class _Expected:
     def __init__(self, heads: int) -> None:
         self.values = np.zeros((0, heads), np.int64)
         self.seen_at = np.zeros(0, np.int64)
+        self._rows = 0
+
+    @property
+    def nbytes(self) -> int:
+        """The next doubling is counted ahead, so that no one step overshoots a budget by it."""
+        return 2 * self.values[: self._rows].nbytes
 
     def put(self, slots: np.ndarray, values: np.ndarray, step: int) -> None:
-        if (lacking := int(slots.max()) + 1 - len(self.values)) > 0:
+        self._rows = max(self._rows, int(slots.max()) + 1)
+        if (lacking := self._rows - len(self.values)) > 0:
             # Doubling keeps the copying linear in the request's length.
             more = max(lacking, len(self.values))
             self.values = np.pad(self.values, ((0, more), (0, 0)))
@@ -52,13 +59,21 @@ class _Expected:
 
 
 class StintLog:
-    def __init__(self, bundles: Sequence[Bundle], tokens: list[int], first_step: int) -> None:
+    def __init__(
+        self, bundles: Sequence[Bundle], tokens: list[int], first_step: int, *, keeps_rows: bool
+    ) -> None:
+        """Without `keeps_rows` the stint records no rows, and later steps are still checked."""
+        self._keeps_rows = keeps_rows
         self.stint = Stint(tokens=list(tokens), first_step=first_step)
-        self.nbytes = 0
+        self._recorded_bytes = 0
         self._bundles = bundles
         self._expected = [_Expected(sum(part.heads for part in b.parts)) for b in bundles]
         self._absorbed: dict[int, int] = {}
         """By recurrent bundle, how many tokens its state had absorbed after the last step."""
+
+    @property
+    def nbytes(self) -> int:
+        return self._recorded_bytes + sum(expected.nbytes for expected in self._expected)
 
     def add(self, reading: StepReading) -> None:
         stint, forward = self.stint, reading.forward
@@ -87,10 +102,10 @@ class StintLog:
 
     def _keep(self, read: Read, record: list[Rows], step: int) -> None:
         bundle, start = self._bundles[read.bundle], int(read.tokens[0])
-        data = read.values.astype("<i8").tobytes()
-        record.append(Rows(read.bundle, start, start + len(read.tokens), bundle.row_bytes, data))
-        # A row is held once in the record, and up to twice in what is expected.
-        self.nbytes += 3 * read.values.nbytes
+        if self._keeps_rows:
+            data, stop = read.values.astype("<i8").tobytes(), start + len(read.tokens)
+            record.append(Rows(read.bundle, start, stop, bundle.row_bytes, data))
+            self._recorded_bytes += len(data)
         if bundle.parts[0].is_recurrent:
             self._expected[read.bundle].put(np.zeros(1, np.int64), read.values[-1:], step)
         else:
