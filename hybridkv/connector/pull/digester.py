@@ -27,7 +27,8 @@ class Digester:
     def _add(self, layers: Ints, added: Future[None]) -> None:
         try:
             self._digests = self._digests or HostDigests(self._memory, self._extent)
-            added.set_result(self._digests.add(layers))
+            self._digests.add(layers)
+            added.set_result(None)
         except Exception as error:
             added.set_exception(error)
 
