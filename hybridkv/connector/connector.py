@@ -194,6 +194,9 @@ class HybridKVConnector(WorkerHalf, SupportsHMA):
         count = self._decode.tokens_to_load(request, num_computed_tokens)
         decode = self._decode.waiting.get(request.request_id)
         if count and decode and decode.hold and decode.failure is None:
+            if self._checksums.sum_sizes and not decode.is_granted:
+                # vLLM would fail a load that began early and is taken back, since its sums differ.
+                return None, False
             sizes = decode.hold.ticket.remote_sum_sizes
             decode.failure = self._checksums.expect(
                 request.request_id, sizes, num_computed_tokens, decode.end

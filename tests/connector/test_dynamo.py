@@ -1,6 +1,6 @@
 """The connector against Dynamo's own table of connectors.
 
-HYBRIDKV_TEST_DYNAMO names a folder made by `pip install --no-deps --target FOLDER ai-dynamo`.
+DYNAMO_PACKAGE names a folder made by `pip install --no-deps --target FOLDER ai-dynamo`.
 """
 
 import os
@@ -30,9 +30,9 @@ MULTI = {
 @pytest.mark.parametrize("given", [OURS, MULTI])
 @on_host
 def test_dynamo_hands_ps_ticket_to_d_once_vllm_has_looked_the_connector_up(given):
-    sys.path += filter(None, [os.environ.get("HYBRIDKV_TEST_DYNAMO")])
+    sys.path += filter(None, [os.environ.get("DYNAMO_PACKAGE")])
     protocols = pytest.importorskip(
-        "dynamo.vllm.kv_connector_protocols", reason="HYBRIDKV_TEST_DYNAMO names no ai-dynamo"
+        "dynamo.vllm.kv_connector_protocols", reason="DYNAMO_PACKAGE names no ai-dynamo"
     )
     from vllm.config import KVTransferConfig
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory

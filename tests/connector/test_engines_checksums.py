@@ -57,6 +57,18 @@ def test_healthy_loads_pass_behind_the_router(engines):
         engines.assert_right(response, tokens)
 
 
+def test_a_request_whose_ticket_is_spent_is_computed(engines):
+    if "transfer_mode" in engines.options:
+        pytest.skip("a push has no ticket")
+    other = prompt(100)
+    # D's prefix cache would hide a second load, so another prompt spends the ticket.
+    params = engines.prefill(other)
+    with engines.released():
+        engines.decode(prompt(100), params).raise_for_status()
+    with engines.failing("lease-spent"):
+        engines.assert_right(engines.decode(other, params), other)
+
+
 def test_a_damaged_load_fails_with_its_cause(engines):
     has_digest, tokens = engines.options.get("digest", True), prompt(150)
     for tag in ("flip-kv", "late-flip") if has_digest else ("flip-kv", "flip-ssm"):

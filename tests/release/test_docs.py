@@ -26,7 +26,7 @@ DECLARING = {
     "vllm": ("engine/arg_utils.py", "entrypoints/common/cli_args.py", "entrypoints/cli/serve.py"),
     "vllm_router": ("router_args.py",),
 }
-OF_OTHER_PROGRAMS = {"--no-deps", "--privileged", "--target"}
+OF_OTHER_PROGRAMS = {"--no-deps", "--disaggregation-mode", "--privileged", "--target"}
 PLACEHOLDERS = {"--x", "--no-x"}
 
 
