@@ -40,6 +40,8 @@ def test_a_planted_fault_fails_both_witnesses(tmp_path):
 
 def test_a_connector_that_leaks_fails_each_of_the_holdings(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=":")
+    # A leak needs rests to show, and no fault.
+    monkeypatch.setattr(SoakOptions, "_fault_phases", ["calm"] * 3)
     report = soak(tmp_path, connector="leaky:HybridKVConnector", patience=4, update=False)
     failed = {check.name for check in report.checks if check.status == "fail"}
     assert failed >= {"blocks", "memory", "threads", "file descriptors"}, report.checks
