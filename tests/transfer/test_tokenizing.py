@@ -71,3 +71,11 @@ def test_the_last_of_many_prompts_is_refused_before_a_launch(content):
     Workload(prompts=prompts).check_against(plan)
     with pytest.raises(UsageError, match="last: a prompt of at least"):
         Workload(prompts=[*prompts, Prompt("last", content)]).check_against(plan)
+
+
+def test_a_repeated_prompt_fills_every_place_in_flight():
+    settings = RunSettings(Workload(lengths=[3], requests=40, concurrency=8), None, 1, print)
+    driver = RoutedDriver(settings, None, [])
+    sizes = {"block_sizes": frozenset({2}), "windows": frozenset(), "chunk": 4}
+    rounds = driver.workload_rounds(Edges(**sizes, max_model_len=CONTEXT, vocab_size=300), ())
+    assert [(len(one.conversations), one.in_flight) for one in rounds] == [(32, 8), (8, 8)]

@@ -118,18 +118,28 @@ class Driver(ABC):
         *,
         endless: bool = False,
     ) -> Iterator[Iterator[Round]]:
-        """`given` stands for the workload's own prompts, and is gone through once in each lap."""
+        """`given` stands for the workload's own prompts, and is gone through in each lap."""
         workload = self.settings.workload
         for length in workload.lengths:
             check_length("--lengths", length, edges.max_model_len)
         rng = random.Random(workload.seed)
-        for lap in itertools.count() if endless or workload.repeats else [0]:
-            singles = [
+        chosen, passes = len(workload.lengths) + len(workload.prompts), 1
+        if chosen and workload.repeats and workload.concurrency > 1:
+            # A round ends with its lap, so a lap of few prompts would leave most places empty.
+            passes = -(-_WAVES * workload.concurrency // chosen)
+
+        def drawn() -> list[Request]:
+            return [
                 Request("random tokens", random_tokens(rng, n, edges.vocab_size), first_step=True)
                 for n in workload.lengths
             ]
+
+        for lap in itertools.count() if endless or workload.repeats else [0]:
+            singles: Iterable[Request] = (
+                request for _ in range(passes) for request in itertools.chain(drawn(), given)
+            )
             rounds: list[Round] = []
-            if not singles and not workload.prompts:
+            if not chosen:
                 scenario = default_scenario(edges, rng)
                 singles, rounds = scenario.singles, scenario.rounds
                 if scenario.too_long and lap == 0:
@@ -137,7 +147,7 @@ class Driver(ABC):
                     self.remarks.append(Finding.of("edge-not-tried", message))
                 if not singles:
                     return
-            batches = self._batched(itertools.chain(singles, given), edges, budget_share)
+            batches = self._batched(singles, edges, budget_share)
             yield itertools.chain(batches, (self._salted(one) for one in rounds))
 
     def _salted(self, round_: Round) -> Round:
