@@ -58,7 +58,7 @@ def kept(pair: Pair, prompt: int, answer: int) -> tuple[int, float]:
         tokens = random_tokens(random.Random(prompt), prompt, audit.edges.vocab_size)
         round_ = Round([[Request("long", tokens, answer)]], salt=str(time.time()))
         witness, started = Witness(audit, is_routed=False, needs_values=False), time.monotonic()
-        with witness.watching(round_, lambda _: Way(prefill, decode)) as (seen,):
+        with witness.watching(round_, way_of=lambda _: Way(prefill, decode)) as (seen,):
             seconds = time.monotonic() - started
             return witness.evidence(seen, 1).kept.bytes_compared, seconds
 

@@ -56,19 +56,22 @@ CONNECTORS = {
         defaults={OFFLOAD_SIZE: 4 << 30},
         cpu_defaults={OFFLOAD_SIZE: 64 << 20},
     ),
+    "simple-offload": Connector(
+        class_name="SimpleCPUOffloadConnector",
+        protocol=None,
+        defaults={OFFLOAD_SIZE: 4 << 30},
+        cpu_defaults={OFFLOAD_SIZE: 64 << 20},
+    ),
+    "lmcache": Connector(class_name="LMCacheMPConnector", protocol=None),
 }
 # These can be named in a --kv-transfer-config only.
 _OTHERS = (
-    Connector(class_name="SimpleCPUOffloadConnector", protocol=None),
     Connector(class_name="MooncakeStoreConnector", protocol=None),
     *(
         Connector(class_name=name, protocol=None)
         for name in ("ExampleConnector", "FlexKVConnectorV1", "HF3FSKVConnector")
     ),
-    *(
-        Connector(class_name=name)
-        for name in ("LMCacheConnectorV1", "LMCacheMPConnector", "MoRIIOConnector")
-    ),
+    *(Connector(class_name=name) for name in ("LMCacheConnectorV1", "MoRIIOConnector")),
 )
 # NixlPullConnector is another name of NixlConnector.
 CLASS_NAMES = (
@@ -80,6 +83,9 @@ CARRIERS = tuple(name for name, connector in CONNECTORS.items() if connector.pro
 OFFLOAD_SUFFIX = "+offload"
 CHOICES = f"{', '.join(CARRIERS)} or module:Class, each with or without {OFFLOAD_SUFFIX}"
 DEFAULT_CONNECTOR = "bundled"
+OFFLOADERS = tuple(name for name in CONNECTORS if name not in CARRIERS)
+NO_OFFLOADER = "none"
+OFFLOADER_CHOICES = f"{NO_OFFLOADER}, {', '.join(OFFLOADERS)} or module:Class"
 _CLASS_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 
 
@@ -87,6 +93,14 @@ def check_connector(connector: str) -> None:
     name = connector.removesuffix(OFFLOAD_SUFFIX)
     if name not in CARRIERS and not _CLASS_PATH.fullmatch(name):
         raise UsageError(f"Unknown connector {connector!r}.", f"Use {CHOICES}.")
+
+
+def check_offloader(offloader: str) -> None:
+    if offloader not in (NO_OFFLOADER, *OFFLOADERS) and not _CLASS_PATH.fullmatch(offloader):
+        hint = f"Use {OFFLOADER_CHOICES}."
+        if offloader.removesuffix(OFFLOAD_SUFFIX) in CARRIERS:
+            hint += f" {offloader} joins two engines, which verify-transfer checks."
+        raise UsageError(f"Unknown offloader {offloader!r}.", hint)
 
 
 def extra_of(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -124,6 +138,16 @@ def carrier(config: Mapping[str, Any]) -> Mapping[str, Any]:
     moving = [member for member in members(config) if kind_of(member).protocol]
     known = [member for member in moving if kind_of(member) in CONNECTORS.values()]
     return next(iter(known or moving), config)
+
+
+def offloaders_in(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The members that cache within the engine. A class that is not known may do so or not."""
+    has_carrier = kind_of(carrier(config)) in CONNECTORS.values()
+    return [
+        member
+        for member in (members(config) if config.get("kv_connector") else ())
+        if not kind_of(member).protocol or (has_carrier and member is not carrier(config))
+    ]
 
 
 def offloader_ahead(config: Mapping[str, Any]) -> str | None:

@@ -11,6 +11,7 @@ from hybridkv.connector_table import (
     DEFAULT_CONNECTOR,
     EXTRA,
     MULTI,
+    NO_OFFLOADER,
     OFFLOAD_SIZE,
     OFFLOAD_SUFFIX,
     Connector,
@@ -58,6 +59,25 @@ def transfer_configs(
             "Leave engine_id out, and each engine makes up its own.",
         )
     return configs
+
+
+def offloader_config(offloader: str, device: str, given: TransferConfig) -> TransferConfig:
+    """Completes the --kv-transfer-config of one engine alone. It is empty with no offloader."""
+    if "kv_connector" not in given:
+        if offloader == NO_OFFLOADER and given:
+            raise UsageError(f"One engine has no connector, so no {KV_TRANSFER_FLAG}.")
+        given = {} if offloader == NO_OFFLOADER else named_connector(offloader, given)
+    elif offloader != NO_OFFLOADER and not is_named(given, offloader):
+        raise UsageError(
+            f"--connector is {offloader}, but {KV_TRANSFER_FLAG} names {connector_name(given)}.",
+            "Name the connector once.",
+        )
+    if not given:
+        return {}
+    if kind_of(carrier(given)).protocol and kind_of(carrier(given)) in CONNECTORS.values():
+        raise UsageError(f"One engine has no peer, so it takes no {connector_name(given)}.")
+    buffer = {"kv_buffer_device": "cpu"} if device == "cpu" else {}
+    return _completed({"kv_role": "kv_both", **buffer, **given}, None, device)
 
 
 def named_connector(connector: str, given: Mapping[str, Any] | None = None) -> TransferConfig:
@@ -118,7 +138,7 @@ def _with_extra(config: TransferConfig, defaults: Mapping[str, Any]) -> Transfer
     return config | {EXTRA: extra} if extra else config
 
 
-def _completed(config: TransferConfig, role: str, device: str) -> TransferConfig:
+def _completed(config: TransferConfig, role: str | None, device: str) -> TransferConfig:
     if config["kv_connector"] != MULTI:
         kind = kind_of(config)
         on_cpu = kind.cpu_defaults if device == "cpu" else {}
@@ -135,7 +155,7 @@ def _completed(config: TransferConfig, role: str, device: str) -> TransferConfig
     inherited = {key: config[key] for key in _INHERITED if key in config}
     children = []
     for child in given:
-        kv_role = _KV_ROLES[role] if kind_of(child).protocol else "kv_both"
+        kv_role = _KV_ROLES[role] if role and kind_of(child).protocol else "kv_both"
         children.append(_completed({"kv_role": kv_role, **inherited, **child}, role, device))
     return config | {EXTRA: {**config[EXTRA], "connectors": children}}
 

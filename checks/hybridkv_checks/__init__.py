@@ -40,6 +40,7 @@ __all__ = [
     "run_sweep",
     "scan_tables",
     "scan_trace",
+    "verify_cache",
     "verify_transfer",
     "write_report",
     "write_share",
@@ -71,6 +72,26 @@ def verify_transfer(
     earlier_firings = pair.firings()
     run.send_through(pair)
     return with_firings(run.report(), pair.firings() - earlier_firings)
+
+
+def verify_cache(
+    engine: Deployment,
+    workload: Workload | None = None,
+    *,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    progress: Callable[[str], None] | None = None,
+) -> Report:
+    """Sends the cache scenarios to one launched or attached engine, and judges them.
+
+    A launched engine has a small pool for some of that time, which empties its prefix cache.
+    Raises `UsageError` for bad input; trouble with the engine makes the report inconclusive.
+    """
+    from hybridkv_checks.cache.run import CacheRun
+
+    run = CacheRun(environment_of(engine), workload or Workload(), None, memory_budget, progress)
+    earlier_firings = engine.firings()
+    run.send_through(engine)
+    return with_firings(run.report(), engine.firings() - earlier_firings)
 
 
 def scan_tables(

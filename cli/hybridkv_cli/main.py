@@ -24,6 +24,7 @@ from hybridkv_cli.commands.selftest import selftest
 from hybridkv_cli.commands.serve import serve
 from hybridkv_cli.commands.soak import soak
 from hybridkv_cli.commands.sweep import sweep
+from hybridkv_cli.commands.verify_cache import verify_cache
 from hybridkv_cli.commands.verify_transfer import verify_transfer
 from hybridkv_cli.completion import completion
 from hybridkv_cli.console import print_error, stderr, stdout
@@ -36,6 +37,7 @@ __all__ = ["ExitCode", "app", "main", "run"]
 # --help lists the commands in this order.
 COMMANDS = (
     verify_transfer,
+    verify_cache,
     scan_tables,
     sweep,
     soak,

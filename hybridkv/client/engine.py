@@ -102,6 +102,12 @@ class EngineClient:
         with self._understanding():
             return list(json.loads(self.post("/tokenize", self._encode(body)))["tokens"])
 
+    def adapters(self) -> list[str]:
+        """The names of the LoRA adapters that it serves."""
+        with self._understanding():
+            cards = json.loads(self.get("/v1/models"))["data"]
+            return [card["id"] for card in cards if card.get("parent")]
+
     def completion_body(self, tokens: Prompt, max_tokens: int, **fields: Any) -> bytes:
         """Asks for a greedy completion of exactly `max_tokens`, with `fields` on top."""
         body = {

@@ -45,6 +45,11 @@ class Metrics:
         held = [round(share * (pools[0] / len(shares) - 1)) for share in shares]
         return min(held) if min(held) < 0 else sum(held)
 
+    @property
+    def prefix_caching(self) -> bool | None:
+        labels = (s.labels for s in self._samples if s.name == CACHE_CONFIG)
+        return {"True": True, "False": False}.get(next(labels, {}).get("enable_prefix_caching", ""))
+
     def cache_setting(self, name: str) -> list[int]:
         """The integer setting `name` of vLLM's cache config, from each rank that reports it."""
         texts = (s.labels.get(name, "") for s in self._samples if s.name == CACHE_CONFIG)

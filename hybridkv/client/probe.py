@@ -14,6 +14,7 @@ import torch
 from hybridkv.client.engine import EngineClient
 from hybridkv.client.rpc import call_probe
 from hybridkv.errors import EngineError
+from hybridkv.probe.caches.calls import CacheRules, PrepareCaches
 from hybridkv.probe.capture.messages import (
     Call,
     Describe,
@@ -30,7 +31,7 @@ from hybridkv.probe.capture.messages import (
 )
 from hybridkv.probe.capture.watch import WATCH_ARGUMENT, Stage, Watch
 from hybridkv.probe.history.records import History
-from hybridkv.probe.protocol import ROUTE
+from hybridkv.probe.protocol import CACHES_ROUTE, ROUTE
 from hybridkv.state.snapshot import Digest, Slice, Snapshot
 from hybridkv.state.values import DTYPES, from_bytes
 
@@ -132,6 +133,12 @@ class ProbeClient:
             stage: _RemoteSnapshot(self, replica, tag, stage, ranks) for stage in stages
         }
         return replace(merged_trace(replica, ranks), snapshots=snapshots)
+
+    def prepare_caches(self, pool_blocks: int | None = None) -> CacheRules:
+        """Lets watches carry cache orders. `pool_blocks` shrinks the pool until the next call."""
+        call = PrepareCaches(pool_blocks)
+        rules: CacheRules = call_probe(self.engine, self._token, CACHES_ROUTE, call, CacheRules)[0]
+        return rules
 
     def release(self, tags: list[str]) -> None:
         self.call(Release(tags), None)

@@ -6,7 +6,7 @@ A missing piece costs the features that list it, and no other. `pieces.Piece` ha
 from typing import NamedTuple
 
 from hybridkv.compat.fault_needs import FAULT_NEEDS, PLANTING
-from hybridkv.compat.host_needs import HOST, HOST_MLA, HOST_OFFLOADING
+from hybridkv.compat.host_needs import HOST, HOST_MLA, HOST_OFFLOADING, HOST_SIMPLE_OFFLOADING
 from hybridkv.compat.notation import (
     BASE_CONNECTOR,
     BATCH,
@@ -219,26 +219,41 @@ _WATCH = (
     *of(REQUEST, "_all_token_ids", "resumable", "skip_reading_external_kv"),
 )
 
+_PRESSURE = (
+    *of(f"{CORE}:EngineCoreProc", "_send_abort_outputs(aborted_reqs, ...)", "aborts_queue"),
+    *of(
+        POOL,
+        "get_new_blocks(num_blocks, ...)",
+        "free_blocks(ordered_blocks, ...)",
+        "evict_blocks(block_ids, ...)",
+        "get_num_free_blocks(...)",
+    ),
+)
+
+_VERIFY_CACHE = (
+    *_PRESSURE,
+    *of(POOL, "get_cached_block(block_hash, kv_cache_group_ids, ...)", "hash_block_size"),
+    *of(
+        CACHE_MANAGER,
+        "get_computed_blocks(request, *args)",
+        "get_computed_blocks_for_connector(request, *args)",
+    ),
+    *of(SCHEDULER, "block_size", "vllm_config"),
+    *of("config.cache:CacheConfig", "prefix_match_unit", "prefix_cache_retention_interval"),
+    *of("config.vllm:VllmConfig", "num_hash_lookahead_tokens"),
+)
+
 _SCAN_TABLES: Needs = (
+    *_PRESSURE,
     *_CACHE_CONFIG,
     *_FORWARD_HOOKS,
-    *of(f"{CORE}:EngineCoreProc", "_send_abort_outputs(aborted_reqs, ...)", "aborts_queue"),
     *of(
         SCHEDULER,
         "finish_requests(request_ids, finished_status, *args)",
         *("deferred_frees", "finished_recving_kv_req_ids", "needs_kv_cache_zeroing", "running"),
     ),
     *of(STEP, "total_num_scheduled_tokens", "preempted_req_ids", "kv_cache_block_copies"),
-    *of(
-        POOL,
-        "get_new_blocks(num_blocks, ...)",
-        "free_blocks(ordered_blocks, ...)",
-        "touch(blocks, *args)",
-        "unpin_blocks(blocks, *args)",
-        "evict_blocks(block_ids, ...)",
-        "get_num_free_blocks(...)",
-        *("blocks", "null_block"),
-    ),
+    *of(POOL, "touch(blocks, *args)", "unpin_blocks(blocks, *args)", "blocks", "null_block"),
     *of(
         "v1.core.kv_cache_coordinator:KVCacheCoordinator",
         "allocate_new_computed_blocks(request_id, new_computed_blocks, "
@@ -337,9 +352,11 @@ FEATURES: dict[str, Feature] = {
     "probe": Feature("The probe", _PROBE, essential=True),
     "host-mla": Feature("MLA on the CPU", HOST_MLA),
     "host-offloading": Feature("An offloading connector on the CPU", HOST_OFFLOADING),
+    "host-simple-offloading": Feature("The simple offloader on the CPU", HOST_SIMPLE_OFFLOADING),
     "probe-port": Feature("The probe's own port", _PROBE_PORT),
     "probe-members": Feature("The probe beside a MultiConnector", _PROBE_MEMBERS),
     "watch": Feature("--watch", _WATCH),
+    "verify-cache": Feature("verify-cache", _VERIFY_CACHE),
     "scan-tables": Feature("scan-tables", _SCAN_TABLES),
     "layout": Feature("layout", _LAYOUT),
     "layout-nixl": Feature("layout for a NIXL connector", _LAYOUT_OF_NIXL),

@@ -54,6 +54,11 @@ def checks_sums(kv_transfer_config: Any) -> bool:
     return bool(getattr(kv_transfer_config, "enable_kv_checksum", False))
 
 
+def hash_lookahead(vllm_config: Any) -> int:
+    """How many tokens beyond a block's end two prompts must share, for one to hit the other's."""
+    return int(vllm_config.num_hash_lookahead_tokens)
+
+
 def member_loads(connector: Any, request_id: str, tokens: int) -> list[tuple[int, int]]:
     """The members of a MultiConnector that load a request's `tokens`, in order, with their shares.
 

@@ -72,3 +72,4 @@ HOST_OFFLOADING: Needs = (
         ),
     ),
 )
+HOST_SIMPLE_OFFLOADING = of("v1.simple_kv_offload.copy_backend", "build_params", "copy_blocks")

@@ -41,12 +41,12 @@ def _patch_the_cuda_worker() -> None:
 
     gpu_worker._select_swap_blocks_fn = lambda *_: copy
     spec.CPUOffloadingSpec.get_worker = get_worker_on_any_platform
-    torch.Event = _FinishedEvent  # type: ignore[misc, assignment]
+    torch.Event = FinishedEvent  # type: ignore[misc, assignment]
     current_platform.Stream, current_platform.stream = torch.cuda.Stream, torch.cuda.stream
     current_platform.current_stream = torch.cuda.current_stream
 
 
-class _FinishedEvent:
+class FinishedEvent:
     """Copies are done by the time that anything asks."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None: ...

@@ -5,8 +5,11 @@ from typing import Any
 
 import msgspec
 
+from hybridkv.probe.caches.calls import PrepareCaches
+from hybridkv.probe.caches.core import CacheSession
 from hybridkv.probe.guard import guard
 from hybridkv.probe.protocol import (
+    CACHES_ROUTE,
     CORE_METHOD,
     ROUTE,
     TABLES_ROUTE,
@@ -31,6 +34,8 @@ def serve(core: Any, route: str, call: str) -> list[bytes]:
     if route == TABLES_ROUTE:
         # A scan is answered even while the probe is off, so that it can give its pool back.
         return [answered(lambda: _session(core).answer(msgspec.json.decode(call, type=TableCall)))]
+    if route == CACHES_ROUTE:
+        return [answered(functools.partial(_prepare_caches, core, call))]
     if route != ROUTE:
         return [answered(functools.partial(_sample, core, call))]
     try:
@@ -46,6 +51,13 @@ def _session(core: Any) -> Session:
         core._hybridkv_session = Session(core)
     session: Session = core._hybridkv_session
     return session
+
+
+def _prepare_caches(core: Any, call: str) -> object:
+    if not hasattr(core, "_hybridkv_caches"):
+        refuse_unless_supported("verify-cache")
+        core._hybridkv_caches = CacheSession(core)
+    return core._hybridkv_caches.answer(msgspec.json.decode(call, type=PrepareCaches))
 
 
 def _sample(core: Any, call: str) -> object:

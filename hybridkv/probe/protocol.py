@@ -14,6 +14,7 @@ from hybridkv.probe.guard import SWITCHED_OFF, Refusal, logger
 ROUTE = "/hybridkv/probe/v1"
 TABLES_ROUTE = "/hybridkv/tables/v1"
 SAMPLES_ROUTE = "/hybridkv/samples/v1"
+CACHES_ROUTE = "/hybridkv/caches/v1"
 TOKEN_HEADER = "x-hybridkv-probe-token"
 MAX_CALL_BYTES = 1 << 20
 # The method that the probe gives the engine core.

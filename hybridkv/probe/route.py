@@ -10,9 +10,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from hybridkv.probe.caches.calls import PrepareCaches
 from hybridkv.probe.capture.messages import Call
 from hybridkv.probe.guard import Refusal
 from hybridkv.probe.protocol import (
+    CACHES_ROUTE,
     CORE_METHOD,
     MAX_CALL_BYTES,
     ROUTE,
@@ -25,7 +27,12 @@ from hybridkv.probe.samples.calls import SampleCall
 from hybridkv.probe.settings import SCHEDULER_CLASS, TOKEN_VARIABLE
 from hybridkv.probe.tables.calls import TableCall
 
-CALLS: dict[str, Any] = {ROUTE: Call, TABLES_ROUTE: TableCall, SAMPLES_ROUTE: SampleCall}
+CALLS: dict[str, Any] = {
+    ROUTE: Call,
+    TABLES_ROUTE: TableCall,
+    SAMPLES_ROUTE: SampleCall,
+    CACHES_ROUTE: PrepareCaches,
+}
 
 AskCores = Callable[[str, str], Awaitable[list[list[bytes]]]]
 """Takes a route and a call to the engine core. It returns the answers of each replica."""

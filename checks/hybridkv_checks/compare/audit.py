@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -14,12 +14,13 @@ from hybridkv.client.probe import ProbeClient, Trace
 from hybridkv.compat.known_bugs import Match
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.launch import Deployment
+from hybridkv.probe.caches.calls import CacheOrders
 from hybridkv.probe.capture.watch import Stage, Watch
 from hybridkv.roles import ENGINE_ROLES
 from hybridkv_checks.compare.coverage import Coverage
 from hybridkv_checks.compare.delivery import Save, compare_transfer, note_load
 from hybridkv_checks.compare.differences import null_entries
-from hybridkv_checks.compare.evidence import RequestEvidence
+from hybridkv_checks.compare.evidence import ALONE, RequestEvidence
 from hybridkv_checks.compare.findings import FindingGroup
 from hybridkv_checks.compare.history import Leg, judge_kept
 from hybridkv_checks.compare.judge import RequestFault, blind_spots, statuses
@@ -88,12 +89,14 @@ class TransferAudit:
         self._sides = [[self._pool[name] for name in side] for side in names]
         if not all(self._sides):
             raise UsageError("One engine alone has no transfer to verify.")
+        self.is_alone = len(route) == 2 and route[0] == route[1]
+        """One engine has both roles, and nothing is transferred."""
         self._probes = [probe for side in self._sides for probe in side]
         self.ranks = [probe.ranks for probe in self._probes]
         self.edges = edges_of(self._probes)
         self.coverage = Coverage.of([rank for ranks in self.ranks for rank in ranks])
         self.possible_paths = possible_paths(self.ranks[0][0], self.ranks[-1][0])
-        self._weights = {probe.engine.name: probe.weights for probe in self._probes}
+        self._weights = {p.engine.name: p.weights for p in self._probes if not self.is_alone}
         self._pair_facts = cache(partial(read_pair_facts, self._pool.deployment))
 
     def close(self) -> None:
@@ -111,6 +114,7 @@ class TransferAudit:
         history: bool = False,
         finished: bool = False,
         preempt_at: int = 0,
+        cache: CacheOrders | None = None,
     ) -> Audited:
         """Without `capture` no state is copied or poisoned. With it, `history` is implied."""
         stages: list[Stage] = ["arrived", "resumed"] if capture else []
@@ -122,6 +126,7 @@ class TransferAudit:
             first_leg_stages=("prefilled",) if capture else (),
             history=history or capture,
             preempt_at=preempt_at,
+            cache=cache,
             memory_budget=self.memory_budget // max(map(len, self.ranks)),
         )
         return Audited(watch.tag, capture, self._probes[0].arguments(watch))
@@ -148,6 +153,9 @@ class TransferAudit:
     def on_the_one_route(self, tag: str) -> tuple[Leg, Leg]:
         """Raises `EngineError` if the captures did not fit the budget."""
         (prefill,), (decode,) = self._sides
+        if self.is_alone:
+            leg = replace(_leg(decode, tag, partial=False), role=ALONE)
+            return leg, leg
         return _leg(prefill, tag, partial=False), _leg(decode, tag, partial=False)
 
     def release(self, tags: list[str]) -> None:
@@ -166,6 +174,8 @@ class TransferAudit:
         save: Save = lambda *_: None,
     ) -> RequestEvidence:
         prefill, decode = legs
+        if self.is_alone:
+            return _alone(decode, number, label, failure)
         p, d = self._pool[prefill.engine], self._pool[decode.engine]
         weights = (self._weights[leg.engine][leg.trace.replica] for leg in legs)
         evidence = RequestEvidence(
@@ -231,6 +241,24 @@ class TransferAudit:
 def _leg(probe: ProbeClient, tag: str, *, partial: bool) -> Leg:
     engine = probe.engine
     return Leg(engine.name, engine.endpoint.role, probe.ranks, probe.trace(tag, partial=partial))
+
+
+def _alone(leg: Leg, number: int, label: str, failure: RequestFailed | None) -> RequestEvidence:
+    trace = leg.trace
+    evidence = RequestEvidence(
+        number=number,
+        label=label,
+        prompt_tokens=trace.prompt_tokens,
+        prefilled=0,
+        first_query=trace.first_query,
+        local_hit=trace.first_query or 0,
+        offloaded=leg.stints[0].admission.offloaded if leg.stints else 0,
+        alone_on=leg.engine,
+        decode_padded=_was_padded(leg),
+    )
+    if trace.load_failed or (failure and trace.load and not trace.steps):
+        evidence.load_failure = failure.message if failure else "The offloader reported it."
+    return evidence
 
 
 def _was_padded(leg: Leg) -> bool:

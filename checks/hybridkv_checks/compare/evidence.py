@@ -10,8 +10,17 @@ from hybridkv.state.diff import Diff
 from hybridkv_checks.compare.differences import NullEntry
 from hybridkv_checks.report.evidence import Status
 
-Source = Literal["load", "hit", "resumption"]
-"""A request begins from a transfer, from a cache, or again after its preemption."""
+Source = Literal["load", "hit", "offloader", "resumption"]
+"""A request begins from a transfer, from one of two caches, or again after its preemption."""
+ALONE = "alone"
+"""This is the role of an engine that serves a request with no peer."""
+
+
+class Origin(NamedTuple):
+    """Says how wrong state came to be restored."""
+
+    cause: Literal["stored-wrongly", "loaded-wrongly", "other-tokens"]
+    evidence: str
 
 
 class Comparison(msgspec.Struct, kw_only=True):
@@ -39,6 +48,7 @@ class Breach(msgspec.Struct, kw_only=True):
     places: list[WrongHeads]
     source: Source | None = None
     """This is set for `restored`."""
+    origin: Origin | None = None
     right_at: int | None = None
     """For `kept`, this is the last step that found the state right, or that wrote it."""
     absorbed: int | None = None
@@ -78,6 +88,10 @@ class RequestEvidence(msgspec.Struct, kw_only=True):
     """This says where D's first step began, if it ran one."""
     local_hit: int = 0
     """This says how many tokens D took from its own prefix cache."""
+    offloaded: int = 0
+    """Of those, so many came from its offloader."""
+    alone_on: str = ""
+    """This names the engine, if only one saw the request."""
     reported_hit: int = 0
     """This says how many the connector was told that D had."""
     load_failure: str | None = None

@@ -14,7 +14,7 @@ from hybridkv_checks.compare.differences import (
     parts_by_rank,
     spans_where,
 )
-from hybridkv_checks.compare.evidence import Breach
+from hybridkv_checks.compare.evidence import ALONE, Breach
 from hybridkv_checks.compare.judge import RequestFault, comparisons, rule_checks
 from hybridkv_checks.report.catalogue import CATALOGUE, Code
 from hybridkv_checks.report.known_bugs import under_known_bug
@@ -31,11 +31,18 @@ _SIDES: dict[Code, tuple[str, str]] = {
     "engines-disagree": ("D's own run", "the transferred request"),
     "final-state-mismatch": ("D's own run", "the request"),
 }
-_ENGINES = {"prefill": "P", "decode": "D"}
+_RERUN_SIDES, _ALONE_SIDES = ("P's rerun", "D"), ("a run with no cache", "the request")
+_ENGINES = {"prefill": "P", "decode": "D", ALONE: "the engine"}
 _BEGINNINGS = {
     "load": "After a load, {} began",
     "hit": "After a cache hit, {} began",
+    "offloader": "After a load from its offloader, {} began",
     "resumption": "After its preemption, {} resumed",
+}
+_CAUSES = {
+    "stored-wrongly": " It was stored wrongly.",
+    "loaded-wrongly": " It was loaded wrongly.",
+    "other-tokens": " It was served for the wrong tokens.",
 }
 # These findings are about the state at D's first step.
 _AT_FIRST_STEP = ("transfer-mismatch", "overwritten-after-arrival", "continuation-mismatch")
@@ -83,7 +90,8 @@ class FindingGroup:
             difference = fault.comparison.diff.differences[0]
             where |= difference_where(difference) | {"rule": fault.comparison.rule}
             where["map"] = difference_map(fault.comparison.diff)
-            details += difference_lines(difference, *_SIDES.get(fault.code, ("P's rerun", "D")))
+            sides = _ALONE_SIDES if evidence.alone_on else _SIDES.get(fault.code, _RERUN_SIDES)
+            details += difference_lines(difference, *sides)
         elif fault.breach:
             where |= breach_where(fault.breach)
             details += breach_lines(fault.breach)
@@ -97,6 +105,8 @@ class FindingGroup:
             details.append(f"First in {fault.parts[0].layer}.")
         if fault.code in _AT_FIRST_STEP:
             where["step"] = 1
+        if evidence.alone_on:
+            where["engine"] = evidence.alone_on
         if evidence.replicas:
             where["prefill_replica"], where["decode_replica"] = evidence.replicas
             details.append("It went from replica {} of P to {} of D.".format(*evidence.replicas))
@@ -107,7 +117,7 @@ class FindingGroup:
             since = f"From token {outputs.first_wrong + 1} of its {outputs.tokens} on"
             if outputs.step:
                 where.setdefault("step", outputs.step)
-                since += f", which D's step {outputs.step} generated"
+                since += f", which its step {outputs.step} generated"
             details.append(
                 f"{since}, the answer's logprobs are off by up to {evidence.logprob_error:.2g}, "
                 f"where noise explains {outputs.limit:.2g}."
@@ -131,6 +141,12 @@ class FindingGroup:
         evidence = self.first.evidence
         if evidence.counted:
             return counted(evidence.prompt_tokens, "token")
+        if evidence.alone_on:
+            return (
+                f"{counted(evidence.prompt_tokens, 'token')}: "
+                f"{evidence.local_hit - evidence.offloaded:,} came from the prefix cache, and "
+                f"{evidence.offloaded:,} from an offloader"
+            )
         resumed = evidence.first_query
         start = "never ran it" if resumed is None else f"began at token {resumed:,}"
         return (
@@ -196,10 +212,12 @@ class FindingGroup:
 def breach_message(breach: Breach, parts: str) -> str:
     engine = _ENGINES[breach.role]
     if breach.source:
+        cause = _CAUSES[breach.origin.cause] if breach.origin else ""
         return (
             f"{_BEGINNINGS[breach.source].format(engine)} at token {breach.position:,} from state "
-            f"that no engine computed for those tokens: {parts}."
+            f"that no engine computed for those tokens: {parts}.{cause}"
         )
+    engine = engine[0].upper() + engine[1:]
     if breach.absorbed is not None:
         return (
             f"{engine}'s step {breach.step} began at token {breach.position:,} from a recurrent "
@@ -214,7 +232,13 @@ def breach_where(breach: Breach) -> Where:
     part, heads, tokens = breach.places[0]
     spans = {"head": (heads[0], heads[-1] + 1)} | ({} if part.is_recurrent else {"token": tokens})
     place = part_where(part) | spans_where(spans)
-    return place | {"side": _ENGINES[breach.role], "step": breach.step, "rule": "exact"}
+    if breach.origin:
+        place["cause"] = breach.origin.cause
+    return place | {
+        "side": _ENGINES[breach.role].removeprefix("the "),
+        "step": breach.step,
+        "rule": "exact",
+    }
 
 
 def breach_lines(breach: Breach) -> list[str]:
@@ -224,6 +248,8 @@ def breach_lines(breach: Breach) -> list[str]:
         f"First in {part.layer}, {part.name}, rank {part.rank}: "
         f"{spanned('head', (heads[0], heads[-1] + 1))}{within}."
     ]
+    if breach.origin:
+        lines.append(breach.origin.evidence)
     if breach.right_at is not None:
         lines.append(
             f"It was last seen in step {breach.right_at}, and step {breach.step} began at token "

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +10,8 @@ from hybridkv.probe.capture.messages import RankInfo
 from hybridkv.probe.history.log import by_part
 from hybridkv.probe.history.records import History, Rows, Stint
 from hybridkv.state.address import Part, overlap
-from hybridkv_checks.compare.evidence import Breach, RuleCheck, Source, WrongHeads
+from hybridkv_checks.compare.evidence import ALONE, Breach, RuleCheck, Source, WrongHeads
+from hybridkv_checks.compare.origins import Computation, origin_of, shared_length
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,10 @@ class Leg:
     def source_of(self, stint: Stint) -> Source:
         if stint.first_step > 1:
             return "resumption"
-        load = self.trace.load
-        is_loaded = load and not self.trace.load_failed and stint.steps[0].start > load.local_hit
-        return "load" if is_loaded else "hit"
+        load = None if self.role == ALONE else self.trace.load
+        if load and not self.trace.load_failed and stint.steps[0].start > load.local_hit:
+            return "load"
+        return "offloader" if stint.admission.offloaded else "hit"
 
     def by_rank(self, stint: int) -> Iterator[tuple[RankInfo, History, Stint]]:
         for rank, history in zip(self.ranks, self.trace.histories, strict=True):
@@ -76,62 +77,56 @@ def judge_kept(legs: Sequence[Leg], ends_at: int = 0) -> RuleCheck | None:
     return check if check.bytes_compared or check.breaches or check.blind else None
 
 
-class _Computation(NamedTuple):
-    """Holds all that one rank wrote in one stint."""
-
-    tokens: np.ndarray
-    stint: Stint
-    bundles: list[list[Part]]
-
-
 class ComputedState:
-    """Remembers all the state that any engine has computed under one cache salt."""
+    """Remembers all the state that any engine has computed in rounds with the same salt."""
 
     def __init__(self) -> None:
-        self._computations: list[_Computation] = []
+        self._computations: list[Computation] = []
         self.is_whole = True
         """Once a request has gone unseen, it may have computed any state that is unknown."""
 
-    def add(self, leg: Leg) -> None:
+    def add(self, leg: Leg, namespace: str = "") -> None:
         self.is_whole &= bool(leg.stints) or not leg.trace.steps
         for index in range(len(leg.stints)):
             for rank, history, stint in leg.by_rank(index):
-                self._computations.append(
-                    _Computation(np.array(stint.tokens), stint, _bundles(rank, history))
-                )
+                self._computations.append(_computation(stint, rank, history, namespace))
 
-    def judge_restored(self, legs: Sequence[Leg]) -> RuleCheck | None:
+    def judge_restored(self, legs: Sequence[Leg], namespace: str = "") -> RuleCheck | None:
         """Add every request that was sent so far first. Returns None if nothing was restored."""
         check = RuleCheck()
         for leg in legs:
             for index, first_rank in enumerate(leg.stints):
                 places = [
-                    place
+                    (place, rank, own)
                     for rank, history, stint in leg.by_rank(index)
-                    for place in self._unmatched(stint, _bundles(rank, history), check)
+                    for own in [_computation(stint, rank, history, namespace)]
+                    for place in self._unmatched(own, check)
                 ]
                 if places and not self.is_whole:
                     check.blind.append("the probes did not see every request that it may have hit")
                 elif places:
-                    order = {part.layer: None for part in leg.ranks[0].parts}
+                    order = list(dict.fromkeys(part.layer for part in leg.ranks[0].parts))
+                    places.sort(key=lambda found: order.index(found[0].part.layer))
+                    first, rank, own = places[0]
+                    poison = dict(zip(rank.parts, rank.poison, strict=False)).get(first.part)
                     breach = Breach(
                         role=leg.role,
                         step=first_rank.first_step,
                         position=first_rank.steps[0].start,
-                        places=sorted(places, key=lambda at: list(order).index(at.part.layer)),
+                        places=[place for place, *_ in places],
                         source=leg.source_of(first_rank),
+                        origin=origin_of(first, own, self._computations, poison),
                     )
                     check.breaches.append(breach)
         return check if check.bytes_compared or check.blind else None
 
-    def _unmatched(
-        self, stint: Stint, bundles: list[list[Part]], check: RuleCheck
-    ) -> Iterator[WrongHeads]:
-        tokens = np.array(stint.tokens)
+    def _unmatched(self, own: Computation, check: RuleCheck) -> Iterator[WrongHeads]:
+        tokens, stint, bundles, namespace = own
         sources = [
             (source, shared)
             for source in self._computations
-            if source.stint is not stint and (shared := _shared_length(tokens, source.tokens))
+            if source.stint is not stint and source.namespace == namespace
+            if (shared := shared_length(tokens, source.tokens))
         ]
         for rows in stint.restored:
             held = dict(zip(bundles[rows.bundle], _split(bundles, rows), strict=True))
@@ -165,7 +160,7 @@ class ComputedState:
 
 
 def _candidates(
-    sources: Sequence[tuple[_Computation, int]], wanted: Rows
+    sources: Sequence[tuple[Computation, int]], wanted: Rows
 ) -> Iterator[tuple[Part, int, np.ndarray]]:
     """Yields what was computed for the wanted tokens: a part, its first token and its rows."""
     for source, shared in sources:
@@ -177,8 +172,9 @@ def _candidates(
                     yield part, start, values[start - rows.start : stop - rows.start]
 
 
-def _bundles(rank: RankInfo, history: History) -> list[list[Part]]:
-    return [[rank.parts[index] for index in indices] for indices in history.bundles]
+def _computation(stint: Stint, rank: RankInfo, history: History, namespace: str) -> Computation:
+    bundles = [[rank.parts[index] for index in indices] for indices in history.bundles]
+    return Computation(np.array(stint.tokens), stint, bundles, namespace)
 
 
 def _split(bundles: list[list[Part]], rows: Rows) -> list[np.ndarray]:
@@ -191,9 +187,3 @@ def _heads(part: Part) -> tuple[int, int]:
 
 def _format(part: Part) -> object:
     return part.dtype, part.lanes, part.packing
-
-
-def _shared_length(ours: np.ndarray, theirs: np.ndarray) -> int:
-    length = min(len(ours), len(theirs))
-    differing = np.flatnonzero(ours[:length] != theirs[:length])
-    return int(differing[0]) if len(differing) else length

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hybridkv.state.address import Part
 from hybridkv.state.diff import Diff
-from hybridkv_checks.compare.evidence import Breach, Comparison, RequestEvidence, RuleCheck
+from hybridkv_checks.compare.evidence import ALONE, Breach, Comparison, RequestEvidence, RuleCheck
 from hybridkv_checks.report.catalogue import Code
 from hybridkv_checks.report.records import Status
 
@@ -95,6 +95,7 @@ def _faults(evidence: RequestEvidence) -> Iterator[RequestFault]:
     if nulls := evidence.null_entries:
         yield RequestFault("live-entry-null", evidence, [null.part for null in nulls])
     yield from broken_on("prefill")
+    yield from broken_on(ALONE)
     if evidence.transfer and evidence.transfer.diff.rescaled:
         yield RequestFault("kv-scales-differ", evidence, evidence.transfer.diff.rescaled)
     is_late = arrival and not arrival.diff.differences
@@ -105,7 +106,7 @@ def _faults(evidence: RequestEvidence) -> Iterator[RequestFault]:
         yield from mismatch("continuation", miscounted)
         if evidence.recompute is None:
             yield RequestFault(miscounted, evidence, [])
-    yield from broken_on("decode", "load", "hit")
+    yield from broken_on("decode", "load", "hit", "offloader")
     yield from mismatch("continuation", "engines-disagree" if engines_disagree else None)
     yield from broken_on("decode")
     if engines_disagree:

@@ -18,7 +18,7 @@ from hybridkv_checks.compare.judge import (
 )
 from hybridkv_checks.compare.known_bugs import Explain, Spoiled, explained_fault
 from hybridkv_checks.compare.tolerance import CEILING
-from hybridkv_checks.report.builder import ReportBuilder
+from hybridkv_checks.report.builder import CheckBuilder, ReportBuilder
 from hybridkv_checks.report.catalogue import Code
 from hybridkv_checks.report.evidence import Evidence, RequestRow
 from hybridkv_checks.report.known_bugs import left_out
@@ -30,6 +30,7 @@ _Cause = tuple[Code, str | None]
 
 OVER_HTTP = ("moved", "outputs")
 THROUGH_A_ROUTER = ("moved", "transfer", "restored", "kept", "outputs")
+OF_ONE_ENGINE = ("restored", "kept", "computed", "outputs")
 MAX_ROWS = 1000
 # A request that hits wrong state that an earlier one left in a cache ends with one of these.
 _INHERITED: tuple[Code, ...] = (
@@ -51,9 +52,10 @@ class Ledger:
         self.requests = 0
         self.possible_paths: Sequence[str] = ()
         self._made, self._explain, self._allowed = made, explain, allowed
+        self._is_of_a_pair = "moved" in made
         self._coverage_findings: list[Finding] = []
         self._causes: dict[_Cause, FindingGroup] = {}
-        self._paths: Counter[str] = Counter()
+        self.paths: Counter[str] = Counter()
         self._answer_tokens = self._unsteady = 0
         self._tallies: dict[str, Counter[str]] = {name: Counter() for name in COMPARISONS}
         self._rows: list[RequestRow] = []
@@ -81,7 +83,7 @@ class Ledger:
     @property
     def refused(self) -> bool:
         """Loads fail and none has worked: that is the set-up, and no verdict on the state."""
-        return bool(self._failed_loads) and not self._moved
+        return self._is_of_a_pair and bool(self._failed_loads) and not self._moved
 
     @property
     def hopeless(self) -> bool:
@@ -107,7 +109,7 @@ class Ledger:
         self._out_of_step += evidence.holds_final_state is not None
         self._fell_back += evidence.hit_fell_back
         fault, is_allowed = self._note_fault(evidence)
-        self._paths.update(() if is_allowed else set(evidence.paths))
+        self.paths.update(() if is_allowed else set(evidence.paths))
         outcome, made = statuses(evidence), comparisons(evidence)
         if is_allowed:
             # The request proves nothing either way.
@@ -153,6 +155,8 @@ class Ledger:
                 "same_token": evidence.same_token,
                 "finding": fault.code if fault else None,
             }
+            if evidence.offloaded:
+                row["offloaded"] = evidence.offloaded
             if evidence.replicas:
                 row["replicas"] = list(evidence.replicas)
             self._rows.append(row)
@@ -185,6 +189,7 @@ class Ledger:
         environment: dict[str, Any],
         extra_evidence: Evidence,
         remarks: Sequence[Finding] = (),
+        more_checks: Sequence[CheckBuilder] = (),
     ) -> Report:
         """`remarks` are the gaps, warnings and notes that the sender of the requests has made."""
         causes, remarks = dict(self._causes), [*self._coverage_findings, *remarks]
@@ -243,7 +248,8 @@ class Ledger:
             message = f"The outputs of {counted(self._unsteady, 'request')} were off in some tries."
             remarks.insert(0, Finding.of("outputs-unsteady", message))
 
-        proven = self._tallies["transfer" if "transfer" in self._made else "moved"]["pass"]
+        proof = next(name for name in ("transfer", "moved", "outputs") if name in self._made)
+        proven = self._tallies[proof]["pass"]
         if proven and self.has_untried_replicas:
             untried = [f"{r} of {side}" for side, rs in self._untried.items() for r in sorted(rs)]
             message = f"No transfer went through these replicas: {listed(untried)}."
@@ -252,6 +258,8 @@ class Ledger:
         if not proven and not self.failed and not any(remark.gap for remark in remarks):
             message = "No state was transferred, so nothing was proved."
             hint = "D loads nothing for a prompt of one token, or for a full prefix hit."
+            if not self._is_of_a_pair:
+                message, hint = "No request was answered, so nothing was proved.", ""
             remarks.insert(0, Finding.of("nothing-compared", message, hint))
         compared, differing = (
             sum(tally[key] for tally in self._tallies.values())
@@ -265,16 +273,24 @@ class Ledger:
             "differing_bytes": differing,
             "rules_out_one_in": None,
             "answer_tokens": self._answer_tokens,
-            "paths": dict.fromkeys(self.possible_paths, 0) | self._paths,
+            "paths": dict.fromkeys(self.possible_paths, 0) | self.paths,
             "comparisons": {name: self._counts(name) for name in self._made},
             "layers": self._coverage.kinds,
             **extra_evidence,
             "by_request": self._rows,
         }
-        checks = [self._check(name) for name in COMPARISONS]
-        builder = ReportBuilder([*findings, *remarks], checks, evidence)
-        passed = passing_summary(evidence, builder.findings)
-        return builder.conclude("verify-transfer", environment, passed=passed)
+        names = COMPARISONS if self._is_of_a_pair else OF_ONE_ENGINE
+        builder = ReportBuilder([*findings, *remarks], list(map(self._check, names)), evidence)
+        hits = {}
+        for check in more_checks:
+            hits |= check.evidence.get("hits", {})
+            builder.add_check(check)
+        builder.evidence |= {"hits": hits} if hits else {}
+        if self._is_of_a_pair:
+            passed = passing_summary(evidence, builder.findings)
+            return builder.conclude("verify-transfer", environment, passed=passed)
+        passed = _passing_summary_of_one_engine(evidence, builder.findings)
+        return builder.conclude("verify-cache", environment, passed=passed)
 
     def _counts(self, name: str) -> dict[str, int]:
         keys = ["pass", "fail", "not-applicable", "not-checked"]
@@ -316,3 +332,16 @@ def passing_summary(evidence: Evidence, findings: Sequence[Finding], where: str 
     if tokens:
         summary += f" The logprobs of {counted(tokens, 'generated token')} are right."
     return summary + left_out(findings)
+
+
+def _passing_summary_of_one_engine(evidence: Evidence, findings: Sequence[Finding]) -> str:
+    requests, paths = counted(evidence["requests"], "request"), evidence["paths"]
+    summary = f"The state of {requests} was not checked."
+    if evidence["bytes_compared"]:
+        summary = f"State was right at every step of {requests}."
+        summary += f" {paths.get('prefix hit', 0):,} hit the prefix cache"
+        if (loads := paths.get("offloader's load")) is not None:
+            summary += f", and {loads:,} the offloader"
+        summary += "."
+    tokens = counted(evidence["answer_tokens"], "generated token")
+    return f"{summary} The logprobs of {tokens} are right.{left_out(findings)}"

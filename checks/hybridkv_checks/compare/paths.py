@@ -1,10 +1,12 @@
 """Names the ways in which state can come and go, and tells which ones a request really took."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from hybridkv.probe.capture.messages import RankInfo
+from hybridkv_checks.compare.cache_settings import CacheSettings
 from hybridkv_checks.compare.history import Leg
+from hybridkv_checks.scenario.records import Request
 
 Path = Literal[
     "transfer",
@@ -21,7 +23,22 @@ Path = Literal[
     "rejected draft",
     "preemption",
     "abort",
+    # One engine alone takes these too.
+    "prefix hit",
+    "hit inside a block",
+    "offloader's load",
+    "hit and load together",
+    "return after an eviction",
+    "resumption by a load",
+    "abort during a store",
+    "abort during a load",
+    "another salt",
+    "another adapter",
 ]
+OFFLOADER_PATHS: tuple[Path, ...] = (
+    *("offloader's load", "hit and load together", "return after an eviction"),
+    *("resumption by a load", "abort during a store", "abort during a load"),
+)
 
 
 def possible_paths(prefill: RankInfo, decode: RankInfo) -> list[Path]:
@@ -42,6 +59,34 @@ def possible_paths(prefill: RankInfo, decode: RankInfo) -> list[Path]:
         "rejected draft": d.draft_tokens,
         "preemption": True,
         "abort": True,
+    }
+    return [path for path, is_possible in has.items() if is_possible]
+
+
+def possible_cache_paths(
+    rank: RankInfo, caches: CacheSettings, adapters: Sequence[str]
+) -> list[Path]:
+    """Returns the paths that one engine with these settings has."""
+    is_on, offloader = caches.prefix_caching, caches.offloader
+    has: dict[Path, object] = {
+        "prefix hit": is_on,
+        "hit inside a block": is_on and caches.rules.match_unit < caches.rules.block,
+        "hit on a generated answer": is_on,
+        "offloader's load": offloader,
+        "hit and load together": is_on and offloader,
+        "return after an eviction": is_on or offloader,
+        "another salt": True,
+        "another adapter": adapters,
+        "preemption": True,
+        "resumption by a load": offloader,
+        "abort": True,
+        "abort during a store": offloader,
+        "abort during a load": offloader,
+        "joining a decoding batch": True,
+        "decoding across a block's end": block_sizes(rank),
+        "decoding past a window": _windows(rank),
+        "accepted draft": rank.engine.draft_tokens,
+        "rejected draft": rank.engine.draft_tokens,
     }
     return [path for path, is_possible in has.items() if is_possible]
 
@@ -67,11 +112,38 @@ def paths_taken(prefill: Leg, decode: Leg, *, answer_began_at: int | None) -> It
             yield "prefix hit on D" if leg is decode else "prefix hit on P"
         if answer_began_at is not None and hit > answer_began_at and leg is decode:
             yield "hit on a generated answer"
+        if first.admission.offloaded:
+            yield "offloader's load"
         if len(leg.stints) > 1:
             yield "preemption"
     if len(prefill.trace.steps) > 1:
         yield "several prefill chunks"
     yield from _while_decoding(decode)
+
+
+def cache_paths_taken(leg: Leg, request: Request, answer_began_at: int | None) -> Iterator[Path]:
+    """Does what `paths_taken` does, for a request that one engine served alone."""
+    if request.aborted_in_load and leg.trace.load and not leg.stints:
+        yield "abort during a load"
+    if not leg.stints:
+        return
+    first, *resumed = leg.stints
+    start, offloaded = first.steps[0].start, first.admission.offloaded
+    has: dict[Path, object] = {
+        "prefix hit": start > offloaded,
+        "hit inside a block": start % max(block_sizes(leg.ranks[0]), default=1),
+        "hit on a generated answer": answer_began_at is not None and start > answer_began_at,
+        "offloader's load": offloaded,
+        "hit and load together": start > offloaded > 0,
+        "another salt": request.salt,
+        "another adapter": request.adapter,
+        "preemption": resumed,
+        "resumption by a load": any(stint.admission.offloaded for stint in resumed),
+        "abort": request.hangs_up,
+        "abort during a store": request.aborted_in_store,
+    }
+    yield from (path for path, is_taken in has.items() if is_taken)
+    yield from _while_decoding(leg)
 
 
 def _while_decoding(leg: Leg) -> Iterator[Path]:

@@ -18,6 +18,7 @@ class RequestRow(TypedDict, total=False):
     prompt_tokens: Required[int]
     prefilled: int
     local_hit: int
+    offloaded: int
     first_query: int | None
     replicas: list[int]
     route: list[str]
@@ -126,6 +127,10 @@ class Evidence(ComparedEvidence, TransferTotals, ScanCounts, total=False):
     routes: list[RouteRow]
     suspects: list[str]
     memory_budget: int
+    # `verify-cache` gives these too.
+    hits: dict[str, dict[str, int]]
+    scenarios: list[str]
+    scenarios_not_sent: dict[str, str]
     # `verify-transfer --watch` gives these.
     share: float
     requests_seen: dict[str, int]

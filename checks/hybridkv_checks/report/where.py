@@ -94,6 +94,7 @@ class ComparedWhere(TypedDict, total=False):
     side: str
     pattern: str | None
     cause: str
+    tier: str
     known_bugs: list[str]
     prompt_tokens: int
     # These say how far the fault reaches.

@@ -14,10 +14,10 @@ from hybridkv_checks.scenario.records import (
 
 _MANY_BLOCKS = 33
 # NixlConnector takes a turn's state back from D to P only if that spares 64 tokens or more.
-_LONG_ANSWER = 72
-_SHORT_ANSWER = 12
+LONG_ANSWER = 72
+SHORT_ANSWER = 12
 _DROPPED = 20
-_TAIL = 9
+TAIL = 9
 _IN_FLIGHT = 4
 
 
@@ -31,7 +31,7 @@ class DefaultScenario:
 
 
 def default_scenario(edges: Edges, rng: random.Random) -> DefaultScenario:
-    writer, limit = _Writer(edges, rng), edges.max_model_len
+    writer, limit = Writer(edges, rng), edges.max_model_len
     singles = writer.singles()
     too_long = [request.label for request in singles if len(request.prompt) >= limit]
 
@@ -54,7 +54,7 @@ def default_scenario(edges: Edges, rng: random.Random) -> DefaultScenario:
     )
 
 
-class _Writer:
+class Writer:
     def __init__(self, edges: Edges, rng: random.Random) -> None:
         self._edges, self._rng = edges, rng
         self._block = max(edges.block_sizes)
@@ -69,29 +69,32 @@ class _Writer:
         cases += [("an extended prompt", extended), ("an extended prompt, again", extended)]
         return [Request(label, tokens, first_step=True) for label, tokens in cases]
 
-    def sharers(self) -> list[Conversation]:
-        block = self._block
-        stem, edge = self._draw(2 * block + block // 2), 2 * block
+    def shared_prefixes(self) -> Conversation:
+        stem, edge = self._draw(2 * self._block + self._block // 2), 2 * self._block
         branches = [
-            Request(f"a shared prefix that ends {side}", stem[: edge + shift] + self._draw(_TAIL))
+            Request(f"a shared prefix that ends {side}", stem[: edge + shift] + self._draw(TAIL))
             for shift, side in (
                 (0, "at a block's edge"),
                 (1, "after a block's edge"),
                 (-1, "before a block's edge"),
             )
         ]
-        a = self._draw(block + _TAIL)
-        b = a[:block] + self._draw(block + _TAIL)
-        left = self._draw(block + _TAIL)
-        twin = self._draw(block + _TAIL)
+        return [Request("a prefix to share", stem), *branches, Request("whole blocks", stem[:edge])]
+
+    def sharers(self) -> list[Conversation]:
+        block, shared = self._block, self.shared_prefixes()
+        a = self._draw(block + TAIL)
+        b = a[:block] + self._draw(block + TAIL)
+        left = self._draw(block + TAIL)
+        twin = self._draw(block + TAIL)
         return [
-            [Request("a prefix to share", stem), *branches, Request("whole blocks", stem[:edge])],
+            shared,
             [Request("A", a), Request("B, after A", b), Request("A again, after B", a)],
             [Request("one of two alike", twin)],
             [Request("the other of two alike", twin)],
             [
-                Request("an aborted request", left, _LONG_ANSWER, hangs_up=True),
-                Request("the same prompt, after its abort", left + self._draw(_TAIL)),
+                Request("an aborted request", left, LONG_ANSWER, hangs_up=True),
+                Request("the same prompt, after its abort", left + self._draw(TAIL)),
             ],
         ]
 
@@ -99,12 +102,12 @@ class _Writer:
         """The first answer crosses a block's end, so the second turn can hit what it left there."""
 
         def conversation(label: str, dropped: int) -> Conversation:
-            first = Request("a first turn", self._short_of(self._block), _LONG_ANSWER)
-            second = self._draw(_DROPPED + _TAIL)
+            first = Request("a first turn", self._short_of(self._block), LONG_ANSWER)
+            second = self._draw(_DROPPED + TAIL)
             return [first, Request(label, second, follows=True, dropped=dropped)]
 
         crossings = [
-            [Request(f"an answer that {what} of {window}", self._short_of(end), _SHORT_ANSWER)]
+            [Request(f"an answer that {what} of {window}", self._short_of(end), SHORT_ANSWER)]
             for window in sorted(self._edges.windows)
             for what, end in (
                 ("fills a window", window),
@@ -118,8 +121,8 @@ class _Writer:
         ]
 
     def leaders(self) -> list[Conversation]:
-        prompts = self._draw(_TAIL), self._short_of(2 * self._block)
-        return [[Request("a long answer that others join", p, _LONG_ANSWER)] for p in prompts]
+        prompts = self._draw(TAIL), self._short_of(2 * self._block)
+        return [[Request("a long answer that others join", p, LONG_ANSWER)] for p in prompts]
 
     def joiners(self) -> list[Conversation]:
         def joining(length: int) -> Request:
@@ -135,7 +138,7 @@ class _Writer:
 
     def preempted(self) -> Conversation:
         prompt = self._short_of(self._block)
-        return [Request("a preempted request", prompt, 2 * _SHORT_ANSWER, preempt_at=_SHORT_ANSWER)]
+        return [Request("a preempted request", prompt, 2 * SHORT_ANSWER, preempt_at=SHORT_ANSWER)]
 
     def _edge_labels(self) -> dict[int, str]:
         edges, block = self._edges, self._block
@@ -155,7 +158,7 @@ class _Writer:
             for size in sorted(edges.block_sizes):
                 around(window + size, f"a window of {window} plus a block of {size}")
         labels.setdefault(2 * edges.chunk + block // 2 + 1, "several prefill chunks")
-        many = min(_MANY_BLOCKS * block + _TAIL, edges.max_model_len - _SHORT_ANSWER)
+        many = min(_MANY_BLOCKS * block + TAIL, edges.max_model_len - SHORT_ANSWER)
         if many > max((n for n in labels if n < edges.max_model_len), default=0):
             labels[many] = "many blocks"
         return labels

@@ -121,6 +121,8 @@ class Engines:
         prefill, decode = (probe.ranks[0] for probe in self.probes.values())
         self.rounds_otherwise = prefill.arithmetic != decode.arithmetic
         """P and D differ in TP, in device or in kernels."""
+        self.adapter = ""
+        """References run under this LoRA adapter."""
         self.is_data_parallel = bool(self._replicas)
         self.has_recurrent_state = any(part.is_recurrent for part in decode.parts)
         self.edges = edges_of([*self.probes.values()])
@@ -191,4 +193,5 @@ class Engines:
         probe = self.probes[role]
         self._scopes[-1][role].append(tag)
         budget = self._memory_budget // len(probe.ranks)
-        return probe.arguments(Watch(tag=tag, stages=stages, memory_budget=budget, **plan))
+        fields = probe.arguments(Watch(tag=tag, stages=stages, memory_budget=budget, **plan))
+        return fields | {"model": self.adapter} if self.adapter else fields

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 
 from hybridkv.client.engine import EngineClient
 from hybridkv.client.rpc import call_probe
@@ -29,7 +30,10 @@ def read_plans(engines: Deployment, names: Sequence[str] = ()) -> dict[str, Cach
 def read_pair_facts(engines: Deployment, route: Sequence[str]) -> PairFacts:
     """Returns what decides which known bugs a prefill and a decode engine have."""
     try:
-        return PairFacts.of_plans(*read_plans(engines, route).values())
+        plans = read_plans(engines, list(dict.fromkeys(route)))
+        facts = PairFacts.of_plans(*(plans[name] for name in route))
+        # The bugs of a connector between two engines excuse nothing in one engine alone.
+        return facts if len(plans) > 1 else replace(facts, connectors=())
     except EngineError:
         # A fault stands all the same, though under no bug's name.
         return PairFacts(prefill=Side(), decode=Side())

@@ -32,9 +32,25 @@ class Request:
     first_step: bool = False
     """Whether the state at D's first step is always held to runs with the same chunks too."""
     aborted_in_load: bool = False
-    """Its id is marked, so that a D whose tables are traced aborts it while its state arrives."""
+    """The probe aborts it while its state arrives. A table scan knows it by a mark in its id."""
+    aborted_in_store: bool = False
+    """The probe aborts it in the step that ends its prompt, when an offloader begins to store."""
+    keep_cached: int | None = None
+    """If set, the probe evicts its blocks beyond so many tokens from the prefix cache."""
+    salt: str = ""
+    """This is added to the round's salt."""
+    adapter: str = ""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """These fields override the runner's own, in the leg that answers."""
+
+    @property
+    def is_aborted(self) -> bool:
+        return self.hangs_up or self.aborted_in_load or self.aborted_in_store
+
+    @property
+    def namespace(self) -> str:
+        """Within a round, only requests that agree in this may share state."""
+        return f"{self.salt}/{self.adapter}"
 
 
 Conversation = Sequence[Request]

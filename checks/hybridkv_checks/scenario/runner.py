@@ -4,7 +4,7 @@ import secrets
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 from hybridkv.client.completion import Completion, Token
@@ -42,6 +42,8 @@ class Sent:
     failure: RequestFailed | None = None
     beginning: Completion | None = None
     """This is what a client that hung up had been sent by then."""
+    turn: tuple[int, int, int] = (0, 0, 0)
+    """These are its round's number, its conversation's, and its own place in that."""
 
     @property
     def tokens(self) -> list[int]:
@@ -59,6 +61,7 @@ def run_round(
     fields: Fields = lambda *_: {},
     *,
     mark: str = "",
+    number: int = 0,
 ) -> list[Sent]:
     """Returns the requests in the round's order. Each id begins with `mark`."""
     answering = [threading.Event() for _ in range(min(round_.leaders, len(round_.conversations)))]
@@ -74,8 +77,9 @@ def run_round(
                 tag = mark + (ABORT_MARK if request.aborted_in_load else "") + secrets.token_hex(8)
                 if last and not last.completion:
                     break  # There is no answer for a second turn to follow.
-                body = {"cache_salt": round_.salt, **fields(request, tag)}
-                said.append(send(way, request, tag, body, last, leads.set if leads else None))
+                body = {"cache_salt": round_.salt + request.salt, **fields(request, tag)}
+                sent = send(way, request, tag, body, last, leads.set if leads else None)
+                said.append(replace(sent, turn=(number, place, len(said))))
         finally:
             if leads:
                 leads.set()
@@ -101,6 +105,8 @@ def send(
 ) -> Sent:
     """Sends one request. Raises `RequestFailed` only if it is P's leg of two that fails."""
     prompt, fields = request.prompt, {**fields, "request_id": tag}
+    if request.adapter:
+        fields["model"] = request.adapter
     first_leg, answer_at = dict(fields), len(last_turn.prompt) if last_turn else None
     if last_turn and (earlier := last_turn.completion):
         answer = earlier.token_ids[request.dropped :]

@@ -11,6 +11,7 @@ from typing import Any
 from hybridkv.compat.known_bugs import KNOWN_BUGS
 from hybridkv.errors import UsageError
 from hybridkv.launch import PairPlan
+from hybridkv_checks.scenario.caches import SCENARIOS
 from hybridkv_checks.scenario.prompts import Prompt
 from hybridkv_checks.wording import listed
 
@@ -35,9 +36,14 @@ class Workload:
     seed: int = 0
     allow: Sequence[str] = ()
     """These known bugs of vLLM are warnings, on the requests that meet their condition."""
+    scenarios: Sequence[str] = ()
+    """`verify_cache` sends only these of its scenarios."""
 
     def __post_init__(self) -> None:
         check_allowed(self.allow)
+        if unknown := [name for name in self.scenarios if name not in SCENARIOS]:
+            hint = f"There are {listed(SCENARIOS, len(SCENARIOS))}."
+            raise UsageError(f"There is no scenario {unknown[0]!r}.", hint)
         counts = [("concurrency", self.concurrency), ("requests", self.requests)]
         for name, count in [*counts, *(("lengths", length) for length in self.lengths)]:
             if count is not None and count < 1:

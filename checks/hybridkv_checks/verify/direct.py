@@ -6,16 +6,20 @@ from typing import Any
 
 import xxhash
 
+from hybridkv.connector_table import offloaders_in
 from hybridkv.state import Snapshot
 from hybridkv.state.capture_file import save_capture
 from hybridkv_checks.compare.audit import TransferAudit
 from hybridkv_checks.compare.delivery import Save
+from hybridkv_checks.compare.paths import OFFLOADER_PATHS
 from hybridkv_checks.report.evidence import Evidence
 from hybridkv_checks.report.records import Report
+from hybridkv_checks.scenario.caches import OF_OFFLOADERS
 from hybridkv_checks.scenario.engines import Engines, Probes
 from hybridkv_checks.scenario.records import Conversation, Round
 from hybridkv_checks.scenario.replicas import Replicas, turns
 from hybridkv_checks.scenario.runner import Way
+from hybridkv_checks.verify.caches import CacheTrial
 from hybridkv_checks.verify.driver import Driver, Route, RunSettings, TokenizedPrompts
 from hybridkv_checks.verify.examine import Examiner
 from hybridkv_checks.verify.witness import Witness
@@ -30,15 +34,18 @@ class DirectDriver(Driver):
         self._route, self._probes, self._labels = route, probes, labels
         self._ledger = self.new_ledger(route, probes)
         self._examiner: Examiner | None = None
+        self._trials: list[CacheTrial] = []
 
     @property
     def failed(self) -> bool:
-        return self._ledger.failed
+        return self._ledger.failed or any(trial.hits.failed for trial in self._trials)
 
     def reports(self, environment: dict[str, Any]) -> dict[Route, Report]:
         evidence: Evidence = self._examiner.limits() if self._examiner else {"tolerance": {}}
         gaps = self._examiner.gaps() if self._examiner and not self.failed else []
-        return {self._route: self._ledger.report(environment, evidence, [*self.remarks, *gaps])}
+        remarks = [*self.remarks, *gaps, *(one for t in self._trials for one in t.remarks)]
+        hits = [trial.hits.check(trial.tiers) for trial in self._trials]
+        return {self._route: self._ledger.report(environment, evidence, remarks, hits)}
 
     def rounds(self) -> Generator[None, None, None]:
         settings, ledger = self.settings, self._ledger
@@ -50,8 +57,9 @@ class DirectDriver(Driver):
             ledger.expect_replicas(*(probe.replicas for probe in engines.probes.values()))
         self._examiner = examiner = Examiner(engines)
         witness = Witness(audit, is_routed=False, needs_values=settings.save_to is not None)
+        yield from self._try_offloaders()
         for round_, way_of in self._rounds_and_ways(engines, audit):
-            with witness.watching(round_, way_of) as requests:
+            with witness.watching(round_, way_of=way_of) as requests:
                 for seen in requests:
                     number = next(settings.numbers)
                     save = self._saver(number, seen.sent.tokens)
@@ -61,6 +69,19 @@ class DirectDriver(Driver):
             if ledger.hopeless:
                 return
             yield
+
+    def _try_offloaders(self) -> Iterator[None]:
+        """The default scenario evicts nothing, so it would never meet an offloader's load."""
+        settings, ledger = self.settings, self._ledger
+        if settings.workload.lengths or settings.workload.prompts:
+            return
+        for name in sorted(set(self._route[:2]) - settings.offloaders_tried, reverse=True):
+            if offloaders_in(self._probes[name].facts.transfer):
+                settings.offloaders_tried.add(name)
+                trial = CacheTrial(settings, self._probes, name, ledger, is_alone=False)
+                self._trials.append(trial)
+                ledger.possible_paths = [*ledger.possible_paths, *OFFLOADER_PATHS]
+                yield from trial.lap(OF_OFFLOADERS)
 
     def _rounds_and_ways(
         self, engines: Engines, audit: TransferAudit

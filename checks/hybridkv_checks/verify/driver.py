@@ -39,13 +39,18 @@ _TOKENS_AHEAD = 1 << 20
 
 
 class Route(NamedTuple):
-    """Names a prefill and a decode engine. Both names are "" where only the router knows."""
+    """Names a prefill and a decode engine. Both names are "" where only the router knows.
+
+    One engine alone is a route with no prefill engine.
+    """
 
     prefill: str
     decode: str
     via_router: bool = False
 
     def __str__(self) -> str:
+        if self.decode and not self.prefill:
+            return f"{self.decode} alone"
         ends = f"{self.prefill} to {self.decode}" if self.prefill else "any route"
         return f"{ends} through the router" if self.via_router else ends
 
@@ -63,6 +68,7 @@ class RunSettings:
         self.workload, self.save_to, self.memory_budget = workload, save_to, memory_budget
         self.numbers = itertools.count(1)
         self.names_routes = False
+        self.offloaders_tried: set[str] = set()
         self._progress, self._last_progress = progress, 0.0
 
     def tell(self, route: Route, evidence: RequestEvidence, fault: RequestFault | None) -> None:
@@ -72,7 +78,10 @@ class RunSettings:
             way = f", {route}" if self.names_routes else ""
             size = counted(evidence.prompt_tokens, "token")
             has_moved = evidence.moved or evidence.counted
-            outcome = fault.code if fault else "ok" if has_moved else "ok, nothing to move"
+            outcome = "ok" if has_moved else "ok, nothing to move"
+            if evidence.alone_on:
+                outcome = f"ok, {evidence.local_hit:,} cached"
+            outcome = fault.code if fault else outcome
             self._progress(f"request {number}{way}: {size}, {evidence.label}: {outcome}")
 
 

@@ -54,6 +54,7 @@ class Examiner:
         assert seen.legs is not None
         sent, (prefill, decode) = seen.sent, seen.legs
         self._replicas = prefill.trace.replica, decode.trace.replica
+        self._engines.adapter = sent.request.adapter
         if evidence.first_query is None or (evidence.load_failure and not sent.completion):
             return
         evidence.not_due += ["recompute", "continuation", "computed", "outputs"]
@@ -66,7 +67,7 @@ class Examiner:
         is_due = sent.request.first_step or first_fault(evidence) is not None
         if is_due and seen.has_values:
             self._examine_first_step(evidence, seen, save)
-        if sent.completion:
+        if sent.completion and not sent.request.is_aborted:
             self._answers.examine(evidence, sent, seen.legs)
         if not is_due and seen.has_values and first_fault(evidence):
             self._examine_first_step(evidence, seen, save)

@@ -42,9 +42,18 @@ class HttpOutputs:
         self._no_transfer: dict[str, Any] = {"prompt_logprobs": TOP_LOGPROBS} if is_router else {}
 
     def examine(
-        self, evidence: RequestEvidence, prompt: list[int], reply: Completion, *, calibrates: bool
+        self,
+        evidence: RequestEvidence,
+        prompt: list[int],
+        reply: Completion,
+        *,
+        calibrates: bool,
+        salt: str = "",
     ) -> None:
-        """Once a fault is known, noise measured beside it would mean nothing: no `calibrates`."""
+        """Once a fault is known, noise measured beside it would mean nothing: no `calibrates`.
+
+        A retry under the request's own `salt` hits what the request hit.
+        """
         errors = self._errors(prompt, reply)
         if max(errors) > self.noise.limit and calibrates:
             self._calibrate(len(prompt), len(errors))
@@ -58,7 +67,7 @@ class HttpOutputs:
         again = Request(evidence.label, prompt, len(errors))
         for _ in range(_RETRIES):
             tag = secrets.token_hex(8)
-            retry = send(self._way, again, tag, {"cache_salt": tag}).completion
+            retry = send(self._way, again, tag, {"cache_salt": salt or tag}).completion
             if not retry or max(self._errors(prompt, retry)) <= limit:
                 check.status = "not-checked"
                 return

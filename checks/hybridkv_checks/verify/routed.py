@@ -57,7 +57,7 @@ class RoutedDriver(Driver):
             reference = router if self._due else decode
             self._outputs = HttpOutputs(Way(None, router), reference, (), audit.edges)
             for round_ in limited(self._rounds(audit), most):
-                with witness.watching(round_, lambda _: Way(None, router)) as requests:
+                with witness.watching(round_, way_of=lambda _: Way(None, router)) as requests:
                     for seen in requests:
                         self._add(seen, witness, audit)
                 if self._unseen == self._sent > 2 or self._is_hopeless():

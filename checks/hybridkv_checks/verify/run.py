@@ -9,7 +9,7 @@ from typing import Any
 from hybridkv.client.transports import UNKNOWN, transport_of
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.launch import Attached, Deployment
-from hybridkv_checks.compare.ledger import Ledger
+from hybridkv_checks.compare.ledger import OF_ONE_ENGINE, Ledger
 from hybridkv_checks.report.records import Finding, Report, gap_for
 from hybridkv_checks.scenario.engines import Probes
 from hybridkv_checks.scenario.workload import Workload
@@ -24,6 +24,8 @@ from hybridkv_checks.wording import listed
 class TransferRun:
     """Its report can be had at any time, so that an interrupted run keeps what it found."""
 
+    COMMAND = "verify-transfer"
+
     def __init__(
         self,
         environment: dict[str, Any],
@@ -36,7 +38,9 @@ class TransferRun:
             raise UsageError("The memory budget must be more than 0.")
         self._settings = RunSettings(workload, save_to, memory_budget, progress or (lambda _: None))
         self._environment = environment
-        environment["transport"] = UNKNOWN
+        self._transfers = self.COMMAND == "verify-transfer"
+        if self._transfers:
+            environment["transport"] = UNKNOWN
         if workload.allow:
             environment["allowed"] = list(workload.allow)
         self._drivers: list[Driver] = []
@@ -49,7 +53,8 @@ class TransferRun:
             try:
                 self._take_turns()
             finally:
-                self._environment["transport"] = transport_of(deployment)
+                if self._transfers:
+                    self._environment["transport"] = transport_of(deployment)
                 self._note_settings(probes)
 
     def cut_short(self, error: HybridKVError | KeyboardInterrupt) -> None:
@@ -59,7 +64,13 @@ class TransferRun:
     def report(self) -> Report:
         environment, workload = self._environment, self._settings.workload
         reports = {k: v for driver in self._drivers for k, v in driver.reports(environment).items()}
-        report = join_routes(reports) if reports else Ledger().report(environment, {}, self._gaps)
+        if not reports:
+            ledger = Ledger() if self._transfers else Ledger(OF_ONE_ENGINE)
+            report = ledger.report(environment, {}, self._gaps)
+        else:
+            report = join_routes(reports) if self._transfers else next(iter(reports.values()))
+        if workload.scenarios:
+            report.evidence["scenarios"] = list(workload.scenarios)
         report.evidence |= {
             "seed": workload.seed,
             "concurrency": workload.concurrency,

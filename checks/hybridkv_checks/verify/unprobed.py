@@ -18,6 +18,8 @@ from hybridkv_checks.compare.logprobs import (
     LogprobNoise,
     noise_gaps,
 )
+from hybridkv_checks.report.builder import CheckBuilder
+from hybridkv_checks.report.evidence import Evidence
 from hybridkv_checks.report.records import Report, Status
 from hybridkv_checks.scenario.records import Edges, Round
 from hybridkv_checks.scenario.runner import Sent, Way, predict, run_round
@@ -50,8 +52,12 @@ class UnprobedDriver(Driver):
         unprobed = listed(name for name in self._names if name in engines.without_probe)
         absent = probe_absent(unprobed, accepted=engines.http_only)
         remarks = [*self.remarks, *([] if self.failed else noise_gaps(self._noise)), absent]
-        report = self._ledger.report(environment, {"logprob_limit": self._noise.limit}, remarks)
+        evidence: Evidence = {"logprob_limit": self._noise.limit}
+        report = self._ledger.report(environment, evidence, remarks, self._more_checks())
         return {self._route: report}
+
+    def _more_checks(self) -> list[CheckBuilder]:
+        return []
 
     def rounds(self) -> Generator[None, None, None]:
         names = [*self._names, "router"] if self._route.via_router else self._names
@@ -104,7 +110,7 @@ class UnprobedDriver(Driver):
         block_size = max(self._counters.block_sizes)
         return [(sent, judge_reply(reply.cached_tokens, len(sent.prompt), block_size))]
 
-    def _evidence(self, sent: Sent, moved: Status) -> RequestEvidence:
+    def _evidence(self, sent: Sent, moved: Status, salt: str = "") -> RequestEvidence:
         evidence = RequestEvidence(
             number=next(self.settings.numbers),
             label=sent.request.label,
@@ -122,7 +128,7 @@ class UnprobedDriver(Driver):
             evidence.load_failure = sent.failure.message
         elif sent.completion:
             self._outputs.examine(
-                evidence, sent.tokens, sent.completion, calibrates=not self.failed
+                evidence, sent.tokens, sent.completion, calibrates=not self.failed, salt=salt
             )
         return evidence
 

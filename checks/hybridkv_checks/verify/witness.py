@@ -1,16 +1,19 @@
 """Sends rounds with the probes watching, and makes the comparisons that need no reference run."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from hybridkv.errors import EngineError
+from hybridkv.probe.caches.calls import CacheOrders
 from hybridkv_checks.compare.audit import TransferAudit
 from hybridkv_checks.compare.delivery import Save
 from hybridkv_checks.compare.evidence import RequestEvidence
 from hybridkv_checks.compare.history import ComputedState, Leg, judge_kept
-from hybridkv_checks.compare.paths import paths_taken
+from hybridkv_checks.compare.paths import cache_paths_taken, paths_taken
 from hybridkv_checks.scenario.budget import fitting_values
 from hybridkv_checks.scenario.records import Conversation, Request, Round
 from hybridkv_checks.scenario.runner import Sent, Way, run_round
@@ -30,14 +33,24 @@ class Witness:
         """With `needs_values`, state that does not fit the budget makes a gap."""
         self._audit, self._is_routed, self._needs_values = audit, is_routed, needs_values
         self._salt, self._computed = "", ComputedState()
+        self.lists_blocks = False
+        """Whether an engine alone is asked which of each request's blocks its caches held."""
 
     @contextmanager
     def watching(
-        self, round_: Round, way_of: Callable[[Conversation], Way]
+        self,
+        *rounds: Round,
+        way_of: Callable[[Conversation], Way],
+        around: AbstractContextManager[None] | None = None,
     ) -> Iterator[list[Witnessed]]:
-        """Sends the round. Its captures stay in the engines until the block ends."""
+        """Sends rounds with one salt, inside `around`. Their captures last until the block ends."""
         audit, has_values = self._audit, dict[str, bool]()
-        fitting = fitting_values(round_, audit.ranks, audit.memory_budget)
+        # With no transfer there is nothing to compare values with, and fingerprints do.
+        fitting = {
+            request
+            for round_ in (() if audit.is_alone else rounds)
+            for request in fitting_values(round_, audit.ranks, audit.memory_budget)
+        }
 
         def fields(request: Request, tag: str) -> Mapping[str, Any]:
             has_values[tag] = self._needs_values or id(request) in fitting
@@ -47,19 +60,23 @@ class Witness:
                 history=True,
                 finished=not self._is_routed,
                 preempt_at=request.preempt_at,
+                cache=self._cache_orders(request) if audit.is_alone else None,
             ).fields
 
-        if round_.salt != self._salt:
-            self._salt, self._computed = round_.salt, ComputedState()
+        if rounds[0].salt != self._salt:
+            self._salt, self._computed = rounds[0].salt, ComputedState()
         try:
-            seen = [
-                Witnessed(sent, self._legs(sent), has_values[sent.tag])
-                for sent in run_round(round_, way_of, fields)
-            ]
+            with around or nullcontext():
+                all_sent = [
+                    sent
+                    for number, round_ in enumerate(rounds)
+                    for sent in run_round(round_, way_of, fields, number=number)
+                ]
+            seen = [Witnessed(sent, self._legs(sent), has_values[sent.tag]) for sent in all_sent]
             for one in seen:
                 self._computed.is_whole &= one.legs is not None
-                for leg in one.legs or ():
-                    self._computed.add(leg)
+                for leg in self._distinct(one):
+                    self._computed.add(leg, one.sent.request.namespace)
             yield seen
         finally:
             audit.release(list(has_values))
@@ -77,19 +94,31 @@ class Witness:
             evidence.prompt_tokens = len(sent.prompt)
         answer = sent.completion.token_ids if sent.completion else []
         ends_at = evidence.prompt_tokens + len(answer) - 1 if answer else 0
-        evidence.kept = judge_kept(seen.legs, ends_at)
-        evidence.restored = self._computed.judge_restored(seen.legs)
+        evidence.kept = judge_kept(self._distinct(seen), ends_at)
+        evidence.restored = self._computed.judge_restored(self._distinct(seen), request.namespace)
         evidence.not_due += ["restored", "kept"]
         if not seen.has_values:
             evidence.not_due.append("transfer")
         evidence.edited_history = bool(request.dropped)
-        paths = paths_taken(prefill, decode, answer_began_at=sent.earlier_answer_at)
-        evidence.paths = [*paths, *(["abort"] if request.hangs_up and decode.stints else [])]
+        if self._audit.is_alone:
+            evidence.paths = list(cache_paths_taken(decode, request, sent.earlier_answer_at))
+        else:
+            paths = paths_taken(prefill, decode, answer_began_at=sent.earlier_answer_at)
+            evidence.paths = [*paths, *(["abort"] if request.hangs_up and decode.stints else [])]
         if decode.stints:
             evidence.tokens = decode.stints[-1].tokens
             opening = decode.stints[0].tokens[: min(self._audit.edges.block_sizes)]
             evidence.prefix = hash((self._salt, *opening))
         return evidence
+
+    def _distinct(self, seen: Witnessed) -> Sequence[Leg]:
+        return (seen.legs or ())[1 if self._audit.is_alone else 0 :]
+
+    def _cache_orders(self, request: Request) -> CacheOrders:
+        orders = CacheOrders(keep=request.keep_cached, lists_blocks=self.lists_blocks)
+        if request.aborted_in_load or request.aborted_in_store:
+            return replace(orders, abort="load" if request.aborted_in_load else "store")
+        return orders
 
     def _legs(self, sent: Sent) -> tuple[Leg, Leg] | None:
         if self._is_routed:
@@ -97,6 +126,9 @@ class Witness:
         prefill, decode = legs = self._audit.on_the_one_route(sent.tag)
         # HTTP 500 with no step is how vLLM ends a request whose load has failed.
         is_load_failure = sent.failure and (sent.failure.status or 500) >= 500
+        if self._audit.is_alone and decode.trace.load and not decode.trace.steps:
+            if is_load_failure or sent.request.aborted_in_load:
+                return legs
         for leg in (prefill,) if is_load_failure else legs:
             if not leg.trace.steps:
                 raise sent.failure or EngineError(f"The probe on {leg.engine} saw no step.")

@@ -1,7 +1,6 @@
 """`hybridkv scan-tables`."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -23,21 +22,20 @@ from hybridkv_cli.options import (
     engine_switch,
     option,
     switch,
+    workload_option,
 )
 from hybridkv_cli.target import Target, running_engines
 
 _COMMAND = "scan-tables"
 _TRACE_FILE = "tables.trace"
 
-_workload_option = partial(option, panel="Workload")
-
 
 @dataclass(frozen=True, kw_only=True)
-class WorkloadOptions(KnownBugOptions):
+class ScanWorkloadOptions(KnownBugOptions):
     requests: Annotated[
-        int, _workload_option("--requests", "N", "Roughly how many requests to send.")
+        int, workload_option("--requests", "N", "Roughly how many requests to send.")
     ] = DEFAULT_SCAN_REQUESTS
-    seed: Annotated[int, _workload_option("--seed", "N", "Chooses the random prompts.")] = 0
+    seed: Annotated[int, workload_option("--seed", "N", "Chooses the random prompts.")] = 0
     save: Annotated[
         bool, switch("--save", f"Keep a trace of every step, as {_TRACE_FILE} beside the report.")
     ] = False
@@ -77,7 +75,7 @@ class ScanEngineOptions(EngineOptions):
 
 def scan_tables(
     *,
-    workload: WorkloadOptions,
+    workload: ScanWorkloadOptions,
     trace: Annotated[
         Path | None, option("--trace", "FILE", "Check a saved trace, with no engine.")
     ] = None,

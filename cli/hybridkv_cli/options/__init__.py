@@ -1,4 +1,4 @@
-"""The options that commands share, in groups: `engine`, `attach`, `known_bugs` and `output`.
+"""The options that commands share, in groups: such as `engine`, `attach` and `output`.
 
 A group is a dataclass, and each of its fields is one option. A command takes a whole group as one
 parameter, beside options of its own, and may leave fields out:
@@ -23,6 +23,7 @@ from hybridkv_cli.options.engine import (
 from hybridkv_cli.options.groups import OptionGroup, Without, option, switch
 from hybridkv_cli.options.known_bugs import KnownBugOptions
 from hybridkv_cli.options.output import OutputOptions
+from hybridkv_cli.options.workload import WorkloadOptions, workload_option
 
 __all__ = [
     "AttachOptions",
@@ -33,10 +34,12 @@ __all__ = [
     "OutputOptions",
     "ReplicatedEngineOptions",
     "Without",
+    "WorkloadOptions",
     "attach_option",
     "attach_switch",
     "engine_option",
     "engine_switch",
     "option",
     "switch",
+    "workload_option",
 ]

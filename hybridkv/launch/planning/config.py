@@ -6,7 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from hybridkv.connector_table import DEFAULT_CONNECTOR, check_connector
+from hybridkv.connector_table import (
+    DEFAULT_CONNECTOR,
+    NO_OFFLOADER,
+    check_connector,
+    check_offloader,
+)
 from hybridkv.errors import UsageError
 from hybridkv.roles import ENGINE_ROLES, engine_names, role_of
 
@@ -26,7 +31,8 @@ class PairConfig:
 
     `vllm_args` go to both engines, and a role's own `*_args` override them. `host` and `port` are
     the router's; with no `port`, a free one is taken. With `one_engine`, only decode starts, as a
-    plain engine with no connector. `gpus`, out of `find_gpus()`, confines the engines to those.
+    plain engine whose only connector is its `offloader`. `gpus`, out of `find_gpus()`, confines the
+    engines to those.
 
     With more `prefills` or `decodes`, the engines are named "prefill", "prefill-2" and so on, and
     `engine_args` and `engine_env` override a role's settings by name. With a `role`, only that side
@@ -60,6 +66,7 @@ class PairConfig:
     port: int | None = None
     startup_timeout: float = DEFAULT_STARTUP_TIMEOUT
     prefill_networks: Sequence[str] = ()
+    offloader: str = NO_OFFLOADER
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", os.fspath(self.model))
@@ -74,6 +81,9 @@ class PairConfig:
         if not self.model.strip() or self.model.startswith("-"):
             raise UsageError(f"MODEL must be a hub name, a folder or toy:NAME, not {self.model!r}.")
         check_connector(self.connector)
+        check_offloader(self.offloader)
+        if self.offloader != NO_OFFLOADER and not self.one_engine:
+            raise UsageError("offloader is for one engine.", "A pair takes connector NAME+offload.")
         for role in ENGINE_ROLES:
             tp = getattr(self, f"{role}_tp")
             if type(tp) is not int or tp < 1:

@@ -21,6 +21,8 @@ def features_of(engine: EnginePlan, model: Model, *, on_host: bool, probe: bool)
             yield "host-mla"
         if CONNECTORS["offload"] in kinds:
             yield "host-offloading"
+        if CONNECTORS["simple-offload"] in kinds:
+            yield "host-simple-offloading"
     if any(kind.module == CONNECTORS["bundled"].module for kind in kinds):
         yield "connector"
     if probe:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from hybridkv import transfer_config
 from hybridkv.client.transports import PRINT_TABLES
 from hybridkv.compat.releases import installed_vllm, is_tested, refuse_if_too_old
-from hybridkv.connector_table import connector_name
+from hybridkv.connector_table import NO_OFFLOADER, connector_name
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.host import host_environment, platform_plugin
 from hybridkv.launch.planning import connector_limits, devices
@@ -198,11 +198,12 @@ def plan_pair(config: PairConfig) -> PairPlan:
     for name in gpus:
         on_gpus = Flags.parse(model.gpu_args) | _fitting_sequences(flags[name], shares_gpus)
         flags[name] = flags[name] | on_gpus | given[name]
-    transfer = transfer_config.transfer_configs(
-        config.connector,
-        device,
-        {name: flags[name].json_object(KV_TRANSFER_FLAG) for name in names},
-    )
+    transfer = {name: flags[name].json_object(KV_TRANSFER_FLAG) for name in names}
+    if config.one_engine:
+        own = transfer_config.offloader_config(config.offloader, device, transfer["decode"])
+        transfer = {"decode": own}
+    else:
+        transfer = transfer_config.transfer_configs(config.connector, device, transfer)
 
     host = own_address(config.host) if config.role else LOOPBACK
     engines = {}
@@ -210,11 +211,9 @@ def plan_pair(config: PairConfig) -> PairPlan:
         engine_flags = flags[name]
         if device == "cpu" or config.probe:
             engine_flags = with_one_api_server(engine_flags)
-        if not config.one_engine:
+        if transfer[name]:
             engine_flags = engine_flags.without(KV_TRANSFER_FLAG)
             engine_flags |= Flags.parse([KV_TRANSFER_FLAG, json.dumps(transfer[name])])
-        elif engine_flags != engine_flags.without(KV_TRANSFER_FLAG):
-            raise UsageError(f"One engine has no connector, so no {KV_TRANSFER_FLAG}.")
         if config.probe:
             engine_flags = _with_probe(engine_flags, given[name])
         if name == config.role and config.port:
@@ -224,11 +223,11 @@ def plan_pair(config: PairConfig) -> PairPlan:
         engines[name] = EnginePlan(name, model.path, engine_flags, env, host)
 
     limits = [model.max_model_len(flags[name]) for name in names]
-    kinds = dict.fromkeys(connector_name(transfer[name]) for name in names)
+    kinds = dict.fromkeys(connector_name(one) if one else NO_OFFLOADER for one in transfer.values())
     return PairPlan(
         config=replace(config, prefill_tp=tp.get("prefill", 1), decode_tp=tp.get("decode", 1)),
         device=device,
-        connector="none" if config.one_engine else " to ".join(kinds),
+        connector=" to ".join(kinds),
         model_path=model.path,
         served_model_name=_served_model_name(flags),
         max_model_len=min((limit for limit in limits if limit), default=None),

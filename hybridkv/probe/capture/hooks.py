@@ -61,7 +61,9 @@ class _RunnerHooks:
                 if followed and followed.trace.first_query is None:
                     followed.trace.reported_hit = scheduler_output.hybridkv_hits[request.req_id]
                 tokens, most = request.prefill_token_ids, request.sampling_params.max_tokens
-                recorder.begin_stint(request.req_id, watch.tag, tokens, most)
+                admissions = getattr(scheduler_output, "hybridkv_admissions", {})
+                admission = admissions.get(request.req_id)
+                recorder.begin_stint(request.req_id, watch.tag, tokens, most, admission)
 
     def capture_before_forward(
         self,

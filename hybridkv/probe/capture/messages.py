@@ -78,6 +78,8 @@ class RankInfo(msgspec.Struct, kw_only=True):
     """Layers that hold state which the probe cannot read, each with the reason."""
     bytes_per_token: int
     recurrent_bytes: int
+    poison: list[int] = []
+    """By part, the fingerprint of a head that still holds the probe's poison."""
 
 
 class Step(msgspec.Struct, frozen=True):

@@ -12,6 +12,7 @@ from hybridkv.probe.capture.messages import RankInfo
 from hybridkv.probe.capture.recorder import Recorder
 from hybridkv.probe.capture.store import CaptureStore
 from hybridkv.probe.facts import describe_engine
+from hybridkv.probe.history.fingerprinter import poison_fingerprint
 from hybridkv.probe.samples.digester import Digester
 
 
@@ -46,6 +47,7 @@ class RankProbe:
             unchecked=self._layers.unchecked,
             bytes_per_token=sum(p.nbytes((0, 1)) for p in self._parts if not p.part.is_recurrent),
             recurrent_bytes=sum(p.nbytes(p.span(1, 1)) for p in self._parts if p.part.is_recurrent),
+            poison=[poison_fingerprint(paged) for paged in self._parts],
         )
 
     def _arithmetic(self) -> dict[str, str]:

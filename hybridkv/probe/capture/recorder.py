@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import msgspec
 import torch
 
+from hybridkv.probe.caches.calls import Admission
 from hybridkv.probe.capture.copies import PendingCapture, beside_the_model, host_bytes, to_device
 from hybridkv.probe.capture.messages import OUTPUT_LAYER, CaptureInfo, Load, RankTrace, Step
 from hybridkv.probe.capture.watch import Stage, Watch
@@ -112,7 +113,14 @@ class Recorder:
                 trace.load, trace.load_failed = known.trace.load, known.trace.load_failed
             self.by_tag[watch.tag] = self.by_request[request_id] = followed
 
-    def begin_stint(self, request_id: str, tag: str, tokens: list[int], max_tokens: int) -> None:
+    def begin_stint(
+        self,
+        request_id: str,
+        tag: str,
+        tokens: list[int],
+        max_tokens: int,
+        admission: Admission | None = None,
+    ) -> None:
         """Call after `follow`, when a request starts or resumes with these `tokens`."""
         followed = self.by_tag[tag]
         watch, trace = followed.watch, followed.trace
@@ -124,7 +132,7 @@ class Recorder:
             followed.follower = followed.follower or Follower(
                 self._fingerprinter, private=watch.sampled
             )
-            followed.follower.begin_stint(tokens)
+            followed.follower.begin_stint(tokens, admission)
 
     def release(self, tags: list[str]) -> None:
         for tag in tags:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from hybridkv.compat.differences import chunk_limiter
+from hybridkv.probe.caches.calls import Admission
 from hybridkv.probe.capture.members import transferred_tokens
 from hybridkv.probe.capture.messages import Load
 from hybridkv.probe.capture.watch import Watch, watch_of
@@ -34,13 +35,16 @@ class _Loads:
     def note(self, request: Any, blocks: Any, num_external_tokens: int, *_: Any, **__: Any) -> None:
         if not num_external_tokens:
             return
-        moved = transferred_tokens(
-            self._scheduler.connector, request.request_id, num_external_tokens
-        )
-        if moved < num_external_tokens:
+        connector, watch = self._scheduler.connector, self._watch_of(request)
+        moved = transferred_tokens(connector, request.request_id, num_external_tokens)
+        if watch and watch.cache:
+            # No P has seen this request, so the whole load is an offloader's.
+            admission_of(request).offloaded = moved = num_external_tokens
+        elif moved < num_external_tokens:
             # What a cache serves is as good as a prefix hit, and no proof of a transfer.
+            admission_of(request).offloaded = num_external_tokens - moved
             request.hybridkv_hit += num_external_tokens - moved
-        if moved and (watch := self._watch_of(request)):
+        if moved and watch:
             self._promised.append((request, watch, moved))
 
     def announce(self, output: Any, *_: Any, **__: Any) -> None:
@@ -50,9 +54,13 @@ class _Loads:
                 new.req_id: getattr(requests[new.req_id], "hybridkv_hit", 0)
                 for new in output.scheduled_new_reqs
             }
+            output.hybridkv_admissions = {}
             for new in output.scheduled_new_reqs:
                 if watch := watch_of(new.sampling_params):
-                    requests[new.req_id].hybridkv_preempt_at = watch.preempt_at
+                    request = requests[new.req_id]
+                    request.hybridkv_preempt_at = watch.preempt_at
+                    output.hybridkv_admissions[new.req_id] = admission_of(request)
+                    del request.hybridkv_admission
             if sampler:
                 output.hybridkv_samples = sampler.scheduled(output.hybridkv_hits)
         if self._promised:
@@ -94,6 +102,14 @@ class _Loads:
                 block.block_id for group in groups for block in group if block.block_hash
             ],
         )
+
+
+def admission_of(request: Any) -> Admission:
+    """Returns the record that goes to the workers when the request next starts or resumes."""
+    if not hasattr(request, "hybridkv_admission"):
+        request.hybridkv_admission = Admission()
+    admission: Admission = request.hybridkv_admission
+    return admission
 
 
 def _note_hit(request: Any, num_computed_tokens: int, *_: Any, **__: Any) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import msgspec
 
 from hybridkv.errors import UsageError
+from hybridkv.probe.caches.calls import CacheOrders
 from hybridkv.probe.settings import TOKEN_VARIABLE
 
 WATCH_ARGUMENT = "hybridkv_watch"
@@ -45,6 +46,8 @@ class Watch(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Whether to follow the state through every step, by fingerprints."""
     preempt_at: int = 0
     """Unless 0, the request is preempted once, when it has generated so many tokens."""
+    cache: CacheOrders | None = None
+    """This is set where the request goes to one engine alone, to try its caches."""
     owner: str = ""
     """Names the client. Each has its own budget, so a dead one's captures cost others nothing."""
     keep_seconds: float = 900

@@ -15,6 +15,7 @@ from torch import Tensor
 from hybridkv.probe.history.log import Bundle
 from hybridkv.state.fingerprint import fingerprints, keys
 from hybridkv.state.paged import PagedPart
+from hybridkv.state.values import POISON_BYTE
 
 RECHECKED_TOKENS = 512
 """A step rereads at most so many of the earlier tokens, so that the work stays linear."""
@@ -164,6 +165,13 @@ class Fingerprinter:
 
     def _use(self, paged: PagedPart, at: Position) -> StateUse:
         return at.state_uses.get(paged.placement.group, StateUse())
+
+
+def poison_fingerprint(paged: PagedPart) -> int:
+    """Returns the fingerprint of a head that a load has left as the probe poisoned it."""
+    size = paged.part.lanes * _rows_per_head(paged) * paged.pages.element_size()
+    head = torch.full((1, 1, size), POISON_BYTE, dtype=torch.uint8)
+    return int(fingerprints(head.view(paged.pages.dtype)))
 
 
 def _rows_per_head(paged: PagedPart) -> int:

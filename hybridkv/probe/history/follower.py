@@ -8,6 +8,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from hybridkv.probe.caches.calls import Admission
 from hybridkv.probe.history.fingerprinter import DeviceRead, Fingerprinter, Position
 from hybridkv.probe.history.log import Read, StepReading, StintLog
 from hybridkv.probe.history.records import Forward, History
@@ -36,9 +37,10 @@ class Follower:
     def nbytes(self) -> int:
         return sum(log.nbytes for log in self._logs)
 
-    def begin_stint(self, tokens: list[int]) -> None:
+    def begin_stint(self, tokens: list[int], admission: Admission | None = None) -> None:
         bundles = self._fingerprinter.bundles
         self._logs.append(StintLog(bundles, tokens, self._steps + 1, keeps_rows=not self._private))
+        self._logs[-1].stint.admission = admission or Admission()
 
     def before_forward(
         self, at: Position, *, drafts: int, beside_decoding: bool, may_be_last: bool

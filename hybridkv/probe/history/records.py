@@ -8,6 +8,7 @@ recurrent state that has absorbed that token and all before it.
 import msgspec
 import numpy as np
 
+from hybridkv.probe.caches.calls import Admission
 from hybridkv.state.address import Span
 
 
@@ -57,6 +58,7 @@ class Stint(msgspec.Struct, kw_only=True):
     tokens: list[int]
     first_step: int
     """A request's steps on one engine count from 1, over all of its stints."""
+    admission: Admission = msgspec.field(default_factory=Admission)
     steps: list[Forward] = []
     restored: list[Rows] = []
     """The live state that the first step began from."""

@@ -1,8 +1,10 @@
 """Answers the table probe's calls in the engine core."""
 
+from functools import partial
 from typing import Any
 
 from hybridkv.probe.guard import Refusal, guard
+from hybridkv.probe.pressure import abort
 from hybridkv.probe.protocol import unpack
 from hybridkv.probe.tables.calls import (
     GUEST_LEASE_SECONDS,
@@ -40,7 +42,7 @@ class Session:
                 )
             self._close()
             self._ask_workers("start", None, call.poison, is_guest)
-            self._tracer = SchedulerTracer(self._core.scheduler, call, self._abort)
+            self._tracer = SchedulerTracer(self._core.scheduler, call, partial(abort, self._core))
             return self._tracer.pool_blocks
         if (tracer := self._tracer) is None:
             raise Refusal("no trace is under way")
@@ -64,11 +66,6 @@ class Session:
         if isinstance(call, Stop):
             records += tracer.drain()
         return TraceUpdate(records, tracer.busy)
-
-    def _abort(self, request: Any) -> None:
-        """As when a client hangs up during a step. No client could time that to hit a load."""
-        self._core.aborts_queue.put_nowait([request.request_id])
-        self._core._send_abort_outputs([request])
 
     def _close(self) -> None:
         tracer, self._tracer = self._tracer, None

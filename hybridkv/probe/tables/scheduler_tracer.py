@@ -10,6 +10,7 @@ from typing import Any
 
 from hybridkv.compat.differences import planned_checkpoints
 from hybridkv.probe.guard import guard
+from hybridkv.probe.pressure import withhold
 from hybridkv.probe.tables.calls import GUEST_LEASE_SECONDS, Start, StepOrder
 from hybridkv.probe.tables.deltas import edit_of_blocks
 from hybridkv.probe.tables.records import Drain, Schedule
@@ -36,7 +37,7 @@ class SchedulerTracer:
         self._earlier_requests = set(scheduler.requests)
         self._held_all_along = {block.block_id for block in pool.blocks if block.ref_cnt}
         self.guest_mark = start.guest_mark
-        self._withheld = _withhold(pool, start.pool_blocks) if start.pool_blocks else []
+        self._withheld = withhold(pool, start.pool_blocks) if start.pool_blocks else []
         self.pool_blocks: int = pool.get_num_free_blocks()
         self._touched = {block.block_id for block in self._in_play()}
         self._next = Schedule(step=1)
@@ -239,13 +240,3 @@ class SchedulerTracer:
         self._poisoned.difference_update(clear)
         self._poisoned.update(poison)
         return poison, clear
-
-
-def _withhold(pool: Any, keep: int) -> list[Any]:
-    """Takes all but `keep` free blocks. It leaves both ends, where wrong arithmetic shows most."""
-    blocks = sorted(pool.get_new_blocks(pool.get_num_free_blocks()), key=lambda b: b.block_id)
-    spare = slice(keep - keep // 2, max(len(blocks) - keep // 2, 0))
-    withheld = blocks[spare]
-    del blocks[spare]
-    pool.free_blocks(blocks)
-    return withheld

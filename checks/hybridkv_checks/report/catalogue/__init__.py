@@ -6,6 +6,7 @@ To add a finding, add its code to `codes.py` and its entry to its command's file
 
 from typing import cast
 
+from hybridkv_checks.report.catalogue.cache import VERIFY_CACHE
 from hybridkv_checks.report.catalogue.codes import Code
 from hybridkv_checks.report.catalogue.common import AGAINST, ANY_COMMAND
 from hybridkv_checks.report.catalogue.doctor import DOCTOR
@@ -21,6 +22,7 @@ __all__ = ["CATALOGUE", "SECTIONS", "Code", "Entry", "Level", "meaning_of"]
 
 SECTIONS = {
     "verify-transfer": VERIFY_TRANSFER,
+    "verify-cache": VERIFY_CACHE,
     "diff": DIFF,
     "scan-tables": SCAN_TABLES,
     "layout": LAYOUT,

@@ -31,6 +31,9 @@ wrong end, or indexed with the wrong block size |
 | `swapped` | Have changed places | Ranks or heads are in the wrong order |
 | `other-address` | Belong to another head, part or layer | A split across TP ignores conv's \
 segments or replicas |""",
+    "verify-cache": """\
+For the three rules it reports the codes of `verify-transfer`. `verify-transfer` and `scan-tables`
+report these too, of an engine with an offloader.""",
     "diff": """\
 It also reports `live-entry-null`, `kv-scales-differ`, `state-not-finite`, `state-not-checked`,
 `state-opaque` and `nothing-compared`.""",
