@@ -7,7 +7,6 @@ protocol load without it.
 from typing import TYPE_CHECKING, Any
 
 from hybridkv.compat.releases import installed_vllm, refuse_if_too_old
-from hybridkv.connector import dynamo
 
 if TYPE_CHECKING:
     from hybridkv.connector.connector import HybridKVConnector
@@ -19,7 +18,8 @@ def __getattr__(name: str) -> Any:
     if name == "HybridKVConnector":
         refuse_if_too_old(installed_vllm())
         from hybridkv.connector.connector import HybridKVConnector
+        from hybridkv.connector.dynamo import register
 
-        dynamo.register(name)
+        register(name)
         return HybridKVConnector
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
