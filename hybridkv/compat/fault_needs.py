@@ -35,6 +35,14 @@ _FOLLOW_REQUESTS = (
     *_UPDATE_REQUESTS,
     *of(STEP, "scheduled_cached_reqs", "finished_req_ids", "preempted_req_ids"),
 )
+_OFFLOAD_WORKER = "v1.simple_kv_offload.worker:SimpleCPUOffloadWorker"
+_OFFLOADERS_STEP = (
+    *of(_OFFLOAD_WORKER, "bind_connector_metadata(metadata)", "kv_cache_config"),
+    *of(
+        "v1.simple_kv_offload.metadata:SimpleCPUOffloadMetadata",
+        *("load_cpu_blocks", "load_gpu_blocks", "store_cpu_blocks", "store_event"),
+    ),
+)
 
 # What a planted fault breaks or calls in vLLM. The others break only the bundled connector.
 FAULT_NEEDS: dict[str, Needs] = {
@@ -75,6 +83,21 @@ FAULT_NEEDS: dict[str, Needs] = {
     "late-logits-scaled": (
         *of(RUNNER, "sample(hidden_states, input_batch, *args)"),
         *of(BATCH, "query_start_loc_np", "num_computed_tokens_np", "prefill_len_np"),
+    ),
+    "store-damaged": (
+        *_OFFLOADERS_STEP,
+        *of(_OFFLOAD_WORKER, "build_connector_worker_meta()", "cpu_kv_caches"),
+    ),
+    "load-cut-short": _OFFLOADERS_STEP,
+    "offloaded-blocks-swapped": _OFFLOADERS_STEP,
+    "offloader-serves-nothing": of(
+        "v1.simple_kv_offload.manager:SimpleCPUOffloadScheduler",
+        "get_num_new_matched_tokens(request, num_computed_tokens)",
+    ),
+    "salt-ignored": of("v1.core.kv_cache_utils", "generate_block_hash_extra_keys(request, *args)"),
+    "checkpoint-not-cached": (
+        *of(f"{MANAGERS}:MambaManager", "cache_blocks(request, *args)"),
+        *of(POOL, "evict_blocks(block_ids, ...)"),
     ),
     "stale-window": _GATHER_TABLES,
     "window-cutoff": _GATHER_TABLES,

@@ -9,12 +9,14 @@ class Fault:
     name: str
     mechanism: str
     """One sentence on what the engine or the connector does wrong."""
-    command: Literal["verify-transfer", "scan-tables"]
+    command: Literal["verify-transfer", "verify-cache", "scan-tables"]
     """The command that should catch it."""
     code: str
     """The finding that it should be caught under. No check reads this."""
     pattern: str | None = None
     """The pattern that the finding should name, if the wrong values have one."""
+    cause: str | None = None
+    """The cause that the finding should name, of state that was restored wrongly."""
     step: int | None = None
     """The step of a request that the finding should name, if the fault always strikes the same."""
     needs: str = ""

@@ -16,7 +16,7 @@ from hybridkv.errors import EngineError
 from hybridkv.faults.settings import PLANT_VARIABLE, ROLE_VARIABLE, SWITCH_PREFIX
 
 PLUGIN_NAME = "hybridkv_faults"
-_AREAS = ("transfer", "lifetime", "tables")
+_AREAS = ("transfer", "lifetime", "caches", "tables")
 
 Role = Literal["prefill", "decode"]
 Mechanism = Callable[..., Any]

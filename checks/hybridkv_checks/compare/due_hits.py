@@ -5,12 +5,14 @@ attention can resume at any block's end. Recurrent state and sliding windows can
 checkpoint that an earlier request has left.
 """
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from hybridkv.probe.caches.calls import Admission
 from hybridkv_checks.compare.cache_settings import CacheSettings
+from hybridkv_checks.compare.origins import shared_length
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +81,7 @@ def _sources(
         if is_open and source.had_ended_before(request):
             # An answer's last token was never computed.
             computed = [*source.prompt, *source.answer[:-1]]
-            shared = len(os.path.commonprefix([computed, list(request.prompt)]))  # type: ignore[type-var]
+            shared = shared_length(np.array(computed), np.array(request.prompt))
             # A prompt's last token is always computed, for its logits.
             yield source, min(shared - caches.rules.lookahead, len(request.prompt) - 1)
 

@@ -155,6 +155,9 @@ class Ledger:
                 "same_token": evidence.same_token,
                 "finding": fault.code if fault else None,
             }
+            if not self._is_of_a_pair:
+                del row["prefilled"], row["moved"], row["transfer"]
+                del row["recompute"], row["continuation"]
             if evidence.offloaded:
                 row["offloaded"] = evidence.offloaded
             if evidence.replicas:

@@ -66,6 +66,8 @@ class ComparedEvidence(TypedDict, total=False):
     until_fail: bool
     watch: bool
     by_route: dict[str, dict[str, int]]
+    # `verify-cache` gives this.
+    scenarios: list[str]
     # `scan-tables` gives these.
     poison: bool
     steps: int
@@ -129,7 +131,6 @@ class Evidence(ComparedEvidence, TransferTotals, ScanCounts, total=False):
     memory_budget: int
     # `verify-cache` gives these too.
     hits: dict[str, dict[str, int]]
-    scenarios: list[str]
     scenarios_not_sent: dict[str, str]
     # `verify-transfer --watch` gives these.
     share: float

@@ -80,6 +80,8 @@ class Outcomes:
             wanted = fault.code
             if fault.pattern:
                 wanted += f" with the pattern {fault.pattern}"
+            if fault.cause:
+                wanted += f" with the cause {fault.cause}"
             if fault.step:
                 wanted += f" at step {fault.step}"
             message = f"With {fault.name} planted, {fault.command} {found}, not {wanted}."
@@ -165,6 +167,7 @@ def _is_own(finding: Finding, fault: Fault) -> bool:
     return (
         finding.code == fault.code
         and fault.pattern in (None, finding.where.get("pattern"))
+        and fault.cause in (None, finding.where.get("cause"))
         and fault.step in (None, finding.where.get("step"))
     )
 

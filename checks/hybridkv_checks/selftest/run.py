@@ -16,6 +16,7 @@ from hybridkv.launch.planning.planting import known_fault
 from hybridkv_checks.report.catalogue import Code
 from hybridkv_checks.report.files import write_report
 from hybridkv_checks.report.records import Report, base_environment, vllm_environment
+from hybridkv_checks.selftest.cache_cases import CACHE_SETUPS
 from hybridkv_checks.selftest.cases import FaultCase, FaultSetup
 from hybridkv_checks.selftest.healthy import HEALTHY_SETUPS
 from hybridkv_checks.selftest.launches import PairQueue
@@ -23,7 +24,7 @@ from hybridkv_checks.selftest.outcomes import Outcomes
 from hybridkv_checks.selftest.table_cases import TABLE_SETUPS
 from hybridkv_checks.selftest.transfer_cases import TRANSFER_SETUPS
 
-FAULT_SETUPS = (*TRANSFER_SETUPS, *TABLE_SETUPS)
+FAULT_SETUPS = (*TRANSFER_SETUPS, *CACHE_SETUPS, *TABLE_SETUPS)
 
 
 class SelfTest:
@@ -80,9 +81,9 @@ class SelfTest:
 
     def _has_its_internals(self, fault: str) -> bool:
         """A fault that this vLLM has no place for is named before any engine starts."""
-        scans = ["scan-tables"] if FAULTS[fault].command == "scan-tables" else []
+        command = FAULTS[fault].command
         try:
-            require(*scans, *features_of_fault(fault))
+            require("probe" if command == "verify-transfer" else command, *features_of_fault(fault))
         except MissingInternals as error:
             self._pass_over(fault, error.message, error.hint)
             return False
@@ -174,4 +175,5 @@ class SelfTest:
 
 def _name(pair: Pair) -> str:
     config = pair.plan.config
-    return f"{config.model}, TP {config.prefill_tp} to {config.decode_tp}, {pair.plan.connector}"
+    tp = config.decode_tp if config.one_engine else f"{config.prefill_tp} to {config.decode_tp}"
+    return f"{config.model}, TP {tp}, {pair.plan.connector}"

@@ -27,6 +27,7 @@ from hybridkv_checks.report.records import (
 from hybridkv_checks.scenario.engines import Probes, edges_of
 from hybridkv_checks.scenario.plans import read_plans
 from hybridkv_checks.scenario.records import Round
+from hybridkv_checks.tables.offloaders import offloader_errors
 from hybridkv_checks.tables.options import ScanOptions
 from hybridkv_checks.tables.resume import traced_name
 from hybridkv_checks.tables.summary import Inconsistent, TraceJudge
@@ -135,6 +136,7 @@ class Scan:
         probes = {role: TableProbe(pool.client(role), token) for role in roles}
         layouts = {role: probe.layouts[0] for role, probe in probes.items()}
         planner = Planner(layouts, edges_of([pool[role] for role in roles]), self._options.seed)
+        self._end.errors += offloader_errors(pool, self._options.seed)
         plans = {}
         with suppress(EngineError):  # A fault stands all the same, though under no bug's name.
             plans = read_plans(pair)

@@ -102,7 +102,7 @@ class TraceJudge:
         if unreadable := self._unreadable():
             findings.append(unreadable)
         untried = [check for check in checks if check.status == "not-checked"]
-        findings += self._violations.findings()
+        findings += [*self._violations.findings(), *self._end.errors]
         hint = _HINT
         if self._is_guest:
             untried = [check for check in untried if check.name != "idle rows"]

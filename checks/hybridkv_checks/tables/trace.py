@@ -69,6 +69,8 @@ class End(msgspec.Struct, tag=True, kw_only=True):
     outputs_digest: str | None = None
     gaps: list[Finding] = []
     """These say why the workload did not run as planned."""
+    errors: list[Finding] = []
+    """The trial of an offloader found these, before the steps were traced."""
     checksum: int = 0
     """This CRC-32 covers the earlier frames' lengths and CRCs, so that none can go missing."""
 

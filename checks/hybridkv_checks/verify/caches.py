@@ -36,11 +36,11 @@ class CacheTrial:
         self._probe = probe = probes[name]
         self._is_attached = isinstance(probes.deployment, Attached)
         # With no transfer, one engine has both roles.
-        self._audit = TransferAudit(probes, settings.memory_budget, (name, name))
+        self.audit = TransferAudit(probes, settings.memory_budget, (name, name))
         engines = Engines(probes, settings.memory_budget, (name, name))
         self._replicas = [engines.way((one, one)).decode for one in probe.replicas]
         self.examiner = Examiner(engines)
-        self.coverage = self._audit.coverage
+        self.coverage = self.audit.coverage
         transfer = probe.facts.transfer
         offloader = next(iter(offloaders_in(transfer)), transfer if is_alone else None)
         if is_alone and transfer.get("kv_role") != "kv_both" and not offloaders_in(transfer):
@@ -59,7 +59,7 @@ class CacheTrial:
 
     def lap(self, names: Sequence[str]) -> Iterator[None]:
         """Sends each scenario to each replica, and yields whenever nothing is in flight or held."""
-        writer = CacheWriter(self._audit.edges, self._rng, self.caches, self._adapters)
+        writer = CacheWriter(self.audit.edges, self._rng, self.caches, self._adapters)
         for name in names:
             for engine in self._replicas:
                 scenario = writer.write(name)
@@ -96,7 +96,7 @@ class CacheTrial:
     ) -> tuple[list[Served], list[Due]]:
         salt, settings = secrets.token_hex(8), self._settings
         rounds = [replace(one, salt=salt) for one in scenario.rounds]
-        witness = Witness(self._audit, is_routed=False, needs_values=False)
+        witness = Witness(self.audit, is_routed=False, needs_values=False)
         witness.lists_blocks = lists_blocks
         served: list[Served] = []
         with witness.watching(*rounds, way_of=lambda _: way, around=self._pool(scenario)) as seen:

@@ -11,6 +11,7 @@ from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.launch import Attached, Deployment
 from hybridkv_checks.compare.ledger import OF_ONE_ENGINE, Ledger
 from hybridkv_checks.report.records import Finding, Report, gap_for
+from hybridkv_checks.scenario.caches import SCENARIOS
 from hybridkv_checks.scenario.engines import Probes
 from hybridkv_checks.scenario.workload import Workload
 from hybridkv_checks.verify.direct import DirectDriver
@@ -69,8 +70,8 @@ class TransferRun:
             report = ledger.report(environment, {}, self._gaps)
         else:
             report = join_routes(reports) if self._transfers else next(iter(reports.values()))
-        if workload.scenarios:
-            report.evidence["scenarios"] = list(workload.scenarios)
+        if not self._transfers:
+            report.evidence["scenarios"] = list(workload.scenarios or SCENARIOS)
         report.evidence |= {
             "seed": workload.seed,
             "concurrency": workload.concurrency,

@@ -126,9 +126,9 @@ class Witness:
         prefill, decode = legs = self._audit.on_the_one_route(sent.tag)
         # HTTP 500 with no step is how vLLM ends a request whose load has failed.
         is_load_failure = sent.failure and (sent.failure.status or 500) >= 500
-        if self._audit.is_alone and decode.trace.load and not decode.trace.steps:
-            if is_load_failure or sent.request.aborted_in_load:
-                return legs
+        has_ended_in_load = is_load_failure or sent.request.aborted_in_load
+        if self._audit.is_alone and decode.trace.load and has_ended_in_load:
+            return legs
         for leg in (prefill,) if is_load_failure else legs:
             if not leg.trace.steps:
                 raise sent.failure or EngineError(f"The probe on {leg.engine} saw no step.")

@@ -171,7 +171,9 @@ def user_flags(config: PairConfig, engine: str) -> Flags:
 
 
 def carrier_name(config: PairConfig) -> str:
-    """The connector that moves state between the engines, however it was named or nested."""
+    """The connector that moves state between the engines, or one engine's offloader."""
+    if config.one_engine:
+        return config.offloader
     given = user_flags(config, config.engines[-1]).json_object(KV_TRANSFER_FLAG)
     transfer = given if "kv_connector" in given else named_connector(config.connector, given)
     return connector_name(carrier(transfer))

@@ -40,7 +40,7 @@ def novelty(
         lacking.append("by_request")
     if lacking:
         return f"It does not state the {listed(lacking)} to compare with."
-    for trait in ("cause", "side", "pattern"):
+    for trait in ("cause", "side", "pattern", "tier"):
         if (new := ours.get(trait)) != (old := theirs.get(trait)):
             return f"Its {trait} was {old or 'none'} before, and is {new or 'none'} now."
     for reach in (_places, _parts, _heads):
@@ -55,6 +55,7 @@ def novelty(
         or _more_replicas(finding.code, rows, old_rows)
         or _more_often(finding.code, rows, old_rows)
         or _more_often_in_traffic(ours, now, theirs, before)
+        or _more_misses(ours, theirs)
         or _worse(ours, theirs)
         or growth(finding, now, earlier, before)
     )
@@ -193,6 +194,12 @@ def _more_often_in_traffic(
             return "The reports do not say how often it struck on this route."
         tallies.append(Counter({True: count, False: judged - count}))
     return _larger_share(*tallies)
+
+
+def _more_misses(ours: ComparedWhere, theirs: ComparedWhere) -> str | None:
+    if "tier" in ours and (new := ours.get("count", 0)) > (old := theirs.get("count", 0)):
+        return f"It now misses {new:,} hits, where it missed {old:,}."
+    return None
 
 
 def _larger_share(new: Counter[bool], old: Counter[bool]) -> str | None:

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from hybridkv_checks.report.against.records import (
+    BY_REQUEST,
     COMPARISON_OF,
     SIZED_COMMANDS,
     evidence_of,
@@ -25,9 +26,11 @@ def was_rechecked(finding: Finding, earlier: Report, report: Report) -> bool:
         return False
     if earlier.environment.get("kernels") != report.environment.get("kernels"):
         return False
-    if report.command == "verify-transfer" and (lengths := where.get("lengths")):
+    if report.command in BY_REQUEST and (lengths := where.get("lengths")):
         then, again = requests_on_route(before, where), requests_on_route(now, where)
         return _sent_again(finding.code, lengths, then, again)
+    if not set(now.get("scenarios", ())) >= set(before.get("scenarios", ())):
+        return False
     setup = where.get("setup")
     looked_at_less = {
         # The number of requests varies a little with timing.
@@ -77,7 +80,7 @@ def hidden_by_known(report: Report) -> str | None:
     evidence = evidence_of(report)
     if evidence.get("until_fail"):
         return "The run stopped at a known fault, so later requests were never sent."
-    if report.command == "verify-transfer" and evidence.get("comparisons"):
+    if report.command in BY_REQUEST and evidence.get("comparisons"):
         unchecked = [
             name
             for name, counts in evidence["comparisons"].items()

@@ -13,7 +13,9 @@ from hybridkv_checks.report.records import Finding, Report
 from hybridkv_checks.report.sweep_results import RowResult
 from hybridkv_checks.report.where import ComparedWhere
 
-SIZED_COMMANDS = ("verify-transfer", "scan-tables", "layout", "sweep", "diff", "selftest")
+BY_REQUEST = ("verify-transfer", "verify-cache")
+"""The reports of these commands have a row for each request."""
+SIZED_COMMANDS = (*BY_REQUEST, "scan-tables", "layout", "sweep", "diff", "selftest")
 """The findings of these commands say in `where` how far they reach."""
 COMPARISON_OF = {
     "transfer-mismatch": "transfer",

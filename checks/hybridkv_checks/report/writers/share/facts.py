@@ -60,9 +60,10 @@ WHERE: dict[str, Rule] = {
     "rule": one_of("exact tolerance"),
     "cause": one_of(
         "bad-params incompatible unreachable peer-restarted lease-expired not-leased transport "
-        "timeout digest checksum internal lease-spent other-prompt other-weights aborted"
+        "timeout digest checksum internal lease-spent other-prompt other-weights aborted "
+        "stored-wrongly loaded-wrongly other-tokens"
     ),
-    "side": one_of("P D A B"),
+    "side": one_of("P D A B engine"),
     "fault": rules.fault,
     **keys("count values step column block prefill_replica decode_replica prompt_tokens", whole),
     **keys("expected actual", _location),
@@ -83,6 +84,7 @@ _CHECKS = (
     *("ports", "environment", "internals", "nixl", "agreement", "side-channel", "run", "answers"),
     *("errors", "recovery", "blocks", "memory", "threads", "file descriptors", "aborts"),
     *("preemptions", "prefix hits", "transfers", "cuts", "kills"),
+    *("restored", "kept", "computed", "hits"),
 )
 
 

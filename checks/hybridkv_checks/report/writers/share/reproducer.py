@@ -47,12 +47,15 @@ def _command(
     name, workload = _workload(report, errors)
     engines = {role_of(name): setup.engines.get(name, EngineSetup()) for name in route}
     flags = {role: _flags(engine) for role, engine in engines.items()}
-    if is_alone := name == "scan-tables" and setup.facts.get("connector") == "none":
+    has_no_connector = setup.facts.get("connector") == "none"
+    if name == "verify-cache" or (name == "scan-tables" and has_no_connector):
         flags.pop("prefill", None)
-    options = ["--one-engine"] if is_alone else _connector(setup, flags)
+    options = [] if has_no_connector and "prefill" not in flags else _connector(setup, flags)
+    if name == "scan-tables" and has_no_connector:
+        options = ["--one-engine"]
     for role, engine in engines.items():
         if (tp := engine.facts.get("tp", 1)) > 1:
-            options += [f"--{role}-tp", str(tp)]
+            options += ["--tp" if name == "verify-cache" else f"--{role}-tp", str(tp)]
     if setup.facts.get("device") in ("cpu", "cuda"):
         options += ["--device", setup.facts["device"]]
     if options[-1:] == ["cpu"] and setup.facts.get("kernels") == "vllm" and name != "layout":
@@ -101,6 +104,8 @@ def _workload(report: Report, errors: list[Finding]) -> tuple[str, Line]:
     lengths = [n for at in places for n in (at.get("prompt_tokens"), *at.get("lengths", ())) if n]
     if report.command == "layout":
         return "layout", []
+    if report.command == "verify-cache":
+        return "verify-cache", seed
     if report.command == "scan-tables":
         return "scan-tables", [*seed, *_scan_options(report, counts)]
     if report.command == "soak":

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hybridkv.connector_table import CARRIERS, CLASS_NAMES, OFFLOAD_SUFFIX
+from hybridkv.connector_table import CARRIERS, CLASS_NAMES, OFFLOAD_SUFFIX, OFFLOADERS
 from hybridkv.faults import FAULTS
 from hybridkv.launch.planning.models import TOY_PREFIX
 from hybridkv.toys import TOY_NAMES
@@ -112,7 +112,9 @@ dtype = shaped(
     r"auto|half|float|(b?float|bf|fp|u?int|nvfp|mxfp)(4|8|16|32)"
     r"(_e4m3(fn)?|_e5m2|_inc|_ds_mla|_per_token_head)?"
 )
-connector_option = one_of(" ".join(f"{name} {name}{OFFLOAD_SUFFIX}" for name in CARRIERS))
+connector_option = one_of(
+    " ".join([*(f"{name} {name}{OFFLOAD_SUFFIX}" for name in CARRIERS), *OFFLOADERS])
+)
 connector_class = one_of(" ".join(CLASS_NAMES))
 
 
