@@ -235,8 +235,10 @@ def test_another_prompt_or_id_never_gets_the_stream(stack):
     pusher, receiver = Pusher(stack, Shape()), Receiver(stack, Shape(), lease_seconds=0.01)
     pusher.arrive().complete()
     near_miss = msgspec.structs.replace(pusher.invitation, remote_request_id=KEY[:-1])
-    for hold in (receiver.join(pusher.invitation, "other"), receiver.join(near_miss)):
-        assert until(lambda hold=hold: hold.failure).cause is Cause.NOT_LEASED
+    stranger = receiver.join(near_miss)
+    assert until(lambda: stranger.failure).cause is Cause.NOT_LEASED
+    other = receiver.join(pusher.invitation, "other")
+    assert until(lambda: other.failure).cause is Cause.OTHER_PROMPT
 
 
 def test_a_gpu_container_on_this_machine_may_write_until_it_is_known_to_be_gone():
