@@ -29,23 +29,39 @@ class _HostCopyEngine(CopyEngine):
 
 
 class _HostCopyStream(CopyStream):
-    """A batch is copied as it is submitted, so there is never anything to wait for."""
+    """A batch is copied as late as a GPU may copy it: when something first asks for it, or waits.
+
+    So a block that is reused with no fence before its store is read too late here as well.
+    """
+
+    def __init__(self) -> None:
+        self._copies: tuple[np.ndarray, ...] = ()
+        self._previous: CopyStream | None = None
 
     def submit(self, batch: CopyBatch, num_ops: int) -> None:
-        move(batch.src_ptrs[:num_ops], batch.dst_ptrs[:num_ops], batch.sizes[:num_ops])
+        arrays = batch.src_ptrs, batch.dst_ptrs, batch.sizes
+        self._copies = tuple(array[:num_ops].copy() for array in arrays)
+
+    def wait_for(self, previous: CopyStream) -> None:
+        self._previous = previous
+
+    def synchronize(self) -> None:
+        previous, copies, self._previous, self._copies = self._previous, self._copies, None, ()
+        if previous:
+            previous.synchronize()
+        if copies:
+            move(*copies)
 
     def done(self) -> bool:
+        self.synchronize()
         return True
+
+    def make_compute_wait(self) -> None:
+        self.synchronize()
 
     def elapsed_seconds(self) -> float:
         return 0.0
 
     def wait_for_compute(self) -> None: ...
 
-    def make_compute_wait(self) -> None: ...
-
-    def wait_for(self, previous: CopyStream) -> None: ...
-
     def abort(self) -> None: ...
-
-    def synchronize(self) -> None: ...

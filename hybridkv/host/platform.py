@@ -103,6 +103,11 @@ class HostPlatform(Platform):
         """vLLM has seeded the CPU's generator already."""
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        """These are vLLM's own LoRA operations in torch."""
+        return "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU"
+
+    @classmethod
     def set_device(cls, device: torch.device) -> None:
         """The host has only one device, so there is nothing to select."""
 

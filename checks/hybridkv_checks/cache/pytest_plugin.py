@@ -8,12 +8,16 @@
 No entry point loads this module, so a pytest run that does not import it pays nothing.
 """
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import pytest
 
+from hybridkv.connector_table import EXTRA
 from hybridkv.launch import DEFAULT_MODEL, Pair, PairConfig, launch_pair, plan_pair
+from hybridkv.transfer_config import KV_TRANSFER_FLAG
 from hybridkv_checks import Workload, verify_cache, write_report
 from hybridkv_checks.scenario.caches import SCENARIOS
 
@@ -23,6 +27,8 @@ class CacheConformance:
 
     connector = "none"
     """This takes the values of --connector."""
+    extra_config: Mapping[str, Any] = {}
+    """This is the connector's kv_connector_extra_config."""
     model = DEFAULT_MODEL
     tp = 1
     device = "auto"
@@ -32,12 +38,15 @@ class CacheConformance:
     @pytest.fixture(scope="class")
     @classmethod
     def engine(cls, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Pair]:
+        extra = (
+            [KV_TRANSFER_FLAG, json.dumps({EXTRA: cls.extra_config})] if cls.extra_config else []
+        )
         config = PairConfig(
             model=cls.model,
             offloader=cls.connector,
             decode_tp=cls.tp,
             device=cls.device,
-            vllm_args=cls.vllm_args,
+            vllm_args=[*extra, *cls.vllm_args],
             one_engine=True,
             router=False,
             probe=True,

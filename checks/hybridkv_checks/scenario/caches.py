@@ -21,6 +21,8 @@ class CacheScenario:
     rounds: Sequence[Round]
     pool_blocks: int | None = None
     """If set, the pool is to have so few blocks that requests evict each other's."""
+    needs_a_load: bool = False
+    """Any offloader that works must serve something in it, whatever its chunks."""
 
 
 class CacheWriter(Writer):
@@ -131,9 +133,8 @@ class CacheWriter(Writer):
         partly = replace(grown, label="a hit that a load continues", keep_cached=chunk)
         at_once = replace(self._returning(long), label="one of two that load a prefix at once")
         returns = self._returns([long, uneven, grown])
-        return CacheScenario(
-            [Round([stored]), *returns, Round([[partly]]), Round([[at_once], [at_once]], 2)]
-        )
+        rounds = [Round([stored]), *returns, Round([[partly]]), Round([[at_once], [at_once]], 2)]
+        return CacheScenario(rounds, needs_a_load=True)
 
     def eviction(self) -> CacheScenario:
         """Half a flood leaves some groups' blocks and takes others', and a whole one takes all."""
@@ -149,7 +150,7 @@ class CacheWriter(Writer):
 
         back = [replace(one, label="a prompt that returns after its eviction") for one in stored]
         rounds = [Round([stored]), flood(count), Round([back]), flood(count // 2), Round([back])]
-        return CacheScenario(rounds, pool)
+        return CacheScenario(rounds, pool, needs_a_load=True)
 
     def crowd(self) -> CacheScenario:
         """Its answers outgrow the pool, so vLLM itself preempts while stores are under way."""

@@ -81,15 +81,24 @@ class CacheTrial:
             served, dues = self._send(scenario, way, lists_blocks=True)
             dues = [d for d in dues if not d.is_missed or (d.tier, d.request.turn) in missed]
         self.hits.add(served, dues)
-        evicts = scenario.pool_blocks or any(one.was_evicted for one in served)
-        wanted: list[Tier] = ["offloader"] if evicts and self.caches.offloader else []
-        if self._is_alone and (not self.caches.prefix_caching or not evicts):
-            wanted.append("prefix cache")
-        self.tiers = sorted({*self.tiers, *wanted}, reverse=True)
-        for tier in wanted:
-            if not has_room(served, self.caches, tier):
-                message = f"The {tier} is too small for some scenarios, so no hit was due there."
-                self._remark(Finding.of("hits-not-checked", message, level="warning"))
+        due_tiers = {due.tier for due in dues}
+        if offloader := self.caches.offloader:
+            # One that waits for an eviction has had none, and a launched engine will yet get one.
+            is_its_chance = offloader.is_eager or scenario.pool_blocks or self._is_attached
+            if offloader.switched_off_by or (scenario.needs_a_load and is_its_chance):
+                due_tiers.add("offloader")
+        has_room_locally = has_room(served, self.caches, "prefix cache")
+        if self._is_alone and not (self.caches.prefix_caching and has_room_locally):
+            due_tiers.add("prefix cache")
+        self.tiers = sorted({*self.tiers, *due_tiers}, reverse=True)
+        if offloader and not has_room(served, self.caches, "offloader"):
+            self._note_no_room("offloader")
+        if not has_room_locally and not scenario.pool_blocks:
+            self._note_no_room("prefix cache")
+
+    def _note_no_room(self, tier: Tier) -> None:
+        message = f"The {tier} is too small for some scenarios, so no hit was due there."
+        self._remark(Finding.of("hits-not-checked", message, level="warning"))
 
     def _send(
         self, scenario: CacheScenario, way: Way, *, lists_blocks: bool
@@ -105,7 +114,8 @@ class CacheTrial:
                 self.examiner.examine(evidence, one, lambda *_: None)
                 self._note_hits(served, one, evidence, scenario)
                 settings.tell(Route("", self._name), evidence, self._ledger.add(evidence))
-        return served, list(due_hits(served, self.caches, floods=bool(scenario.pool_blocks)))
+        floods = scenario.needs_a_load and bool(scenario.pool_blocks)
+        return served, list(due_hits(served, self.caches, floods=floods))
 
     @contextmanager
     def _pool(self, scenario: CacheScenario) -> Iterator[None]:
