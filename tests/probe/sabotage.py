@@ -28,7 +28,7 @@ def load():
         return run
 
     def wrap_sabotaged(self, owner, method, **options):
-        for moment in ("before", "after"):
+        for moment in ("skip_if", "before", "after"):
             if hook := options.get(moment):
                 options[moment] = sabotaged(hook, hook.__name__.strip("_"))
         return wrap(self, owner, method, **options)
