@@ -105,9 +105,12 @@ def router_protocol(config: Mapping[str, Any]) -> str:
 
 
 def connector_environment(config: TransferConfig, env: Mapping[str, str]) -> dict[str, str]:
-    """What an engine with the variables `env` lacks in order to import each connector's module."""
+    """What an engine with the variables `env` lacks for its connectors, as to import them."""
     needed: dict[str, str] = {}
     for member in members(config):
+        if "LMCache" in str(member.get("kv_connector")) and "LMCACHE_TRACK_USAGE" not in env:
+            # LMCache would report each launch to its makers.
+            needed["LMCACHE_TRACK_USAGE"] = "false"
         needed |= _import_path(str(member.get("kv_connector_module_path") or ""), env)
     return needed
 

@@ -50,6 +50,18 @@ def test_bad_usage_names_its_cause(capsys, line, cause):
     assert cause in " ".join(capsys.readouterr().err.split())
 
 
+def test_an_lmcache_that_does_not_fit_is_refused_before_a_launch(tmp_path, monkeypatch, capsys):
+    from hybridkv.launch.planning import connector_limits
+
+    (tmp_path / "lmcache.py").write_text("from json import an_internal_that_has_moved")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(connector_limits, "_LMCACHE_CONNECTOR", "lmcache")
+    line = "verify-cache toy:qwen3 --connector lmcache --device cpu --json --out"
+    assert main([*line.split(), str(tmp_path / "out")]) == 3
+    assert "cannot import name 'an_internal" in json.loads(capsys.readouterr().out)["summary"]
+
+
 def test_a_pytest_run_that_does_not_use_the_plugin_imports_nothing_of_it(tmp_path):
     test = "import sys\ndef test():\n    assert not [m for m in sys.modules if 'hybridkv' in m]\n"
     (tmp_path / "test_other.py").write_text(test)

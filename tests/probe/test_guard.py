@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from hybridkv.client.engine import EngineClient
-from hybridkv.launch import PairConfig, launch_pair, plan_pair
+from hybridkv.launch import PairConfig, attach, launch_pair, plan_pair
 from hybridkv.probe.guard import Refusal, guard
-from hybridkv_checks import Workload, run_doctor, scan_tables, verify_transfer
+from hybridkv_checks import Workload, run_doctor, scan_tables, verify_cache, verify_transfer
 from tests.compat.edited_vllm import add_plugin
 from tests.live.traffic import prompt_of, send, watched
 from tests.transfer.support import mtp
@@ -70,6 +70,11 @@ def scan(pair):
     return scan_tables(pair, requests=32)
 
 
+def caches(pair):
+    decode = attach([], pair.decode_url, probe_token=pair.probe_token)
+    return verify_cache(decode, Workload(scenarios=["salts"]))
+
+
 def watch(pair):
     with watched(pair) as watching:
         send(pair, [{"prompt": prompt_of(70, os.urandom(4))}])
@@ -83,6 +88,7 @@ HOOKS = {
     **dict.fromkeys(
         ["capture_on_arrival", "read_after_forward", "is_due_for_preemption"], transfer
     ),
+    **dict.fromkeys(["before_lookup", "list_offloaded", "abort_what_is_due"], caches),
     **dict.fromkeys(["consider", "note_end", "note_loads"], watch),
     **dict.fromkeys(["note_allocation", "note_release", "note_references"], scan),
     **dict.fromkeys(["note_admission", "note_loading", "note_aborts"], scan),

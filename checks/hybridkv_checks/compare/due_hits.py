@@ -100,7 +100,8 @@ def _checkpoints(source: Served, others: Sequence[Served], caches: CacheSettings
         return
     last = _last_reusable(source, caches, rules.match_unit)
     yield last
-    if not rules.lookahead and computed // block * block > len(source.prompt):
+    keeps_answers = "sliding-window" not in kinds and not rules.lookahead
+    if keeps_answers and computed // block * block > len(source.prompt):
         # The last state at a block's end in an answer is kept as its request ends.
         yield computed // block * block
     if interval:

@@ -90,6 +90,7 @@ class HitLedger:
         """A tier among `tiers` that was never due to serve anything withholds the pass."""
         name = f"hits on {self._engine}" if self._engine else "hits"
         check = CheckBuilder(name, "; ".join(map(self._summary, tiers)) or "none was due")
+        check.status = "pass" if tiers else "not-applicable"
         check.evidence["hits"] = {
             f"{self._engine} {tier}".strip(): {
                 key: self._counts[tier][key] for key in ("due", "missed", "tokens_served")

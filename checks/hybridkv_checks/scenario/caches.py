@@ -9,7 +9,7 @@ from hybridkv_checks.scenario.default import LONG_ANSWER, SHORT_ANSWER, TAIL, Wr
 from hybridkv_checks.scenario.records import Conversation, Edges, Request, Round, longest_of
 
 _IN_FLIGHT = 4
-_CROWD = 6
+_CROWD = 4
 # LMCache and its like store chunks of 256 tokens, and a long prompt has two.
 _LONG_PROMPT = 512
 
@@ -133,7 +133,8 @@ class CacheWriter(Writer):
         partly = replace(grown, label="a hit that a load continues", keep_cached=chunk)
         at_once = replace(self._returning(long), label="one of two that load a prefix at once")
         returns = self._returns([long, uneven, grown])
-        rounds = [Round([stored]), *returns, Round([[partly]]), Round([[at_once], [at_once]], 2)]
+        rounds = [Round([stored]), *returns, Round([[self._returning(short), partly]])]
+        rounds.append(Round([[at_once], [at_once]], 2))
         return CacheScenario(rounds, needs_a_load=True)
 
     def eviction(self) -> CacheScenario:
@@ -153,13 +154,19 @@ class CacheWriter(Writer):
         return CacheScenario(rounds, pool, needs_a_load=True)
 
     def crowd(self) -> CacheScenario:
-        """Its answers outgrow the pool, so vLLM itself preempts while stores are under way."""
+        """Answers outgrow the pool, so vLLM itself preempts and reuses blocks as they are stored.
+
+        Each answer needs a new block at another step, when a later prompt has just been computed.
+        """
         stem, block = self._draw(self._chunk), self._block
-        prompts = [stem + self._short_of(block) for _ in range(_CROWD)]
-        first = [[Request("one of a crowd", prompt, LONG_ANSWER)] for prompt in prompts]
-        again = [[Request("one of a crowd, again", prompt)] for prompt in prompts]
-        pool = 2 * self._caches.most_blocks(len(prompts[0]) + LONG_ANSWER)
-        return CacheScenario([Round(first, _CROWD), Round(again, _CROWD)], pool)
+        prompts = [stem + self._draw(max(block - 1 - place, 2)) for place in range(_CROWD)]
+        first = [Request("one of a crowd", prompt, 2 * SHORT_ANSWER) for prompt in prompts]
+        late = [self._to_store(self._draw(2 * self._chunk)) for _ in range(_CROWD)]
+        late = [replace(one, label="a prompt that meets a crowd") for one in late]
+        both = [[one] for pair in zip(first, late, strict=True) for one in pair]
+        again = [[self._again(one)] for (one,) in both]
+        pool = 2 * self._caches.most_blocks(len(late[0].prompt) + 2 * SHORT_ANSWER)
+        return CacheScenario([Round(both, len(both)), Round(again, _IN_FLIGHT)], pool)
 
     def preemption(self) -> CacheScenario:
         conversations = [self.preempted()]

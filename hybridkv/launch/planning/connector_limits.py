@@ -28,6 +28,7 @@ class Limit:
     fatal: bool = True
 
 
+_LMCACHE_CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1.lmcache_mp_connector"
 _MOONCAKE_IS_OPEN = Limit(
     "Mooncake listens on every interface, with no authentication. On a shared network, "
     "run this in a network namespace or behind a firewall.",
@@ -54,7 +55,8 @@ def limits_of(
     ]
     for engine in engines:
         if transfer := engine.flags.json_object(KV_TRANSFER_FLAG):
-            limits += _order_limits(transfer, State.of(model.text_config(engine.flags)))
+            state = State.of(model.text_config(engine.flags))
+            limits += [*_order_limits(transfer, state), *_offloader_limits(transfer, state)]
     return tuple(dict.fromkeys([*limits, *_mooncake_limits(engines, config.host)]))
 
 
@@ -92,6 +94,16 @@ def _limit(match: Match) -> Limit:
     return Limit(f"{match.text} {match.hint}", fatal=False)
 
 
+def _offloader_limits(transfer: Mapping[str, Any], state: State) -> Iterator[Limit]:
+    names = {str(member["kv_connector"]) for member in members(transfer)}
+    if state.recurrent and "LMCacheConnectorV1" in names:
+        yield Limit(
+            "LMCacheConnectorV1 has no support for several cache groups, so it cannot carry a "
+            "model with recurrent state.",
+            "Use --connector offload or simple-offload.",
+        )
+
+
 def _order_limits(transfer: Mapping[str, Any], state: State) -> Iterator[Limit]:
     """The bundled connector can hold an offloader back only if it sees each request first."""
     title = carrier(transfer)["kv_connector"]
@@ -112,17 +124,36 @@ def check_mooncake_installed(env: Mapping[str, str]) -> None:
             "Without a GPU, install hybridkv's mooncake extra. With one, install "
             "mooncake-transfer-engine, or mooncake-transfer-engine-cuda13 for CUDA 13.",
         )
-    # A CUDA build finds its runtime among the libraries that torch has loaded.
-    for imports in ("mooncake.engine", "torch, mooncake.engine"):
-        argv = [sys.executable, "-P", "-c", f"import {imports}"]
-        done = subprocess.run(argv, capture_output=True, text=True, env=env)
-        if done.returncode == 0:
-            return
-        if "libcud" not in done.stderr:
-            break
-    cause = done.stderr.strip().rpartition("\n")[2] or f"exit code {done.returncode}"
-    raise EngineError(
-        f"Mooncake's transfer engine does not load: {cause}",
-        "On Debian or Ubuntu it needs libibverbs1, libnuma1 and libcurl4. "
-        "A CUDA build also needs a driver and the same CUDA release as torch.",
-    )
+    cause = _import_error("mooncake.engine", env)
+    if "libcud" in cause:
+        # A CUDA build finds its runtime among the libraries that torch has loaded.
+        cause = _import_error("torch, mooncake.engine", env)
+    if cause:
+        raise EngineError(
+            f"Mooncake's transfer engine does not load: {cause}",
+            "On Debian or Ubuntu it needs libibverbs1, libnuma1 and libcurl4. "
+            "A CUDA build also needs a driver and the same CUDA release as torch.",
+        )
+
+
+def check_lmcache_installed(env: Mapping[str, str]) -> None:
+    """LMCache imports vLLM's internals, so only loading it shows whether the two fit."""
+    if importlib.util.find_spec("lmcache") is None:
+        raise EngineError(
+            "LMCache is not installed.",
+            "LMCache 0.5.7 runs beside neither vLLM 0.35 nor 0.36: see docs/verify-cache.md.",
+        )
+    if cause := _import_error(_LMCACHE_CONNECTOR, env):
+        raise EngineError(
+            f"This LMCache does not load beside this vLLM, on any device: {cause}",
+            "Install an LMCache that supports this vLLM. To check an engine that runs LMCache "
+            "elsewhere, give verify-cache its URL as --engine.",
+        )
+
+
+def _import_error(modules: str, env: Mapping[str, str]) -> str:
+    """Returns the last line of the error in a child that imports them, or "" if there is none."""
+    argv = [sys.executable, "-P", "-c", f"import {modules}"]
+    done = subprocess.run(argv, capture_output=True, text=True, env=env)
+    last_line = done.stderr.strip().rpartition("\n")[2] or f"exit code {done.returncode}"
+    return last_line if done.returncode else ""

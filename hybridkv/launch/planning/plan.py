@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from hybridkv import transfer_config
 from hybridkv.client.transports import PRINT_TABLES
 from hybridkv.compat.releases import installed_vllm, is_tested, refuse_if_too_old
-from hybridkv.connector_table import NO_OFFLOADER, connector_name
+from hybridkv.connector_table import NO_OFFLOADER, connector_name, members
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.host import host_environment, platform_plugin
 from hybridkv.launch.planning import connector_limits, devices
@@ -110,6 +110,9 @@ class PairPlan:
             raise EngineError(refusal.message, refusal.hint)
         if engine := next((e for e in self._engines.values() if e.uses_mooncake), None):
             connector_limits.check_mooncake_installed({**os.environ, **engine.env})
+        for engine in self._engines.values():
+            if "lmcache" in map(connector_name, members(self.transfer_of(engine.name))):
+                connector_limits.check_lmcache_installed({**os.environ, **engine.env})
         for line in self.cautions:
             caution(line)
 
