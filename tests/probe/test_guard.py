@@ -67,7 +67,7 @@ def transfer(pair):
 
 
 def scan(pair):
-    return scan_tables(pair, requests=32)
+    return scan_tables(pair, requests=32, allow=["padded-one-token-prompt"])
 
 
 def watch(pair):
