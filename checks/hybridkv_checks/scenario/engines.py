@@ -98,7 +98,9 @@ def edges_of(probes: Sequence[ProbeClient]) -> Edges:
 
 def refusal(decode: ProbeClient, trace: Trace, request_id: str) -> str | None:
     """Returns the connector's reason, if D's log has one."""
-    loaded = trace.load and trace.steps and not trace.load_failed
+    load = None if trace.load_failed else trace.load
+    # The bundled connector takes some loads back after vLLM has heard that they are done.
+    loaded = load and (trace.first_query or 0) > load.local_hit
     # Reading the log takes long, and with all but the last token cached nothing was needed.
     if loaded or (trace.steps and trace.reported_hit >= trace.prompt_tokens - 1):
         return None

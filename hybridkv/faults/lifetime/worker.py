@@ -1,4 +1,4 @@
-"""Faulty mechanisms in a worker of D."""
+"""Faulty mechanisms in a worker."""
 
 from typing import Any
 
@@ -135,7 +135,7 @@ def _step_with_those_weights(update_requests: Mechanism, runner: Any, step: Any)
     update_requests(runner, step)
 
 
-@breaks_vllm("GPUModelRunner.prepare_attn", "decode-position-off", "decode")
+@breaks_vllm("GPUModelRunner.prepare_attn", "decode-position-off")
 def _rotate_too_far(prepare_attn: Mechanism, runner: Any, batch: Any) -> Any:
     """Like a decode kernel, it cannot tell an answer's token from a lone token of a prompt.
 
