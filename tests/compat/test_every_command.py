@@ -42,6 +42,13 @@ def test_verify_transfer_beside_an_offloader_and_then_diff(tmp_path):
     assert passing("diff", tmp_path / "diff", capture, capture)["evidence"]["bytes_compared"] > 0
 
 
+@repeated_on_the_newest
+def test_verify_cache_with_the_simple_offloader(tmp_path):
+    words = ("--connector", "simple-offload", "--scenario", "offloaded", "--scenario", "branches")
+    hits = passing("verify-cache", tmp_path, *words, *ON_CPU)["evidence"]["hits"]
+    assert hits["offloader"]["due"] and hits["prefix cache"]["due"]
+
+
 def test_layout(tmp_path):
     groups = passing("layout", tmp_path, "--decode-tp", "2", *ON_CPU)["evidence"]["groups"]
     assert {group["kind"] for group in groups} == {"recurrent", "full-attention"}

@@ -97,3 +97,17 @@ def test_logprobs_and_ranks():
         return {"logprobs": scores.logprobs, "ranks": scores.selected_token_ranks}
 
     assert_twins(case, dtype=[torch.float32, torch.bfloat16])
+
+
+@on_host
+def test_the_tokens_whose_prompt_logprobs_are_taken():
+    import torch
+
+    from tests.host.twins import assert_twins, ints, starts_of, vllm
+
+    def case():
+        rows = torch.randint(VOCAB, (3, 20), dtype=torch.int32)
+        following = vllm(f"{SAMPLE}.prompt_logprob.get_prompt_logprobs_token_ids")
+        return {"tokens": following(8, starts_of(1, 7), ints(2, 0), ints(4, 0, 9), rows)}
+
+    assert_twins(case)

@@ -13,6 +13,14 @@ from hybridkv_checks.selftest.cases import FaultCase, FaultSetup, drafting
 _REQUESTS = 32
 # A scan waits out the lease before it calls held blocks a leak.
 _SHORT_LEASE = ("--kv-transfer-config", '{"kv_connector_extra_config": {"lease_seconds": 5}}')
+# A scan ends by evicting and zeroing its blocks, which undoes all but a leak and the null block.
+_LINGERING = (
+    "null-block-nan",
+    "block-leak",
+    "lease-leak",
+    "aborted-load-leak",
+    "double-allocation",
+)
 
 _unclaimed_digests: WeakKeyDictionary[Pair, str | None] = WeakKeyDictionary()
 
@@ -44,9 +52,8 @@ def _fault_setup(
         prefill_env=env,
         decode_env=env,
     )
-    return FaultSetup(
-        config, tuple(FaultCase(name, _scan, _greedy_answers) for name in faults.split())
-    )
+    cases = (FaultCase(name, _scan, _greedy_answers, name in _LINGERING) for name in faults.split())
+    return FaultSetup(config, tuple(cases))
 
 
 TABLE_SETUPS = (

@@ -199,10 +199,11 @@ class Examiner:
             whole = []
             for role in ("prefill", "decode"):
                 whole.append(self._engines.replay(role, self._replicas, tokens, (), step))
-                with self._engines.holding():
-                    if is_first:
+                if is_first:
+                    with self._engines.holding():
                         other = self._engines.replay(role, self._replicas, tokens, uneven, step)
                         tolerance.observe(_distance(whole[-1], other, step))
+                with self._engines.holding():
                     other = self._engines.replay(role, self._replicas, tokens, stepped, step)
                     tolerance.observe_decoding(_distance(whole[-1], other, step))
             self._tolerance.observe_between_engines(_distance(whole[0], whole[1], step))

@@ -80,3 +80,20 @@ def token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
 def token_ranks(output_ptr: Tensor, logits_ptr: Tensor, token_ids_ptr: Tensor) -> None:
     chosen = logits_ptr.gather(1, token_ids_ptr.long().reshape(-1, 1))
     output_ptr.copy_((logits_ptr >= chosen).sum(-1))
+
+
+@replaces(f"{_SAMPLE}.prompt_logprob.get_prompt_logprobs_token_ids")
+def next_prompt_tokens(
+    num_tokens: int,
+    query_start_loc: Tensor,
+    idx_mapping: Tensor,
+    num_computed_tokens: Tensor,
+    all_token_ids: Tensor,
+) -> Tensor:
+    """For each token of the batch, the one after it. The last of a full row has none."""
+    token_ids, starts = torch.zeros(num_tokens, dtype=torch.int64), query_start_loc.tolist()
+    for row, slot in enumerate(idx_mapping.tolist()):
+        first = int(num_computed_tokens[slot]) + 1
+        following = all_token_ids[slot, first : first + starts[row + 1] - starts[row]]
+        token_ids[starts[row] : starts[row] + len(following)] = following
+    return token_ids
