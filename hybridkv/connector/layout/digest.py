@@ -56,7 +56,7 @@ _host_plans: WeakKeyDictionary[Memory, _HostPlan] = WeakKeyDictionary()
 
 
 def _plan_on_host(memory: Memory) -> _HostPlan:
-    from hybridkv.connector.layout.digest_loop import JOB
+    from hybridkv.connector.layout.digest_loop import JOB, in_halves
 
     rows = []
     for page, layers in memory.map.families.items():
@@ -74,7 +74,7 @@ def _plan_on_host(memory: Memory) -> _HostPlan:
     return _HostPlan(
         jobs,
         (
-            _keys("word", int(jobs["words"].max())),
+            in_halves(_keys("word", int(jobs["words"].max()))),
             _keys("position", int(taps.max(initial=RUN_TOKENS))),
             _keys("unit", int(jobs["grain"].max())),
         ),

@@ -30,22 +30,32 @@ def _pointer(_: Any, address: Any) -> Any:
     return numba.types.voidptr(address), build
 
 
+def in_halves(keys: np.ndarray) -> np.ndarray:
+    """Returns two rows of int32, such that a key is its first plus its second times 2**32.
+
+    AVX2 has no product of 64-bit numbers, and two of 32 bits are faster than its substitute.
+    """
+    low = keys.astype(np.int32)
+    return np.stack([low, ((keys - low) >> 32).astype(np.int32)])
+
+
 @numba.njit(inline="always")
 def _sum_of_set(job: Any, address: int, word: Any, word_keys: Any, unit_keys: Any) -> int:
     """Of the cells of one position and `grain` units."""
-    total = 0
+    total, low, high = 0, word_keys[0], word_keys[1]
     if job.words == 1:
         # A conv tap is one word, for which the loop below would spend its time on setting up.
         for unit in range(job.grain):
             cell = numba.carray(_pointer(address + unit * job.unit_stride), 1, word)
             total += cell[0] * unit_keys[unit]
-        return total * word_keys[0]
+        return total * (low[0] + (high[0] << 32))
     for unit in range(job.grain):
         cell = numba.carray(_pointer(address + unit * job.unit_stride), job.words, word)
-        of_cell = 0
+        of_low, of_high = 0, np.int32(0)
         for index in range(job.words):
-            of_cell += cell[index] * word_keys[index]
-        total += of_cell * unit_keys[unit]
+            of_low += cell[index] * low[index]
+            of_high = np.int32(of_high + cell[index] * high[index])
+        total += (of_low + (of_high << 32)) * unit_keys[unit]
     return total
 
 
@@ -65,8 +75,8 @@ def add_sums(
 ) -> None:
     """Adds the digests of the wanted layers to `out`, each job's from its entry of `starts`.
 
-    `tables` has a row for each cache group, which begins with its first live block. No bounds are
-    checked.
+    `word_keys` are `in_halves`. `tables` has a row for each cache group, which begins with its
+    first live block. No bounds are checked.
     """
     no_keys = np.ones(1, np.int64)
     for number, job in enumerate(jobs):

@@ -20,7 +20,7 @@ from hybridkv.connector.layout.addresses import Extent, Group, Ints, Page, Part,
 MIN_RUN_BYTES = 4096
 STAGING_BYTES = 16 << 20
 # A piece is worth a request to NIXL, and is still in the CPU's cache when it has landed.
-MIN_PIECE_BYTES, MAX_PIECE_BYTES = 1 << 20, 8 << 20
+MIN_PIECE_BYTES, MAX_PIECE_BYTES = 2 << 20, 8 << 20
 
 
 class Runs(NamedTuple):

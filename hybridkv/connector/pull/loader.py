@@ -200,9 +200,7 @@ class Loader:
         pieces = plan.in_pieces(len(self._memory.map.layers))
         reads = [[(peer.remotes[rank], runs) for rank, runs in it.direct.items()] for it in pieces]
         for index in load.reads.run(reads, timeout):
-            # This thread has nothing left to read, so it digests the last piece itself.
-            if index < len(pieces) - 1:
-                digester.landed(pieces[index].layers)
+            digester.landed(pieces[index].layers)
 
     def _take_staging(self, size: int) -> torch.Tensor:
         try:
