@@ -93,6 +93,7 @@ _WEIGHT_UPDATES = (
     *of("lora.request", "LoRARequest"),
     *of("lora.utils", "get_adapter_absolute_path(lora_path, ...)"),
     *of(f"{CORE}:EngineCore", "collective_rpc(*args)", "add_lora(*args)", "model_executor"),
+    *of(SCHEDULER, "reset_connector_cache(...)"),
     *of(POOL, "evict_blocks(block_ids, ...)", "blocks"),
     *of(CACHE_MANAGER, "free(request, ...)"),
     *of(REQUEST, "block_hashes", "cache_salt", "num_computed_tokens"),
@@ -185,7 +186,7 @@ _PROBE: Needs = (
     *of("v1.core.sched.output:NewRequestData", "prefill_token_ids"),
     *of(CACHE_MANAGER, "allocate_slots(request, *args)"),
     *of(SCHEDULER, "running", "policy"),
-    *of(REQUEST, "num_preemptions", "num_output_tokens"),
+    *of(REQUEST, "num_preemptions", "num_output_tokens", "num_output_placeholders"),
     *of(
         BASE_CONNECTOR,
         "get_num_new_matched_tokens(request, num_computed_tokens, *args)",
@@ -238,7 +239,9 @@ _VERIFY_CACHE = (
         "get_computed_blocks(request, *args)",
         "get_computed_blocks_for_connector(request, *args)",
     ),
-    *of(SCHEDULER, "block_size", "vllm_config"),
+    *of(CACHE_MANAGER, "free(request, *args)"),
+    *of(SCHEDULER, "block_size", "vllm_config", "needs_kv_cache_zeroing"),
+    *of(STEP, "new_block_ids_to_zero", "preempted_req_ids"),
     *of("config.cache:CacheConfig", "prefix_match_unit", "prefix_cache_retention_interval"),
     *of("config.vllm:VllmConfig", "num_hash_lookahead_tokens"),
 )

@@ -35,9 +35,11 @@ _FOLLOW_REQUESTS = (
     *_UPDATE_REQUESTS,
     *of(STEP, "scheduled_cached_reqs", "finished_req_ids", "preempted_req_ids"),
 )
+_OFFLOADER = "v1.simple_kv_offload.manager:SimpleCPUOffloadScheduler"
+_OFFLOADERS_LOOKUP = of(_OFFLOADER, "get_num_new_matched_tokens(request, num_computed_tokens)")
 _OFFLOAD_WORKER = "v1.simple_kv_offload.worker:SimpleCPUOffloadWorker"
 _OFFLOADERS_STEP = (
-    *of(_OFFLOAD_WORKER, "bind_connector_metadata(metadata)", "kv_cache_config"),
+    *of(_OFFLOAD_WORKER, "bind_connector_metadata(metadata)"),
     *of(
         "v1.simple_kv_offload.metadata:SimpleCPUOffloadMetadata",
         *("load_cpu_blocks", "load_gpu_blocks", "store_cpu_blocks", "store_event"),
@@ -89,11 +91,8 @@ FAULT_NEEDS: dict[str, Needs] = {
         *of(_OFFLOAD_WORKER, "build_connector_worker_meta()", "cpu_kv_caches"),
     ),
     "load-cut-short": _OFFLOADERS_STEP,
-    "offloaded-blocks-swapped": _OFFLOADERS_STEP,
-    "offloader-serves-nothing": of(
-        "v1.simple_kv_offload.manager:SimpleCPUOffloadScheduler",
-        "get_num_new_matched_tokens(request, num_computed_tokens)",
-    ),
+    "offloaded-blocks-swapped": (*_OFFLOADERS_LOOKUP, *of(_OFFLOADER, "_pending_cpu_hits")),
+    "offloader-serves-nothing": _OFFLOADERS_LOOKUP,
     "salt-ignored": of("v1.core.kv_cache_utils", "generate_block_hash_extra_keys(request, *args)"),
     "checkpoint-not-cached": (
         *of(f"{MANAGERS}:MambaManager", "cache_blocks(request, *args)"),

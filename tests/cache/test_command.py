@@ -41,6 +41,7 @@ def test_an_offloader_keeps_the_users_settings(capsys, name, connector):
         ("--http-only", "Give --engine URL"),
         ("--engine 127.0.0.1:1 --engine 127.0.0.1:2", "checks one engine"),
         ("--engine 127.0.0.1:1 --tp 2", "--tp is for engines that hybridkv starts"),
+        ("--connector offload -- --kv-offloading-size 1", "would replace the connector"),
         ("--plant store-damaged", "only with --connector simple-offload"),
         ('-- --kv-transfer-config {"kv_connector":"NixlConnector"}', "has no peer"),
     ],

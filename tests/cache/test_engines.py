@@ -85,7 +85,7 @@ def test_with_no_probe_the_answers_are_judged(engine, undone, fix, verdict, code
         ("vllm#29387", "twins", "restored-mismatch"),
         ("vllm#48425", "branches", "restored-mismatch"),
         ("vllm#51113", "block-edges", "restored-mismatch"),
-        ("vllm#29870", "crowd", "restored-mismatch"),
+        ("vllm#29870", "preemption", "restored-mismatch"),
     ],
 )
 def test_an_undone_fix_of_vllm_fails(engine, undone, fix, scenario, code):

@@ -1,16 +1,20 @@
 """The hits that are due, and the findings where they do not come."""
 
+import random
+
 import pytest
 
 from hybridkv.probe.caches.calls import Admission, CacheRules
 from hybridkv_checks.compare.cache_settings import CacheGroup, CacheSettings, Offloader
 from hybridkv_checks.compare.due_hits import Served, due_from_prefix_cache
 from hybridkv_checks.compare.hits import HitLedger, due_hits
+from hybridkv_checks.scenario.caches import CacheWriter
+from hybridkv_checks.scenario.records import Edges
 
 FULL, WINDOW = CacheGroup("full-attention", 8, "attn"), CacheGroup("sliding-window", 8, "swa")
 STATE = CacheGroup("recurrent", 8, "mixer")
 EAGER = Offloader(name="offload", is_eager=True)
-TEXT = list(range(100))
+TEXT = list(range(600))
 
 
 def caches(*groups, offloader=None, on=True, **rules):
@@ -75,26 +79,51 @@ def test_a_hit_that_stops_short_fails(began_at, found):
     assert codes([served(0, TEXT[:30]), served(1, TEXT[:30], began_at)], caches(FULL)) == found
 
 
+STORED = list(range(8, 513, 8))
+MINE, TINY = Offloader(name="mine"), Offloader(name="offload", is_eager=True, capacity=10)
+
+
 @pytest.mark.parametrize(
-    ("offloader", "floods", "held", "found"),
+    ("offloader", "floods", "length", "held", "found"),
     [
-        (EAGER, False, [[8, 16, 24], [24]], ("stored-never-served", None)),
-        (EAGER, False, [[8, 16, 24], []], ("never-hits", 1)),
-        (Offloader(name="mine"), True, None, ("stored-never-served", None)),
-        (Offloader(name="mine"), False, None, ("hits-not-checked", None)),
-        (
-            Offloader(name="offload", is_eager=True, capacity=10),
-            True,
-            None,
-            ("hits-not-checked", None),
-        ),
+        (EAGER, False, 513, [STORED, [512]], ("stored-never-served", None)),
+        (EAGER, False, 513, [STORED, []], ("never-hits", 1)),
+        (MINE, True, 513, None, ("stored-never-served", None)),
+        (MINE, True, 241, None, ("hits-not-checked", None)),
+        (MINE, False, 513, None, ("hits-not-checked", None)),
     ],
 )
-def test_an_offloader_that_serves_nothing_is_no_pass(offloader, floods, held, found):
-    back = served(1, TEXT[:30], was_evicted=True, admission=Admission(in_offloader=held))
+def test_an_offloader_that_serves_nothing_is_no_pass(offloader, floods, length, held, found):
+    back = served(1, TEXT[:length], was_evicted=True, admission=Admission(in_offloader=held))
     settings = caches(FULL, STATE, offloader=offloader)
-    requests = [served(0, TEXT[:30]), back]
+    requests = [served(0, TEXT[:length]), back]
     assert codes(requests, settings, floods=floods, tiers=["offloader"]) == [found]
+
+
+def test_an_offloader_too_small_to_owe_anything_is_no_pass_though_it_served_something():
+    back = served(1, TEXT[:30], 8, was_evicted=True, admission=Admission(offloaded=8))
+    found = codes([served(0, TEXT[:30]), back], caches(FULL, offloader=TINY), tiers=["offloader"])
+    assert found == [("hits-not-checked", None)]
+
+
+@pytest.mark.parametrize(("began_at", "found"), [(0, [("hits-not-checked", None)]), (8, [])])
+def test_a_group_with_unknown_rules_must_hit_something(began_at, found):
+    requests = [served(0, TEXT[:30]), served(1, TEXT[:30], began_at)]
+    assert codes(requests, caches(FULL, CacheGroup("other", 8))) == found
+
+
+@pytest.mark.parametrize(
+    ("context", "block", "longest", "is_cut_short"),
+    [(2048, 1088, 0, True), (8192, 1088, 2177, False), (1 << 18, 1 << 18, 33, False)],
+)
+def test_a_scenario_follows_real_sizes(context, block, longest, is_cut_short):
+    sizes = frozenset({block if block < context else 16})
+    edges = Edges(
+        block_sizes=sizes, windows=frozenset(), chunk=512, max_model_len=context, vocab_size=99
+    )
+    scenario = CacheWriter(edges, random.Random(0), caches(FULL, block=block)).write("salts")
+    lengths = [len(request.prompt) for one in scenario.rounds for request in one.requests]
+    assert (max(lengths, default=0), scenario.is_cut_short) == (longest, is_cut_short)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +131,7 @@ def test_an_offloader_that_serves_nothing_is_no_pass(offloader, floods, held, fo
 )
 def test_a_setting_that_switches_a_cache_off_is_named(extra):
     config = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": extra}
-    offloader = Offloader.of(config, 8, prefix_caching=False)
+    offloader = Offloader.of(config, 8, plan=None)
     ledger = HitLedger(caches(FULL, offloader=offloader, on=False))
     check = ledger.check(["prefix cache", "offloader"])
     ((key, value),) = extra.items()

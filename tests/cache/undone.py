@@ -62,7 +62,5 @@ def _note_no_state_as_inside_a_block(prepare, manager, *args, **kwargs):
 
 @undoes("vllm#29870", OffloadingConnectorWorker, "handle_preemptions")
 def _reuse_blocks_before_their_store(handle, worker, metadata):
-    if metadata.jobs_to_flush:
-        print("FLUSH", metadata.jobs_to_flush, flush=True)
     metadata.jobs_to_flush = None
     handle(worker, metadata)

@@ -9,6 +9,8 @@ from hybridkv.connector_table import CONNECTORS, OFFLOAD_SIZE, connector_name, e
 from hybridkv.probe.cache_plan.records import CachePlan, Kind
 from hybridkv.probe.caches.calls import CacheRules
 
+# LMCache and its like store chunks of 256 tokens, and a long prompt has two.
+LONG_PROMPT = 512
 # A request holds its running state, the one before it, and a checkpoint.
 _STATE_BLOCKS = 3
 
@@ -33,12 +35,15 @@ class Offloader:
     """Under this setting it does not serve a prompt that returns."""
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], block: int, *, prefix_caching: bool) -> "Offloader":
+    def of(cls, config: Mapping[str, Any], block: int, plan: CachePlan) -> "Offloader":
         """`config` is the offloader's own part of --kv-transfer-config."""
         name, kind, extra = connector_name(config), kind_of(config), extra_of(config)
-        capacity = float(extra.get(OFFLOAD_SIZE, math.inf))
+        capacity = float(extra.get(OFFLOAD_SIZE) or math.inf)
         if kind == CONNECTORS["simple-offload"]:
-            off = "" if prefix_caching else "--no-enable-prefix-caching"
+            capacity = float(extra.get(f"{OFFLOAD_SIZE}_per_rank") or 0) * plan.tp or capacity
+            if blocks := extra.get("num_cpu_blocks"):
+                capacity = blocks * plan.block_bytes * plan.tp
+            off = "" if plan.prefix_caching else "--no-enable-prefix-caching"
             is_eager = not extra.get("lazy_offload")
             return cls(name=name, is_eager=is_eager, capacity=capacity, switched_off_by=off)
         if kind != CONNECTORS["offload"]:
@@ -46,12 +51,12 @@ class Offloader:
         is_off = {
             "access_mode": str(extra.get("access_mode")).lower().endswith("only"),
             "store_trigger": extra.get("store_trigger", "on_compute") != "on_compute",
-            "store_threshold": int(extra.get("store_threshold", 0)) > 1,
+            "store_threshold": int(extra.get("store_threshold") or 0) > 1,
         }
+        chunk_blocks = int(extra.get("blocks_per_chunk") or 0)
         return cls(
             name=name,
-            chunk_blocks=int(extra.get("blocks_per_chunk") or extra.get("block_size", 0) // block)
-            or 1,
+            chunk_blocks=chunk_blocks or int(extra.get("block_size") or 0) // block or 1,
             is_eager=True,
             capacity=capacity,
             switched_off_by=next((f"{key}={extra[key]}" for key in is_off if is_off[key]), ""),
@@ -71,17 +76,14 @@ class CacheSettings:
     def of(
         cls, rules: CacheRules, plan: CachePlan, offloader: Mapping[str, Any] | None
     ) -> "CacheSettings":
-        is_on = plan.prefix_caching
         return cls(
             rules=rules,
             groups=[
                 CacheGroup(group.kind, group.block_size, group.layers[0], group.scratch_blocks)
                 for group in plan.groups
             ],
-            prefix_caching=is_on,
-            offloader=Offloader.of(offloader, rules.block, prefix_caching=is_on)
-            if offloader
-            else None,
+            prefix_caching=plan.prefix_caching,
+            offloader=Offloader.of(offloader, rules.block, plan) if offloader else None,
             block_bytes=plan.block_bytes * plan.tp,
         )
 

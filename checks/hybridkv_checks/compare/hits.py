@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from hybridkv_checks.compare.cache_settings import CacheSettings
+from hybridkv_checks.compare.cache_settings import LONG_PROMPT, CacheSettings
 from hybridkv_checks.compare.due_hits import Served, due_from_offloader, due_from_prefix_cache
 from hybridkv_checks.report.builder import CheckBuilder
 from hybridkv_checks.report.catalogue import Code
@@ -33,7 +33,12 @@ class Due:
 
 def has_room(requests: Sequence[Served], caches: CacheSettings, tier: Tier) -> bool:
     """Says whether the tier can hold all that one scenario's requests leave in it."""
-    blocks = sum(caches.most_blocks(len(one.prompt) + len(one.answer)) for one in requests)
+    # A repeat of a prompt leaves only its answer's blocks, which the bound has room for.
+    longest: dict[object, int] = {}
+    for one in requests:
+        key = one.namespace, tuple(one.prompt)
+        longest[key] = max(longest.get(key, 0), len(one.prompt) + len(one.answer))
+    blocks = sum(map(caches.most_blocks, longest.values()))
     if tier == "prefix cache":
         return blocks <= caches.rules.free_blocks
     return bool(caches.offloader and blocks * caches.block_bytes <= caches.offloader.capacity)
@@ -56,7 +61,7 @@ def due_hits(requests: Sequence[Served], caches: CacheSettings, *, floods: bool)
     ]
     if offloader.is_eager:
         yield from dues
-    elif floods and dues:
+    elif floods and (dues := [due for due in dues if due.tokens >= LONG_PROMPT]):
         # Its chunks and its timing are not known, so it has only to serve something.
         best = max(dues, key=lambda due: (due.request.admission.offloaded, due.tokens))
         yield Due("offloader", best.request, best.request.local_hit + 1)
@@ -103,9 +108,18 @@ class HitLedger:
             if setting := self._switched_off_by(tier):
                 message = f"{setting} switches the {tier} off, so there is nothing to prove."
                 check.add("caching-off", message, where={"flag": setting})
-            elif not self._counts[tier]["due"] and not self._counts[tier]["tokens_served"]:
-                check.add("hits-not-checked", f"No hit was due from the {tier}, and none came.")
+            elif not self._counts[tier]["due"] and (reason := self._why_nothing_was_due(tier)):
+                check.add("hits-not-checked", f"The {tier}'s hits were not checked: {reason}.")
         return check
+
+    def _why_nothing_was_due(self, tier: Tier) -> str:
+        """Returns "" where no setting tells what is due, and the tier has served something."""
+        caches, has_served = self._caches, self._counts[tier]["tokens_served"]
+        if other := next((group for group in caches.groups if group.kind == "other"), None):
+            return "" if has_served else f"none came, and {other.first_layer} has unknown rules"
+        if tier == "offloader" and caches.offloader and not caches.offloader.is_eager:
+            return "" if has_served else "none came, but it may store only at an eviction"
+        return "it or the context is too small for any to be due"
 
     def _switched_off_by(self, tier: Tier) -> str:
         if tier == "prefix cache":

@@ -4,14 +4,12 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from hybridkv_checks.compare.cache_settings import CacheSettings
+from hybridkv_checks.compare.cache_settings import LONG_PROMPT, CacheSettings
 from hybridkv_checks.scenario.default import LONG_ANSWER, SHORT_ANSWER, TAIL, Writer
 from hybridkv_checks.scenario.records import Conversation, Edges, Request, Round, longest_of
 
 _IN_FLIGHT = 4
 _CROWD = 4
-# LMCache and its like store chunks of 256 tokens, and a long prompt has two.
-_LONG_PROMPT = 512
 
 
 @dataclass(frozen=True)
@@ -23,6 +21,8 @@ class CacheScenario:
     """If set, the pool is to have so few blocks that requests evict each other's."""
     needs_a_load: bool = False
     """Any offloader that works must serve something in it, whatever its chunks."""
+    is_cut_short: bool = False
+    """The context is too short for one of its rounds."""
 
 
 class CacheWriter(Writer):
@@ -32,7 +32,7 @@ class CacheWriter(Writer):
         super().__init__(edges, rng)
         self._caches, self._adapters = caches, adapters
         # With prefix caching off, a recurrent state's block is the whole context.
-        self._chunk = min(caches.chunk, max(edges.max_model_len // 4, self._block))
+        self._chunk = caches.chunk if caches.rules.block < edges.max_model_len else self._block
         self.too_long: dict[str, None] = {}
         """These are the labels of what the context is too short for."""
 
@@ -43,7 +43,8 @@ class CacheWriter(Writer):
             replace(one, conversations=list(filter(self._fits, one.conversations)))
             for one in scenario.rounds
         ]
-        return replace(scenario, rounds=[one for one in rounds if one.conversations])
+        whole = [one for one in rounds if one.conversations]
+        return replace(scenario, rounds=whole, is_cut_short=len(whole) < len(rounds))
 
     def block_edges(self) -> CacheScenario:
         ends = {2 * size: f"a block of {size}" for size in sorted(self._edges.block_sizes)}
@@ -178,7 +179,8 @@ class CacheWriter(Writer):
                 preempt_at=SHORT_ANSWER,
                 keep_cached=0,
             )
-            conversations.append([request])
+            at_once = replace(request, prompt=self._draw(len(request.prompt)), preempt_at=1)
+            conversations += [[request], [replace(at_once, label="preempted in its store")]]
         return CacheScenario([Round(conversations)])
 
     def aborts(self) -> CacheScenario:
@@ -199,7 +201,7 @@ class CacheWriter(Writer):
 
     @property
     def _long(self) -> int:
-        wanted = max(-(-_LONG_PROMPT // self._chunk), 3)
+        wanted = max(-(-LONG_PROMPT // self._chunk), 3)
         fitting = (self._edges.max_model_len - SHORT_ANSWER) // self._chunk
         return max(min(wanted, fitting), 1) * self._chunk
 
@@ -246,5 +248,7 @@ SCENARIOS: dict[str, Callable[[CacheWriter], CacheScenario]] = {
     "eviction": CacheWriter.eviction,
     "crowd": CacheWriter.crowd,
 }
+WITH_HITS = ("block-edges", "whole-blocks", "branches", "twins", "busy-batch", "salts", "adapters")
+"""Any prefix cache that works must serve something in each of these."""
 OF_OFFLOADERS = ("whole-blocks", "offloaded", "preemption", "aborts", "eviction")
 """A check of a pair sends these to each engine that has an offloader."""

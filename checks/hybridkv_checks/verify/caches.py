@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from hybridkv.connector_table import offloaders_in
+from hybridkv.connector_table import CONNECTORS, MULTI, kind_of, offloaders_in
 from hybridkv.errors import EngineError
 from hybridkv.launch import Attached
 from hybridkv_checks.compare.audit import TransferAudit
@@ -16,8 +16,9 @@ from hybridkv_checks.compare.evidence import RequestEvidence
 from hybridkv_checks.compare.hits import Due, HitLedger, Tier, due_hits, has_room
 from hybridkv_checks.compare.ledger import Ledger
 from hybridkv_checks.compare.paths import possible_cache_paths
+from hybridkv_checks.report.catalogue import Level
 from hybridkv_checks.report.records import Finding
-from hybridkv_checks.scenario.caches import CacheScenario, CacheWriter
+from hybridkv_checks.scenario.caches import WITH_HITS, CacheScenario, CacheWriter
 from hybridkv_checks.scenario.engines import Engines, Probes
 from hybridkv_checks.scenario.plans import read_plans
 from hybridkv_checks.scenario.runner import Way
@@ -42,9 +43,10 @@ class CacheTrial:
         self.examiner = Examiner(engines)
         self.coverage = self.audit.coverage
         transfer = probe.facts.transfer
-        offloader = next(iter(offloaders_in(transfer)), transfer if is_alone else None)
-        if is_alone and transfer.get("kv_role") != "kv_both" and not offloaders_in(transfer):
-            offloader = None  # Its connector only joins it to a peer.
+        offloader = next(iter(offloaders_in(transfer)), None)
+        if transfer.get("kv_role") == "kv_both" and kind_of(transfer) not in CONNECTORS.values():
+            # A class that is not known, and that joins the engine to no peer, can only cache.
+            offloader = offloader or (transfer if transfer["kv_connector"] != MULTI else None)
         plan = read_plans(probes.deployment, [name])[name]
         self.caches = caches = CacheSettings.of(probe.prepare_caches(), plan, offloader)
         self._adapters = probe.engine.adapters()
@@ -63,18 +65,22 @@ class CacheTrial:
         for name in names:
             for engine in self._replicas:
                 scenario = writer.write(name)
-                if not scenario.rounds:
+                if scenario.is_cut_short:
+                    message = f"The context is too short for the scenario {name}."
+                    level: Level = "gap" if self._is_alone else "warning"
+                    self._remark(Finding.of("hits-not-checked", message, level=level))
+                elif not scenario.rounds:
                     self.skipped[name] = "the engine has nothing that it is about"
                 elif scenario.pool_blocks and self._is_attached:
                     self.skipped[name] = "a running engine is never flooded"
                 else:
-                    self._try(scenario, Way(None, engine))
+                    self._try(scenario, Way(None, engine), needs_a_hit=name in WITH_HITS)
                     yield
         if writer.too_long:
             message = f"The context is too short to try {listed(writer.too_long)}."
             self._remark(Finding.of("edge-not-tried", message))
 
-    def _try(self, scenario: CacheScenario, way: Way) -> None:
+    def _try(self, scenario: CacheScenario, way: Way, *, needs_a_hit: bool) -> None:
         served, dues = self._send(scenario, way, lists_blocks=False)
         if missed := {(due.tier, due.request.turn) for due in dues if due.is_missed}:
             # Other traffic or a slow store may explain one miss, but not the same one again.
@@ -82,18 +88,15 @@ class CacheTrial:
             dues = [d for d in dues if not d.is_missed or (d.tier, d.request.turn) in missed]
         self.hits.add(served, dues)
         due_tiers = {due.tier for due in dues}
-        if offloader := self.caches.offloader:
-            # One that waits for an eviction has had none, and a launched engine will yet get one.
-            is_its_chance = offloader.is_eager or scenario.pool_blocks or self._is_attached
-            if offloader.switched_off_by or (scenario.needs_a_load and is_its_chance):
-                due_tiers.add("offloader")
-        has_room_locally = has_room(served, self.caches, "prefix cache")
-        if self._is_alone and not (self.caches.prefix_caching and has_room_locally):
+        offloader = self.caches.offloader
+        if offloader and (scenario.needs_a_load or offloader.switched_off_by):
+            due_tiers.add("offloader")
+        if self._is_alone and (needs_a_hit or not self.caches.prefix_caching):
             due_tiers.add("prefix cache")
         self.tiers = sorted({*self.tiers, *due_tiers}, reverse=True)
         if offloader and not has_room(served, self.caches, "offloader"):
             self._note_no_room("offloader")
-        if not has_room_locally and not scenario.pool_blocks:
+        if not scenario.pool_blocks and not has_room(served, self.caches, "prefix cache"):
             self._note_no_room("prefix cache")
 
     def _note_no_room(self, tier: Tier) -> None:

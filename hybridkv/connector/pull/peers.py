@@ -49,7 +49,9 @@ class Peer:
 def compare(on_p: Mapping[str, str], on_d: Mapping[str, str]) -> None:
     for name, value in on_d.items():
         if (other := on_p.get(name, "absent")) != value:
-            raise LoadFailure(Cause.INCOMPATIBLE, f"{name} is {other} on P and {value} on D")
+            # An fp8 cache's scales are weights, and differ for a while in an update.
+            cause = Cause.OTHER_WEIGHTS if " scale of head " in name else Cause.INCOMPATIBLE
+            raise LoadFailure(cause, f"{name} is {other} on P and {value} on D")
 
 
 def check_compatible(engine: wire.Engine, local: Local) -> None:

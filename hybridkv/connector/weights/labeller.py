@@ -24,6 +24,8 @@ class Labeller:
         self._model = UNKNOWN, UNKNOWN
         # A call to the workers has failed, perhaps halfway through an update.
         self.is_in_doubt = False
+        # An offloader beside this connector may still hold the state of earlier weights.
+        self.has_stale_offloads = False
         # A request stays for as long as vLLM keeps it, since freeing it can still cache its blocks.
         self._requests: weakref.WeakSet[Request] = weakref.WeakSet()
         self._mixed: weakref.WeakSet[Request] = weakref.WeakSet()
@@ -63,17 +65,24 @@ class Labeller:
         for request in list(self._requests):
             if request.num_computed_tokens:
                 self._mixed.add(request)
+            # A request that waits may name an adapter's old path, and so have its old hashes.
+            if request.num_computed_tokens or request.lora_request:
                 _hide_from_prefix_cache(request)
+        self.has_stale_offloads = True
 
 
 def _outdates(report: RankWeights, before: RankWeights) -> bool:
     """Whether state computed under `before` may be wrong now."""
     if report.serial == before.serial:
         return False
-    earlier = {it.cache_key: it.digest for it in before.adapters.values()}
-    loaded = (it for key, it in report.adapters.items() if before.adapters.get(key) != it)
+    # vLLM caches an adapter's state under its name and path, and runs it by its number.
+    earlier: dict[object, str] = {it.cache_key: it.digest for it in before.adapters.values()}
+    earlier |= {number: it.digest for number, it in before.adapters.items()}
     return report.weights != before.weights or any(
-        earlier.get(it.cache_key, it.digest) != it.digest for it in loaded
+        earlier.get(key, it.digest) != it.digest
+        for number, it in report.adapters.items()
+        if before.adapters.get(number) != it
+        for key in (number, it.cache_key)
     )
 
 
@@ -115,6 +124,10 @@ def asking_afterwards(
         result = call(core, *args, **kwargs)
         for labeller in ours:
             labeller.learn(core.model_executor.collective_rpc(REPORT_METHOD))
+            if labeller.has_stale_offloads:
+                labeller.has_stale_offloads = False
+                if not core.scheduler.reset_connector_cache():
+                    logger.warning("An offloader keeps the state of earlier weights: restart it")
         return result
 
     return wrapper

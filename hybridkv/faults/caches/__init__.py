@@ -40,8 +40,8 @@ CACHE_FAULTS: tuple[Fault, ...] = (
     ),
     _fault(
         name="checkpoint-not-cached",
-        mechanism="No recurrent state is ever kept for a later hit.",
-        code="never-hits",
+        mechanism="A recurrent checkpoint leaves the prefix cache as soon as it enters it.",
+        code="hit-missed",
         needs="prefix caching, and a model with recurrent state",
     ),
 )

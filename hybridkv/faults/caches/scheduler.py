@@ -13,6 +13,16 @@ def _find_nothing(look_up: Mechanism, offloader: Any, request: Any, computed: in
     return 0, False
 
 
+@breaks_vllm("SimpleCPUOffloadScheduler.get_num_new_matched_tokens", "offloaded-blocks-swapped")
+def _swap_two_blocks(look_up: Mechanism, offloader: Any, request: Any, computed: int) -> Any:
+    result = look_up(offloader, request, computed)
+    for blocks in offloader._pending_cpu_hits[request.request_id][0] if result[0] else ():
+        if len(blocks) > 1 and not blocks[0].is_null:
+            fired()
+            blocks[0], blocks[1] = blocks[1], blocks[0]
+    return result
+
+
 @breaks_vllm("generate_block_hash_extra_keys", "salt-ignored")
 def _leave_out_the_salt(extra_keys: Mechanism, request: Any, *args: Any, **kwargs: Any) -> Any:
     salt, request.cache_salt = request.cache_salt, None

@@ -36,12 +36,3 @@ def _drop_the_last_block(bind: Mechanism, worker: Any, metadata: Any) -> None:
         metadata.load_cpu_blocks = metadata.load_cpu_blocks[:-1]
         metadata.load_gpu_blocks = metadata.load_gpu_blocks[:-1]
     bind(worker, metadata)
-
-
-@breaks_vllm("SimpleCPUOffloadWorker.bind_connector_metadata", "offloaded-blocks-swapped")
-def _swap_two_blocks(bind: Mechanism, worker: Any, metadata: Any) -> None:
-    """In a load of several blocks for each cache group, the first two are of one group."""
-    if len(blocks := metadata.load_cpu_blocks) > len(worker.kv_cache_config.kv_cache_groups):
-        fired()
-        metadata.load_cpu_blocks = [blocks[1], blocks[0], *blocks[2:]]
-    bind(worker, metadata)

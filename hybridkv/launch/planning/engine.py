@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
-from hybridkv.connector_table import OFFLOAD_SUFFIX, carrier, connector_name, extra_of
+from hybridkv.connector_table import NO_OFFLOADER, OFFLOAD_SUFFIX, carrier, connector_name, extra_of
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.launch.planning.command import Command
 from hybridkv.launch.planning.config import LOOPBACK, PairConfig
@@ -150,6 +150,13 @@ def user_flags(config: PairConfig, engine: str) -> Flags:
         raise UsageError(
             "--kv-offloading-size would replace the connector between P and D.",
             f"Use --connector NAME{OFFLOAD_SUFFIX}, which runs the two side by side.",
+        )
+    if "--kv-offloading-size" in flags and (
+        config.offloader != NO_OFFLOADER or KV_TRANSFER_FLAG in flags
+    ):
+        raise UsageError(
+            "--kv-offloading-size would replace the connector that is to be checked.",
+            "Give its size as cpu_bytes_to_use in kv_connector_extra_config.",
         )
     ranks = flags.count(_DP_FLAG) or 1
     if flags.value(f"{_DP_FLAG}-local") not in (None, str(ranks)):

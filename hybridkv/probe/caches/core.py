@@ -18,6 +18,7 @@ class CacheSession:
         self._pool = self._manager.block_pool
         self._withheld: list[Any] = []
         self._to_abort: dict[str, Any] = {}
+        self._freed: dict[str, list[Any]] = {}
         guard.run("its start of cache orders", self._install_hooks)
 
     def answer(self, call: PrepareCaches) -> CacheRules:
@@ -39,6 +40,8 @@ class CacheSession:
         for lookup in ("get_computed_blocks", "get_computed_blocks_for_connector"):
             guard.wrap(self._manager, lookup, before=self._before_lookup)
         guard.wrap(self._scheduler, "schedule", after=self._abort_what_is_due)
+        guard.wrap(self._manager, "free", before=self._note_freed)
+        guard.wrap(self._scheduler, "schedule", after=self._reuse_what_was_freed)
         if (connector := self._scheduler.connector) is not None:
             guard.wrap(connector, "get_num_new_matched_tokens", after=self._list_offloaded)
 
@@ -64,6 +67,27 @@ class CacheSession:
             groups = len(self._manager.kv_cache_config.kv_cache_groups)
             held = held_by_offloader(self._scheduler.connector, request, groups)
             admission_of(request).in_offloader = held
+
+    def _note_freed(self, request: Any, *_: Any, **__: Any) -> None:
+        if (orders := _orders_of(request)) and orders.keep == 0 and not request.is_finished():
+            groups = self._manager.get_blocks(request.request_id).blocks
+            self._freed[request.request_id] = [block for group in groups for block in group]
+
+    def _reuse_what_was_freed(self, output: Any, *_: Any, **__: Any) -> None:
+        """A preemption's blocks may go to another request in the same step, and be zeroed for it.
+
+        An offloader has to end their stores before that.
+        """
+        freed, self._freed = self._freed, {}
+        idle = {
+            block.block_id
+            for request in freed.keys() & (output.preempted_req_ids or ())
+            for block in freed[request]
+            if not block.ref_cnt and not block.is_null
+        }
+        if idle and self._scheduler.needs_kv_cache_zeroing:
+            self._pool.evict_blocks(idle)
+            output.new_block_ids_to_zero = [*(output.new_block_ids_to_zero or ()), *idle]
 
     def _abort_what_is_due(self, *_: Any, **__: Any) -> None:
         for request in list(self._to_abort.values()):

@@ -80,7 +80,7 @@ class _Loads:
             return False
         scheduler = self._scheduler
         is_victim = scheduler.policy.name == "FCFS" and scheduler.running[-1:] == [request]
-        return is_victim and request.num_output_tokens >= due
+        return is_victim and request.num_output_tokens + request.num_output_placeholders >= due
 
     def _watch_of(self, request: Any) -> Watch | None:
         sampler = self._scheduler.hybridkv_sampler

@@ -117,6 +117,14 @@ def test_any_other_pair_is_refused_with_the_reason(prefill, decode, reason):
     assert reason in refusal(rank_of(**prefill), rank_of(**decode))
 
 
+def test_other_scales_are_other_weights_and_so_fail_no_request():
+    from hybridkv.connector.pull.peers import compare
+
+    with pytest.raises(LoadFailure) as refused:
+        compare(rank_of(cache="fp8").facts, rank_of(cache="fp8", scale=0.5).facts)
+    assert refused.value.befalls_healthy_requests(was_granted=True)
+
+
 def test_an_opaque_block_is_covered_whole():
     local = rank_of(**NVFP4, num_head_slots=4)
     page = local.map.layers[0].page

@@ -1,6 +1,7 @@
 """Each way in which vLLM changes weights, from a stand-in worker to a request's label."""
 
 from types import SimpleNamespace as Bag
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -109,7 +110,9 @@ class Engine:
                 watcher.name(more["weights_id"])
         self.evictions = []
         manager = Bag(block_pool=Bag(blocks=[0, 1], evict_blocks=self.evictions.append))
-        self.scheduler = Bag(kv_cache_manager=manager)
+        self.scheduler = Bag(
+            kv_cache_manager=manager, reset_connector_cache=Mock(return_value=True)
+        )
         self.model_executor = Bag(collective_rpc=self._on_workers)
         self.labeller = Labeller(manager)
         self.step()
@@ -264,6 +267,18 @@ def test_an_adapter_that_changes_under_its_name(tmp_path):
     # After an eviction, vLLM reads the files again inside a step.
     prefill._on_workers("add_lora", lora_in(tmp_path / "p", "new"))
     assert not refusal(prefill.step(), decode, on_p, on_d) and prefill.evictions
+
+
+def test_an_adapter_that_moves_to_another_folder_under_its_number(tmp_path):
+    engine, old = Engine(), lora_in(tmp_path / "a", "old")
+    running, waiting = Request(old, computed=5), Request(old)
+    for request in (running, waiting):
+        engine.labeller.add(request)
+    assert not engine.call("add_lora", old).scheduler.reset_connector_cache.called
+    engine.call("add_lora", lora_in(tmp_path / "b", "new"))
+    assert engine.evictions and engine.scheduler.reset_connector_cache.called
+    assert engine.labeller.label_of(running) == UNKNOWN != engine.labeller.label_of(waiting)
+    assert bytes(32) not in (*running.block_hashes, *waiting.block_hashes)
 
 
 def test_the_plugin_watches_only_engines_with_the_connector():
