@@ -29,6 +29,8 @@ def engine(undone):
     with probed_pair(
         one_engine=True,
         offloader="tests.cache.undone:OffloadingConnector",
+        # Async scheduling frees blocks a step late, which hides the undoing of vllm#29870.
+        vllm_args=["--no-async-scheduling"],
         decode_env={"UNDONE_FIX": undone},
     ) as engine:
         yield engine

@@ -179,7 +179,9 @@ class CacheWriter(Writer):
                 preempt_at=SHORT_ANSWER,
                 keep_cached=0,
             )
-            at_once = replace(request, prompt=self._draw(len(request.prompt)), preempt_at=1)
+            # The step that ends this prompt also fills its first block.
+            prompt = self._to_store(self._draw(self._chunk)).prompt
+            at_once = replace(request, prompt=prompt, preempt_at=1)
             conversations += [[request], [replace(at_once, label="preempted in its store")]]
         return CacheScenario([Round(conversations)])
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace as Bag
 import pytest
 import torch
 
+from hybridkv.connector.failures import LoadFailure
 from hybridkv.errors import UsageError
 
 pytestmark = pytest.mark.slow
