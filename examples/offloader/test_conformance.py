@@ -1,4 +1,4 @@
-from hybridkv_checks.cache.pytest_plugin import CacheConformance
+from hybridkv_checks.pytest_plugin import CacheConformance
 
 
 class TestMyOffloader(CacheConformance):

@@ -19,7 +19,7 @@ def copy_on_the_host() -> None:
     copy_backend.build_params = _pair_up
     copy_backend.copy_blocks = _copy_blocks
     torch.Event = FinishedEvent  # type: ignore[misc, assignment]
-    torch.cuda.Stream.priority_range = staticmethod(lambda: (0, 0))  # type: ignore[attr-defined]
+    torch.cuda.Stream.priority_range = staticmethod(lambda: (0, 0))  # type: ignore[method-assign, assignment]
 
 
 def _pair_up(sources: Caches, targets: Caches, *_: Any, **__: Any) -> Any:

@@ -284,7 +284,7 @@ class Ledger:
         }
         names = COMPARISONS if self._is_of_a_pair else OF_ONE_ENGINE
         builder = ReportBuilder([*findings, *remarks], list(map(self._check, names)), evidence)
-        hits = {}
+        hits: dict[str, dict[str, int]] = {}
         for check in more_checks:
             hits |= check.evidence.get("hits", {})
             builder.add_check(check)

@@ -43,11 +43,11 @@ def origin_of(
     if not _was_loaded(own, place):
         return None
     again = [
-        values
+        loaded
         for other in others
         if other.stint is not own.stint and other.namespace == own.namespace
         if shared_length(own.tokens, other.tokens) > token and _was_loaded(other, place)
-        if (values := _restored_at(other, place, token)) is not None
+        if (loaded := _restored_at(other, place, token)) is not None
     ]
     if not again:
         return None

@@ -1,6 +1,6 @@
 """Runs `verify-cache` under pytest, with one test for each scenario.
 
-    from hybridkv_checks.cache.pytest_plugin import CacheConformance
+    from hybridkv_checks.pytest_plugin import CacheConformance
 
     class TestMyConnector(CacheConformance):
         connector = "my_package.connector:MyConnector"
