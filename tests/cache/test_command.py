@@ -51,6 +51,22 @@ def test_bad_usage_names_its_cause(capsys, line, cause):
     assert cause in " ".join(capsys.readouterr().err.split())
 
 
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("toy:mamba2 --connector simple-offload", "needs a cache group of full attention"),
+        ('-- --kv-transfer-config {"kv_connector":"LMCacheConnectorV1"}', "cannot carry a model"),
+    ],
+)
+def test_an_offloader_that_cannot_carry_the_model_starts_nothing(tmp_path, capsys, line, cause):
+    assert (
+        main(["verify-cache", "--device", "cpu", "--json", "--out", str(tmp_path), *line.split()])
+        == 3
+    )
+    assert cause in json.loads(capsys.readouterr().out)["summary"]
+    assert not list(tmp_path.glob("*.log"))
+
+
 def test_an_lmcache_that_does_not_fit_is_refused_before_a_launch(tmp_path, monkeypatch, capsys):
     from hybridkv.launch.planning import connector_limits
 

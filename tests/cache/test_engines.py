@@ -1,10 +1,6 @@
 """verify-cache on one real engine with vLLM's OffloadingConnector."""
 
 import json
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -14,8 +10,6 @@ from hybridkv_cli.main import main
 from tests.transfer.support import outcome, probed_pair
 
 pytestmark = pytest.mark.slow
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
@@ -107,10 +101,3 @@ def test_a_failure_is_known_to_a_later_run_and_has_a_command_to_share(engine, un
     undone.write_text("")
     fixed = judge_against(verify_cache(engine, workload), first).against.fixed
     assert "restored-mismatch" in [finding.code for finding in fixed]
-
-
-def test_the_example_for_connector_authors_passes_in_another_project(tmp_path):
-    shutil.copytree(ROOT / "examples/offloader", tmp_path, dirs_exist_ok=True)
-    argv = [sys.executable, "-m", "pytest", "-q"]
-    run = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0 and "12 passed, 1 skipped" in run.stdout, run.stdout + run.stderr

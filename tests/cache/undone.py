@@ -9,6 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import (
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.worker import OffloadingConnectorWorker
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
+from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
@@ -64,3 +65,8 @@ def _note_no_state_as_inside_a_block(prepare, manager, *args, **kwargs):
 def _reuse_blocks_before_their_store(handle, worker, metadata):
     metadata.jobs_to_flush = None
     handle(worker, metadata)
+
+
+@undoes("adapters' keys", kv_cache_utils, "_gen_lora_extra_hash_keys")
+def _hash_no_adapter(*_):
+    return []

@@ -102,6 +102,12 @@ def _offloader_limits(transfer: Mapping[str, Any], state: State) -> Iterator[Lim
             "model with recurrent state.",
             "Use --connector offload or simple-offload.",
         )
+    if state.without_attention and "SimpleCPUOffloadConnector" in names:
+        yield Limit(
+            "SimpleCPUOffloadConnector needs a cache group of full attention, and this model has "
+            "none.",
+            "Use --connector offload.",
+        )
 
 
 def _order_limits(transfer: Mapping[str, Any], state: State) -> Iterator[Limit]:
