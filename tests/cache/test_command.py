@@ -55,7 +55,10 @@ def test_bad_usage_names_its_cause(capsys, line, cause):
     ("line", "cause"),
     [
         ("toy:mamba2 --connector simple-offload", "needs a cache group of full attention"),
-        ('-- --kv-transfer-config {"kv_connector":"LMCacheConnectorV1"}', "cannot carry a model"),
+        (
+            '-- --kv-transfer-config {"kv_connector":"LMCacheConnectorV1"}',
+            "cannot carry this model",
+        ),
     ],
 )
 def test_an_offloader_that_cannot_carry_the_model_starts_nothing(tmp_path, capsys, line, cause):

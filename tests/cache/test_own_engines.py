@@ -51,7 +51,7 @@ def test_an_adapter_shares_no_state_with_its_model(tmp_path):
         vllm_args=["--enable-lora", "--lora-modules", f"tuned={tmp_path / 'adapter'}"],
         decode_env={"UNDONE_FIX": undone},
     ) as engine:
-        report = verify_cache(engine, Workload(scenarios=["adapters"]))
+        report = verify_cache(engine, Workload(scenarios=["adapters", "whole-blocks"]))
         assert outcome(report) == ("pass", []), report.summary
         assert report.evidence["paths"]["another adapter"] == 2
         undone.write_text("adapters' keys")

@@ -96,12 +96,6 @@ def _limit(match: Match) -> Limit:
 
 def _offloader_limits(transfer: Mapping[str, Any], state: State) -> Iterator[Limit]:
     names = {str(member["kv_connector"]) for member in members(transfer)}
-    if state.recurrent and "LMCacheConnectorV1" in names:
-        yield Limit(
-            "LMCacheConnectorV1 has no support for several cache groups, so it cannot carry a "
-            "model with recurrent state.",
-            "Use --connector offload or simple-offload.",
-        )
     if state.without_attention and "SimpleCPUOffloadConnector" in names:
         yield Limit(
             "SimpleCPUOffloadConnector needs a cache group of full attention, and this model has "

@@ -37,12 +37,15 @@ class _Loads:
             return
         connector, watch = self._scheduler.connector, self._watch_of(request)
         moved = transferred_tokens(connector, request.request_id, num_external_tokens)
+        # Where a load brings the whole prompt, its last token is computed all the same.
+        useful = request.num_tokens - 1 - getattr(request, "hybridkv_hit", 0)
         if watch and watch.cache:
             # No P has seen this request, so the whole load is an offloader's.
-            admission_of(request).offloaded = moved = num_external_tokens
+            moved = num_external_tokens
+            admission_of(request).offloaded = min(moved, useful)
         elif moved < num_external_tokens:
             # What a cache serves is as good as a prefix hit, and no proof of a transfer.
-            admission_of(request).offloaded = num_external_tokens - moved
+            admission_of(request).offloaded = min(num_external_tokens - moved, useful)
             request.hybridkv_hit += num_external_tokens - moved
         if moved and watch:
             self._promised.append((request, watch, moved))
