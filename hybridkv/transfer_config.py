@@ -64,8 +64,6 @@ def transfer_configs(
 def offloader_config(offloader: str, device: str, given: TransferConfig) -> TransferConfig:
     """Completes the --kv-transfer-config of one engine alone. It is empty with no offloader."""
     if "kv_connector" not in given:
-        if offloader == NO_OFFLOADER and given:
-            raise UsageError(f"One engine has no connector, so no {KV_TRANSFER_FLAG}.")
         given = {} if offloader == NO_OFFLOADER else named_connector(offloader, given)
     elif offloader != NO_OFFLOADER and not is_named(given, offloader):
         raise UsageError(

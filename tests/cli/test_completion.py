@@ -14,7 +14,7 @@ from hybridkv_cli.main import main
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("veri", ["verify-transfer"]),
+        ("veri", ["verify-transfer", "verify-cache"]),
         ("--vers", ["--version"]),
         ("layout toy:gr", ["toy:granite", "toy:granite-moe"]),
         ("layout --json --device cpu 'toy:fal", ["toy:falcon-h1"]),
@@ -81,7 +81,7 @@ def test_tab_in_a_real_shell(shell, tmp_path):
 
     try:
         assert run(f"{set_up}; hybridkv ready") == "ready"
-        typed = run("hybridkv veri\ttoy:fal\t--device=cp\t--agai\tearl\t")
+        typed = run("hybridkv verify-t\ttoy:fal\t--device=cp\t--agai\tearl\t")
     finally:
         process.kill()
         process.wait()

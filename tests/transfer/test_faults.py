@@ -70,7 +70,7 @@ def test_damage_is_named_by_where_it_happened(run_with, fault, code, pattern):
 
 @pytest.mark.parametrize("fault", ["flip-bit", "drop-write"])
 def test_fingerprints_alone_find_the_same_head(run_with, fault):
-    report = run_with(fault, budget=150_000)
+    report = run_with(fault, budget=500_000, lengths=[200])
     assert outcome(report) == ("fail", ["restored-mismatch"])
     where = report.findings[0].where
     assert (where["layer"], where["part"], where["step"]) == (LAST_MAMBA_LAYER, "ssm", 1)

@@ -104,7 +104,9 @@ class CacheWriter(Writer):
         stored = [self._to_store(self._draw(n * self._chunk)) for n in (1, 2)]
         joiners = [[replace(one, label="a hit that joins a busy batch")] for one in stored]
         if self._caches.offloader:
-            joiners += [[self._returning(self._again(one))] for one in stored]
+            stored.append(self._to_store(self._draw(2 * self._chunk)))
+            load = replace(self._returning(stored[-1]), label="a load that joins a busy batch")
+            joiners.append([load, load])
         leaders = self.leaders()
         busy = Round([*leaders, *joiners], len(leaders) + 2, len(leaders))
         return CacheScenario([Round([stored]), busy])

@@ -27,6 +27,9 @@ from hybridkv_checks.verify.examine import Examiner
 from hybridkv_checks.verify.witness import Witness, Witnessed
 from hybridkv_checks.wording import listed
 
+# Random prompts that agree in so many tokens have a common stem.
+_OPENING = 8
+
 
 class CacheTrial:
     def __init__(
@@ -146,7 +149,7 @@ class CacheTrial:
         is_whole = sent.completion and len(stints) == 1 and not sent.request.is_aborted
         # An eviction of one request's blocks also takes them from all that share its prefix.
         evicts = any(
-            request.keep_cached is not None
+            request.keep_cached is not None and request.prompt[:_OPENING] == sent.prompt[:_OPENING]
             for round_ in scenario.rounds[: sent.turn[0] + 1]
             for request in round_.requests
         )

@@ -204,6 +204,8 @@ def plan_pair(config: PairConfig) -> PairPlan:
     transfer = {name: flags[name].json_object(KV_TRANSFER_FLAG) for name in names}
     if config.one_engine:
         own = transfer_config.offloader_config(config.offloader, device, transfer["decode"])
+        if not own and KV_TRANSFER_FLAG in flags["decode"]:
+            raise UsageError(f"One engine has no connector, so no {KV_TRANSFER_FLAG}.")
         transfer = {"decode": own}
     else:
         transfer = transfer_config.transfer_configs(config.connector, device, transfer)
