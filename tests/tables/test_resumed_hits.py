@@ -41,7 +41,7 @@ def rank_of(state, has_experts=False, opaque=()):
     parts = [shard.part for shard in state.shards]
     facts = {"has_experts": has_experts, "device": "cpu", "tp": 1, "prefix_caching": True}
     engine = SimpleNamespace(dtype=parts[0].dtype, **facts)
-    sizes = {"bytes_per_token": 1, "recurrent_bytes": 1}
+    sizes = {"bytes_per_token": 1, "recurrent_bytes": 1, "poison": []}
     return SimpleNamespace(parts=parts, engine=engine, opaque=opaque, unchecked={}, **sizes)
 
 
