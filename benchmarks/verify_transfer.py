@@ -1,6 +1,6 @@
 """Runs `hybridkv verify-transfer` as a user would, and tabulates verdicts, time and memory.
 
-    python benchmarks/verify_transfer.py > reports/verify-transfer.md
+    python benchmarks/verify_transfer.py
 
 Memory is the peak proportional set size of the command and all its processes, sampled every second.
 Run it on an idle machine, after one earlier run has built the toys.
