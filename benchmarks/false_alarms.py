@@ -4,12 +4,15 @@ python benchmarks/false_alarms.py OUT [--requests N] [--only N...]
 """
 
 import argparse
+import itertools
 import json
 import time
+from contextlib import closing
 from pathlib import Path
 
-from hybridkv.launch import PairConfig, launch_pair, plan_pair
+from hybridkv.launch import Pair, PairConfig
 from hybridkv_checks import Workload, verify_transfer, write_report
+from hybridkv_checks.selftest.launches import PairQueue
 
 BFLOAT16 = ("--dtype", "bfloat16")
 NO_CACHE = ("--no-enable-prefix-caching",)
@@ -66,22 +69,22 @@ PAIRS = (
 )
 
 
-def measure(number: int, config: PairConfig, requests: int, out: Path) -> str:
+def measure(engines: Pair, requests: int, out: Path) -> str:
     """Returns a row of the table. A run that does not pass leaves its report in `out`."""
     sent, struck, unpassed, limits = 0, set[str](), list[str](), [0.0]
-    with launch_pair(plan_pair(config), out / f"{number}") as engines:
-        started = time.monotonic()
-        for seed in range(1 << 20):
-            workload = Workload(concurrency=LOADS[seed % len(LOADS)], seed=seed, allow=ALLOWED)
-            report = verify_transfer(engines, workload)
-            struck.update(bug for f in report.findings for bug in f.where.get("known_bugs", []))
-            limits.append(report.evidence["logprob_limit"])
-            if report.verdict != "pass":
-                unpassed.append(report.findings[0].code)
-                write_report(report, out / f"{number}" / f"seed-{seed}")
-            if (sent := sent + max(report.evidence["requests"], 1)) >= requests or unpassed[2:]:
-                break
-        seconds = time.monotonic() - started
+    config = engines.plan.config
+    started = time.monotonic()
+    for seed in range(1 << 20):
+        workload = Workload(concurrency=LOADS[seed % len(LOADS)], seed=seed, allow=ALLOWED)
+        report = verify_transfer(engines, workload)
+        struck.update(bug for f in report.findings for bug in f.where.get("known_bugs", []))
+        limits.append(report.evidence["logprob_limit"])
+        if report.verdict != "pass":
+            unpassed.append(report.findings[0].code)
+            write_report(report, out / f"seed-{seed}")
+        if (sent := sent + max(report.evidence["requests"], 1)) >= requests or unpassed[2:]:
+            break
+    seconds = time.monotonic() - started
     flags = " ".join(config.vllm_args)
     cells = [config.model, config.connector, f"{config.prefill_tp} to {config.decode_tp}"]
     cells += [f"`{flags}`" if flags else "", str(sent), ", ".join(unpassed) or "0"]
@@ -95,8 +98,11 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=180, help="for each pair, at least")
     parser.add_argument("--only", type=int, nargs="*", help="the pairs' numbers, from 0")
     options = parser.parse_args()
-    for number in options.only or range(len(PAIRS)):
-        print(measure(number, PAIRS[number], options.requests, options.out), flush=True)
+    numbers = options.only or range(len(PAIRS))
+    with closing(PairQueue(options.out, "auto", lambda _: None)) as queue:
+        for number, then in itertools.zip_longest(numbers, [PAIRS[n] for n in numbers[1:]]):
+            with queue.launch(PAIRS[number], then) as engines:
+                print(measure(engines, options.requests, options.out / str(number)), flush=True)
 
 
 if __name__ == "__main__":
