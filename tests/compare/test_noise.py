@@ -89,6 +89,14 @@ def test_what_another_tp_explains_grows_with_the_depth_of_a_layer():
     assert tolerance.disagreement == {"first": 0.04}
 
 
+@pytest.mark.parametrize(("distance", "disagrees"), [(0.056, False), (0.12, True)])
+def test_the_largest_healthy_distance_at_another_tp_is_noise(distance, disagrees):
+    """The first is what toy:nemotron-h shows in bfloat16, between TP 2 and TP 1."""
+    tolerance = Tolerance(model_dtype="bfloat16", layers=["a", "mamba"], rounds_otherwise=True)
+    tolerance.observe_between_engines({"mamba": distance})
+    assert bool(tolerance.disagreement) == disagrees
+
+
 def test_a_distance_between_equal_engines_never_widens_the_limit():
     tolerance = Tolerance()
     tolerance.observe({"mamba": 1e-5})

@@ -91,7 +91,10 @@ class Tolerance:
         own = {layer: self._largest_alike(self._own_noise, layer) for layer in errors}
 
         def most(layer: str) -> float:
-            explained = self._other_kernels(layer) if self._rounds_otherwise else self._rounding
+            explained = self._rounding
+            if self._rounds_otherwise and self._depths.get(layer):
+                # The walk gives a typical error, and this is the largest of all heads and prompts.
+                explained = MARGIN * self._other_kernels(layer)
             return max(MARGIN * own[layer], explained, self._jump(layer))
 
         if beyond := {layer: error for layer, error in errors.items() if error > most(layer)}:

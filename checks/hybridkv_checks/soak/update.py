@@ -32,7 +32,7 @@ def judge_update(record: SoakRecord, builder: ReportBuilder) -> None:
     refused = sum(each.errors_while_up for _, each in record.since_update())
     summary = (
         f"{before['right']:,} right and {before['wrong']:,} wrong with only D updated, "
-        f"{after['right']:,} and {after['wrong']:,} right after P followed; {refused:,} refused; "
+        f"{after['right']:,} and {after['wrong']:,} just after P followed; {refused:,} refused; "
         f"the weights changed {update.references_changed} of {update.references} references, "
         f"and D kept {counted(update.tokens_hit, 'cached token')}"
     )
