@@ -97,6 +97,11 @@ def test_the_largest_healthy_distance_at_another_tp_is_noise(distance, disagrees
     assert bool(tolerance.disagreement) == disagrees
 
 
+@pytest.mark.parametrize(("steps", "is_noise"), [(4, False), (72, True)])
+def test_a_long_answer_rounds_a_16_bit_state_at_every_step(steps, is_noise):
+    assert Tolerance(["bfloat16"]).observe_decoding({"mamba": 0.03}, steps) == is_noise
+
+
 def test_a_distance_between_equal_engines_never_widens_the_limit():
     tolerance = Tolerance()
     tolerance.observe({"mamba": 1e-5})

@@ -66,15 +66,17 @@ class Tolerance:
         _raise_to(self._prefill_noise, errors)
         self._learn(errors)
 
-    def observe_decoding(self, errors: dict[str, float]) -> bool:
+    def observe_decoding(self, errors: dict[str, float], steps: int = 1) -> bool:
         """Takes in the distance of a run with one-token steps. Says whether rounding explains it.
 
-        Those steps take the decode kernels, and a fault in these must not be learnt as noise.
+        Those steps take the decode kernels, and a fault in these must not be learnt as noise. Each
+        of the `steps` rounds recurrent state to its stored type, which a prefill does only once.
         """
         most = {
             layer: max(
                 MARGIN * self._largest_alike(self._prefill_noise, layer),
                 self._other_kernels(layer),
+                self._rounding / _ROUNDING_STEPS * math.sqrt(steps),
                 self._jump(layer),
                 _SMALLEST_FAULT,
             )

@@ -112,7 +112,8 @@ class AnswerExaminer:
             stepped = engines.finish("decode", replicas, tokens, start, end, cuts)
             apart = list(map(token_error, whole.predicted, stepped.predicted))
             self.noise.observe_decoding(apart, whole.predicted)
-            if tolerance.observe_decoding(_errors(whole.final, stepped.final)):
+            steps = len(tokens) - start + 1
+            if tolerance.observe_decoding(_errors(whole.final, stepped.final), steps):
                 self.noise.own = max(self.noise.own, *apart)
             on_prefill = engines.finish("prefill", replicas, tokens, start, end)
             tolerance.observe_between_engines(_errors(whole.final, on_prefill.final))
