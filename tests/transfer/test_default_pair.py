@@ -109,7 +109,8 @@ def test_the_memory_budget_holds_and_captures_are_released(pair):
     assert outcome(tight) == ("inconclusive", ["engine-error"])
     assert "memory budget" in tight.summary
     # Together these captures are several times the budget.
-    assert_clean(verify_transfer(pair, Workload(lengths=[200], requests=8), memory_budget=2 << 20))
+    budget = 12 * by_fingerprints.evidence["comparisons"]["restored"]["bytes_compared"]
+    assert_clean(verify_transfer(pair, Workload(lengths=[200], requests=8), memory_budget=budget))
 
 
 @pytest.mark.parametrize(
