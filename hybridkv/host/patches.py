@@ -47,6 +47,12 @@ def patch_worker() -> None:
 
     if selected_kernels() == "torch":
         kernels.tiles.choose()
+    install_kernels()
+
+
+def install_kernels() -> None:
+    from hybridkv.host import kernels
+
     kernels.install(everything=selected_kernels() == "torch")
 
 

@@ -39,6 +39,7 @@ class HostWorker(gpu_worker.Worker):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights=load_dummy_weights)
+        patches.install_kernels()
         pack_linear_layers(self.get_model())
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:

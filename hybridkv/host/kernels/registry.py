@@ -8,6 +8,7 @@ with a default is one that vLLM need not have.
 import functools
 import inspect
 import pkgutil
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -126,17 +127,29 @@ def _python_function(original: Any) -> Any:
     return original
 
 
+def _is_of_an_unused_model(target: str) -> bool:
+    """Looking up a kernel under `vllm.models` imports its whole model, which takes seconds."""
+    return target.startswith("vllm.models.") and ".".join(target.split(".")[:3]) not in sys.modules
+
+
 def install(everything: bool = True) -> None:
-    """Replace the kernels, or only those that cannot be interpreted, wherever they are imported."""
+    """Replace the kernels, or only those that cannot be interpreted, wherever they are imported.
+
+    A model's own kernels wait for a call that follows the model's import.
+    """
     dispatchers = {}
     for target, replacement in REPLACEMENTS.items():
         if target in _installed or not (everything or replacement.always):
+            continue
+        if _is_of_an_unused_model(target):
             continue
         _installed.add(target)
         try:
             dispatchers[target] = Dispatcher(target)
         except (ImportError, AttributeError):
             logger.warning("This vLLM has no %s, so its successor will be interpreted.", target)
+    if not dispatchers:
+        return
     with warnings.catch_warnings():
         # vLLM looks through every module for references, and so touches deprecated objects.
         warnings.simplefilter("ignore")
