@@ -62,7 +62,7 @@ def test_attention_reads_only_what_is_in_sight():
     queries, lengths = (1, 1, 19, 0, 5), (1, 49, 19, 0, 64)
 
     def case(dtype, variant):
-        window, softcap, heads_first = variant
+        window, softcap, heads_first, has_sinks = variant
         _, k, v = empty_cache(dtype, heads_first)
         table = (torch.randperm(23)[:20] + 1).view(5, 4).int()
         for row, (count, length) in enumerate(zip(queries, lengths, strict=True)):
@@ -72,12 +72,38 @@ def test_attention_reads_only_what_is_in_sight():
                 where = table[row, token // BLOCK], token % BLOCK
                 k[where], v[where] = torch.randn(2, KV_HEADS, SIZE).to(dtype)
         q = torch.randn(sum(queries), HEADS, SIZE).to(dtype)
-        out = attend(q, k, v, table, queries, lengths, window, softcap)
+        sinks = torch.randn(HEADS) + 1 if has_sinks else None
+        out = attend(q, k, v, table, queries, lengths, window, softcap, sinks=sinks)
         assert out.isfinite().all()
         return {"out": out}
 
-    variants = [(0, 0, False), (17, 0, True), (12, 1.5, False)]
+    variants = [(0, 0, False, False), (17, 0, True, True), (12, 1.5, False, False)]
     assert_twins(case, dtype=[torch.float32, torch.bfloat16], variant=variants)
+
+
+@on_host
+def test_keys_and_values_of_two_sizes():
+    import torch
+
+    from hybridkv.host.kernels import attention
+    from tests.host.twins import assert_twins, ints, starts_of, vllm
+
+    attention.FEWEST_MULTIPLICATIONS = 0
+
+    def case(window):
+        pool, one = torch.full((4, BLOCK, KV_HEADS, 48 + SIZE), torch.nan), torch.ones(())
+        key, value = torch.randn(21, KV_HEADS, 48), torch.randn(21, KV_HEADS, SIZE)
+        write = "triton_reshape_and_cache_flash.triton_reshape_and_cache_flash_diffkv"
+        vllm(f"v1.attention.ops.{write}")(key, value, pool, torch.arange(32, 53), "auto", one, one)
+        q, out = torch.randn(3, HEADS, 48), torch.zeros(3, HEADS, SIZE)
+        vllm("v1.attention.ops.triton_unified_attention_diffkv.unified_attention_diffkv")(
+            *(q, *pool.split([48, SIZE], -1), out, starts_of(3), ints(21), 0.2, True),
+            *((window - 1, 0), ints(2, 3)[None], 0, 3),
+            sinks=torch.randn(HEADS) + 1,
+        )
+        return {"pool": pool, "out": out}
+
+    assert_twins(case, ["pool"], window=[0, 9])
 
 
 @on_host
@@ -126,10 +152,10 @@ def test_an_option_that_torch_does_not_cover_goes_to_vllms_kernel():
     pool, k, v = empty_cache(torch.float32, heads_first=False)
     pool.normal_()
     arguments = (torch.randn(3, HEADS, SIZE), k, v, ints(1)[None], [3], [9], 0)
-    expected = attend(*arguments, sinks=torch.ones(HEADS))
+    expected = attend(*arguments, alibi_slopes=torch.ones(HEADS))
     kernels.install()
 
-    assert torch.equal(attend(*arguments, sinks=torch.ones(HEADS)), expected)
+    assert torch.equal(attend(*arguments, alibi_slopes=torch.ones(HEADS)), expected)
     assert not torch.allclose(attend(*arguments), expected, atol=1e-3)
 
 

@@ -1,9 +1,6 @@
 """Whole models in a real engine on the host platform."""
 
-import json
 import os
-import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -14,13 +11,6 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLOAT32_ERROR = 1e-4
 # bfloat16 keeps 8 bits. A toy that has lost one layer's state is off by more than this.
 BFLOAT16_ERROR = 0.25
-GPT_OSS = {
-    "architectures": ["GptOssForCausalLM"],
-    "model_type": "gpt_oss",
-    "layer_types": ["full_attention"] * 4,
-    "num_local_experts": 2,
-    "num_experts_per_tok": 1,
-}
 # fp8 keeps 4 bits.
 FLOAT8_ERROR = 0.75
 BFLOAT16_WITH_SSM = ("--dtype", "bfloat16", "--mamba-ssm-cache-dtype")
@@ -214,18 +204,9 @@ def test_the_pool_has_the_size_asked_for(flags, blocks):
     assert engine.vllm_config.cache_config.num_gpu_blocks == blocks
 
 
-@pytest.mark.parametrize(
-    ("changes", "flags", "message"),
-    [
-        ({}, ["--attention-backend", "FLASH_ATTN"], "only the TRITON_ATTN backend"),
-        (GPT_OSS, [], "no kernels for this model's experts"),
-    ],
-    ids=["backend", "experts"],
-)
 @on_host
-def test_what_cannot_run_is_refused_at_start(changes, flags, message):
+def test_another_backend_is_refused_at_start():
     from tests.host import engines
 
-    with tempfile.TemporaryDirectory() as folder, pytest.raises(ValueError, match=message):
-        Path(folder, "config.json").write_text(json.dumps(get_toy("granite").config | changes))
-        engines.start(folder, "--load-format", "dummy", "--skip-tokenizer-init", *flags)
+    with pytest.raises(ValueError, match="only the TRITON_ATTN backend"):
+        engines.start_toy("granite", "--attention-backend", "FLASH_ATTN")

@@ -17,11 +17,12 @@ def test_the_tile_model_is_exact_until_a_page_outside_the_window_holds_nan(windo
     k, v = torch.randn(2, 40, 16, 2, 8)
     q, table = torch.randn(6, 4, 8), torch.arange(1, 33, dtype=torch.int32).view(2, 16)
 
+    sinks = torch.randn(4) + 3 if window else None
+
     def run(kernel):
         out = torch.empty_like(q)
         rows, lengths = torch.tensor([0, 5, 6]), torch.tensor([230, 21])
-        scales = [None] * 4 * (kernel is paged_attention)
-        kernel(q, k, v, out, rows, lengths, 0.3, (window - 1, 0), table, 0.0, *scales)
+        kernel(q, k, v, out, rows, lengths, 0.3, (window - 1, 0), table, 0.0, sinks)
         return out
 
     exact = run(paged_attention)

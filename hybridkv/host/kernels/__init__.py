@@ -13,6 +13,7 @@ from hybridkv.host.kernels import (  # noqa: F401
     mamba_pages,
     quantized,
     rejection,
+    routing,
     sampling,
     ssm,
     state_rows,

@@ -12,6 +12,12 @@ from hybridkv.host.kernels.quantized import MODES, to_float8
 from hybridkv.host.kernels.registry import replaces
 
 _OPS = "vllm.v1.attention.ops"
+ATTENTION = f"{_OPS}.triton_unified_attention.unified_attention"
+ATTENTION_OF_TWO_SIZES = f"{_OPS}.triton_unified_attention_diffkv.unified_attention_diffkv"
+# The two scales apply only to a quantized cache.
+_TUNING = """max_seqlen_q max_seqlen_k k_descale v_descale seq_threshold_3D use_td
+    num_par_softmax_segments softmax_segm_output softmax_segm_max softmax_segm_expsum
+    mm_prefix_clamp_sliding_window"""
 # Bounds the score matrix of a long prefill.
 _QUERIES_PER_TILE = 256
 # Decoding in a batch takes seconds to compile, which only a real model's load repays.
@@ -40,14 +46,25 @@ def write_cache(
 
 
 @replaces(
-    f"{_OPS}.triton_unified_attention.unified_attention",
-    # These scales apply only under a kv_quant_mode.
-    ignoring="""max_seqlen_q max_seqlen_k k_descale v_descale seq_threshold_3D use_td
-        num_par_softmax_segments softmax_segm_output softmax_segm_max softmax_segm_expsum
-        mm_prefix_clamp_sliding_window""",
-    assuming={"causal": True},
-    only={"kv_quant_mode": MODES},
+    f"{_OPS}.triton_reshape_and_cache_flash.triton_reshape_and_cache_flash_diffkv",
+    ignoring="kv_cache_dtype",
 )
+def write_cache_of_two_sizes(
+    key: Tensor,
+    value: Tensor,
+    kv_cache: Tensor,
+    slot_mapping: Tensor,
+    k_scale: Tensor,
+    v_scale: Tensor,
+) -> None:
+    if kv_cache.dtype == torch.uint8:
+        kv_cache = kv_cache.view(torch.float8_e4m3fn)
+    key_cache, value_cache = kv_cache.split([key.shape[2], value.shape[2]], -1)
+    write_cache(key, value, key_cache, value_cache, slot_mapping, k_scale, v_scale)
+
+
+@replaces(ATTENTION, ignoring=_TUNING, assuming={"causal": True}, only={"kv_quant_mode": MODES})
+@replaces(ATTENTION_OF_TWO_SIZES, ignoring=_TUNING, assuming={"causal": True})
 def paged_attention(
     q: Tensor,
     k: Tensor,
@@ -59,10 +76,11 @@ def paged_attention(
     window_size: tuple[int, int],
     block_table: Tensor,
     softcap: float,
-    k_descale: Tensor | None,
-    v_descale: Tensor | None,
-    k_scale_cache: Tensor | None,
-    v_scale_cache: Tensor | None,
+    sinks: Tensor | None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    k_scale_cache: Tensor | None = None,
+    v_scale_cache: Tensor | None = None,
 ) -> None:
     """Causal attention. For a toy it goes a sequence at a time, so no result depends on its batch.
 
@@ -78,7 +96,8 @@ def paged_attention(
         seen = slice(first % block_size, first % block_size + end - first)
         keys = _read(k, blocks, seen, k_descale, k_scale_cache)
         values = _read(v, blocks, seen, v_descale, v_scale_cache)
-        result = _attend(q[start:stop].float() * softmax_scale, keys, values, reach, softcap)
+        queries = q[start:stop].float() * softmax_scale
+        result = _attend(queries, keys, values, reach, softcap, sinks)
         if stop - start > 1 and result.sum().isnan():
             # A weight of 0 does not hide a NaN value from the queries that cannot see it.
             rows = [attend(row, at, at + 1, position + at - start) for at in range(start, stop)]
@@ -88,7 +107,8 @@ def paged_attention(
     sequences = dict(
         enumerate(zip(pairwise(cu_seqlens_q.tolist()), seqused_k.tolist(), strict=False))
     )
-    plain = window_size[0] < 0 and not softcap and k.dtype in STORED_TYPES and k.shape == v.shape
+    plain = window_size[0] < 0 and not softcap and sinks is None
+    plain = plain and k.dtype in STORED_TYPES and k.shape == v.shape
     if plain and k.shape[2] * k.shape[3] >= _BATCH_WIDTH and k.stride(3) == v.stride(3) == 1:
         rows = [row for row, ((start, stop), n) in sequences.items() if stop - start == 1 <= n]
         if len(rows) >= _BATCH_ROWS:
@@ -113,7 +133,18 @@ def _read(
     return rows
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, reach: int, softcap: float) -> Tensor:
+def attention_weights(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """A sink is one more score in each row, which takes its share and has no value."""
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks.float().expand(*scores.shape[:-1], 1)], -1).softmax(-1)[
+        ..., :-1
+    ]
+
+
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, reach: int, softcap: float, sinks: Tensor | None
+) -> Tensor:
     """Tensors are `[tokens, heads, size]`. The queries belong to the last of the keys' tokens."""
     count, heads, size = queries.shape
     length, kv_heads, _ = keys.shape
@@ -124,16 +155,19 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, reach: int, softcap: 
         behind = torch.arange(length - count, length)[:, None] - torch.arange(first, length)
         hidden = (behind < 0) | (behind > reach)
 
-    def weigh(scores: Tensor) -> Tensor:
+    if sinks is not None:
+        sinks = sinks.repeat_interleave(count).view(kv_heads, -1, 1)
+
+    def weigh(scores: Tensor, head: int | slice = slice(None)) -> Tensor:
         if softcap > 0:
             scores = softcap * torch.tanh(scores / softcap)
         if count > 1:
             scores.view(-1, count, length)[..., first:].masked_fill_(hidden, -torch.inf)
-        return scores.softmax(-1)
+        return attention_weights(scores, None if sinks is None else sinks[head])
 
     if grouped[0].numel() * length < FEWEST_MULTIPLICATIONS:
         mixed = torch.bmm(weigh(torch.bmm(grouped, keys.permute(1, 2, 0))), values.transpose(0, 1))
     else:
-        by_head = zip(grouped, keys.unbind(1), values.unbind(1), strict=True)
-        mixed = torch.stack([product(weigh(product(q, k)), v.T) for q, k, v in by_head])
+        by_head = enumerate(zip(grouped, keys.unbind(1), values.unbind(1), strict=True))
+        mixed = torch.stack([product(weigh(product(q, k), at), v.T) for at, (q, k, v) in by_head])
     return mixed.view(heads, count, -1).transpose(0, 1)

@@ -10,11 +10,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from hybridkv.host.kernels.attention import ATTENTION, ATTENTION_OF_TWO_SIZES, attention_weights
 from hybridkv.host.kernels.registry import REPLACEMENTS, Replacement
 from hybridkv.host.traits import KERNEL_BLOCK_VARIABLE, WHOLE_TILES_VARIABLE
 
 _TILE_KEYS = 128
-_ATTENTION = "vllm.v1.attention.ops.triton_unified_attention.unified_attention"
 
 
 def tiled_attention(
@@ -28,6 +28,7 @@ def tiled_attention(
     window_size: tuple[int, int],
     block_table: Tensor,
     softcap: float,
+    sinks: Tensor | None,
 ) -> None:
     """A model of kernels that load whole tiles, and no copy of any one of them.
 
@@ -35,6 +36,8 @@ def tiled_attention(
     page. Scores outside the window are masked, but their weights of 0 still multiply V.
     """
     block_size, kv_heads = k.shape[1:3]
+    if sinks is not None:
+        sinks = sinks.view(kv_heads, -1, 1, 1)
     sequences = zip(pairwise(cu_seqlens_q.tolist()), seqused_k.tolist(), strict=False)
     for row, ((start, stop), length) in enumerate(sequences):
         if start == stop:
@@ -52,15 +55,17 @@ def tiled_attention(
         if softcap > 0:
             scores = softcap * torch.tanh(scores / softcap)
         behind = queries[:, None] - torch.arange(first, first + len(keys))
-        weights = scores.masked_fill_((behind < 0) | (behind > reach), -torch.inf).softmax(-1)
+        scores.masked_fill_((behind < 0) | (behind > reach), -torch.inf)
+        weights = attention_weights(scores, sinks)
         out[start:stop] = (weights @ values.transpose(0, 1)[:, None]).flatten(0, 1).transpose(0, 1)
 
 
 def choose() -> None:
     """Call before the kernels are installed."""
     if os.environ.get(WHOLE_TILES_VARIABLE):
-        exact = REPLACEMENTS[_ATTENTION]
-        REPLACEMENTS[_ATTENTION] = Replacement(tiled_attention, exact.ignoring, exact.assuming)
+        for target in (ATTENTION, ATTENTION_OF_TWO_SIZES):
+            exact = REPLACEMENTS[target]
+            REPLACEMENTS[target] = Replacement(tiled_attention, exact.ignoring, exact.assuming)
     if size := int(os.environ.get(KERNEL_BLOCK_VARIABLE) or 0):
         from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
