@@ -1,6 +1,6 @@
 """The general plugins, which every vLLM process loads once hybridkv is installed.
 
-They change nothing in an engine that has neither a planted fault nor the bundled connector.
+They change nothing in an engine that has no planted fault, no twin and no bundled connector.
 """
 
 import os
@@ -20,4 +20,14 @@ def watch_weights() -> None:
         register()
     except (ImportError, AttributeError):
         # Another vLLM must still start. The connector warns if it has missed the load.
+        return
+
+
+def load_twins() -> None:
+    try:
+        from hybridkv.twins.engine.loading import register
+
+        register()
+    except (ImportError, AttributeError):
+        # Another vLLM must still start. It then refuses a twin's weights by their names.
         return

@@ -15,7 +15,7 @@ from hybridkv.launch import PairConfig, PairPlan, describe_gpu, gpu_needs
 from hybridkv.launch.planning.engine import user_flags
 from hybridkv.launch.planning.flags import Flags
 from hybridkv.launch.planning.model_files import read_json_object
-from hybridkv.launch.planning.models import TOY_PREFIX
+from hybridkv.launch.planning.models import SEEDED_PREFIXES
 from hybridkv.launch.planning.plan import MEMORY_FLAG
 from hybridkv_checks.wording import counted
 
@@ -84,7 +84,7 @@ def _shortage(needed: float, there: float, holder: str) -> str | None:
 
 
 def weight_bytes(model: str, revision: str | None) -> int | None:
-    if model.startswith(TOY_PREFIX):
+    if model.startswith(SEEDED_PREFIXES):
         return None
     with suppress(Exception):  # Whatever the hub's trouble is, the launch will name it.
         if (folder := Path(model).expanduser()).is_dir():

@@ -1,5 +1,6 @@
 """Terminal output. Results go to stdout; progress and errors go to stderr."""
 
+import logging
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -79,6 +80,13 @@ def progress_printer() -> Callable[[str], None]:
         stderr.paragraph(elapsed, message, hang=len(elapsed))
 
     return progress
+
+
+class ProgressHandler(logging.Handler):
+    """Prints what the library logs while it plans, before any run has begun."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stderr.paragraph(record.getMessage(), hang=2)
 
 
 def print_error(message: str, hint: str = "") -> None:

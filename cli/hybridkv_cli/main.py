@@ -3,6 +3,7 @@
 import errno
 import importlib.metadata
 import itertools
+import logging
 import os
 import signal
 import sys
@@ -27,7 +28,7 @@ from hybridkv_cli.commands.sweep import sweep
 from hybridkv_cli.commands.verify_cache import verify_cache
 from hybridkv_cli.commands.verify_transfer import verify_transfer
 from hybridkv_cli.completion import completion
-from hybridkv_cli.console import print_error, stderr, stdout
+from hybridkv_cli.console import ProgressHandler, print_error, stderr, stdout
 from hybridkv_cli.exit_codes import ExitCode
 from hybridkv_cli.options.output import set_earlier_report_aside
 from hybridkv_cli.registration import add_command, as_switch
@@ -153,6 +154,10 @@ def run() -> None:
         # Scripts start background jobs with SIGINT ignored; only nohup's wish is respected.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
+    twins = logging.getLogger("hybridkv.twins")
+    twins.addHandler(ProgressHandler())
+    twins.setLevel(logging.INFO)
+    twins.propagate = False
     code = main()
     try:
         sys.stdout.flush()

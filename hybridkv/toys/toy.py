@@ -2,21 +2,19 @@
 
 import hashlib
 import json
-import shutil
 import zlib
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hybridkv.errors import HybridKVError
 from hybridkv.files import cache_folder
+from hybridkv.toys.folder import build_once, is_whole
 from hybridkv.toys.recipe import Recipe, Weights
 from hybridkv.toys.tokenizer import tokenizer_files
 
 # Raise this when the same recipe would give other files.
 _FORMAT = 1
-_MANIFEST = "hybridkv-toy.json"
 _WEIGHTS = "model.safetensors"
 
 
@@ -52,34 +50,11 @@ class Toy:
 
     @property
     def is_built(self) -> bool:
-        """Whether every file is there, as it was written."""
-        try:
-            return json.loads((self.path / _MANIFEST).read_bytes()) == self._manifest(self.path)
-        except (OSError, ValueError):
-            return False
+        return is_whole(self.path)
 
     def build(self) -> Path:
-        """Write the model unless it is there and whole. Several processes may call this at once."""
-        path = self.path
-        if self.is_built:
-            return path
-        from filelock import FileLock
-
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_name(f".{path.name}.lock")):
-                if not self.is_built:
-                    draft = path.with_name(f".{path.name}.draft")
-                    _remove(draft)
-                    self._write(draft)
-                    _remove(path)
-                    draft.rename(path)
-        except OSError as error:
-            raise HybridKVError(
-                f"Cannot write toy:{self.name} to {path}: {error.strerror or error}.",
-                hint="Set HYBRIDKV_CACHE to a folder that you can write to.",
-            ) from error
-        return path
+        """Write the model unless it is there and whole."""
+        return build_once(f"toy:{self.name}", self.path, self._write)
 
     @cached_property
     def _text_files(self) -> dict[str, str]:
@@ -91,26 +66,10 @@ class Toy:
         recipe = json.dumps([_FORMAT, self._text_files, weights])
         return hashlib.sha256(recipe.encode()).hexdigest()[:12]
 
-    def _manifest(self, folder: Path) -> dict[str, Any]:
-        digests = {
-            name: hashlib.sha256((folder / name).read_bytes()).hexdigest()
-            for name in (*self._text_files, _WEIGHTS)
-        }
-        return {"format": _FORMAT, "sha256": digests}
-
     def _write(self, folder: Path) -> None:
-        folder.mkdir()
         for name, text in self._text_files.items():
             (folder / name).write_text(text, encoding="utf-8")
         (folder / _WEIGHTS).write_bytes(_draw(self._recipe.weights))
-        (folder / _MANIFEST).write_text(json.dumps(self._manifest(folder), indent=2))
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
 
 
 def _draw(weights: Weights) -> bytes:

@@ -12,7 +12,7 @@ import msgspec
 
 from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv.launch import Attached, Deployment
-from hybridkv.launch.planning.models import TOY_PREFIX
+from hybridkv.launch.planning.models import SEEDED_PREFIXES
 from hybridkv.probe.cache_plan.records import CachePlan
 from hybridkv.roles import ENGINE_ROLES, role_of
 from hybridkv_checks.layout.hazards import allowed_bug, engine_hazards, padded_prompts
@@ -64,7 +64,7 @@ def planned_report(
             try:
                 plans = plan_engines(setup, logs, progress)
             except NotPlanned as failure:
-                if setup.capability or setup.config.model.startswith(TOY_PREFIX):
+                if setup.capability or setup.config.model.startswith(SEEDED_PREFIXES):
                     raise
                 setup = setup.as_cuda(failure.cause)
                 plans = plan_engines(setup, logs, progress)

@@ -18,7 +18,7 @@ from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv.launch import Attached, Deployment, Pair, PairConfig, PairPlan
 from hybridkv.launch.planning.engine import SECRET_FLAGS
 from hybridkv.launch.planning.flags import Flags
-from hybridkv.launch.planning.models import TOY_PREFIX
+from hybridkv.launch.planning.models import SEEDED_PREFIXES
 from hybridkv.launch.planning.planting import planted_in
 from hybridkv.roles import role_of
 from hybridkv.secrecy import masked_words
@@ -193,7 +193,7 @@ def pair_environment(plan: PairPlan) -> dict[str, Any]:
     engines = {name: engine_settings(config, name) | {"tp": tp} for name, tp in plan.tp.items()}
     return base_environment() | {
         "model": config.model,
-        "toy": config.model.startswith(TOY_PREFIX),
+        "toy": config.model.startswith(SEEDED_PREFIXES),
         "connector": plan.connector,
         "device": plan.device,
         "kernels": config.kernels if plan.device == "cpu" else "vllm",
@@ -208,7 +208,7 @@ def attached_environment(attached: Attached) -> dict[str, Any]:
     names, served = attached.names(), attached.served_model_name
     facts = {name: found for name in names if (found := attached.info[name].facts)}
     transfers = filter(None, (attached.endpoints[name].transfer for name in names))
-    is_toy = served.startswith(TOY_PREFIX)
+    is_toy = served.startswith(SEEDED_PREFIXES)
     drafters = {name: found.draft_model for name, found in facts.items() if found.draft_model}
 
     def named(values: Iterable[str | None]) -> str:

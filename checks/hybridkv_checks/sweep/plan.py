@@ -9,7 +9,7 @@ from hybridkv.faults import planting
 from hybridkv.faults.settings import PLANT_VARIABLE
 from hybridkv.launch import Attached, PairConfig, PairPlan, find_gpus, plan_pair
 from hybridkv.launch.planning.engine import DRAFTS_FLAG, user_flags
-from hybridkv.launch.planning.models import TOY_PREFIX
+from hybridkv.launch.planning.models import SEEDED_PREFIXES
 from hybridkv.launch.planning.planting import known_fault, planted_in
 from hybridkv.roles import ENGINE_ROLES
 from hybridkv.toys.recipe import POSITIONS
@@ -117,7 +117,7 @@ def plan_sweep(matrix: Matrix | Attached, options: SweepOptions) -> SweepPlan:
             shots=matrix.shots if options.shots is None else options.shots,
             max_tokens=options.max_tokens or own_length,
         )
-    if all(row.row.config.model.startswith(TOY_PREFIX) for row in rows):
+    if all(row.row.config.model.startswith(SEEDED_PREFIXES) for row in rows):
         options = replace(
             options,
             limit=options.limit or TOY_QUESTIONS,
@@ -192,7 +192,7 @@ def _plan_row(row: Row, options: SweepOptions, gpus: Sequence[str]) -> RowPlan:
 def _with_whole_context(config: PairConfig) -> PairConfig:
     """A toy's usual context is too short for a question with its shots."""
     is_given = any(_CONTEXT_FLAG in user_flags(config, name) for name in config.engines)
-    if is_given or not config.model.startswith(TOY_PREFIX):
+    if is_given or not config.model.startswith(SEEDED_PREFIXES):
         return config
     return replace(config, vllm_args=(*config.vllm_args, _CONTEXT_FLAG, str(POSITIONS)))
 

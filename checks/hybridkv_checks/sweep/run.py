@@ -9,7 +9,7 @@ from typing import Any
 
 from hybridkv.compat.releases import installed_vllm
 from hybridkv.errors import UsageError
-from hybridkv.launch.planning.models import TOY_PREFIX
+from hybridkv.launch.planning.models import SEEDED_PREFIXES
 from hybridkv_checks.report.records import (
     Report,
     attached_environment,
@@ -131,7 +131,7 @@ def sweep_environment(plan: SweepPlan) -> dict[str, Any]:
         "matrix": plan.matrix,
         "connector": listed(dict.fromkeys(row.connector for row in plan.rows if row.pair)),
         "device": "cuda" if plan.gpus else "cpu",
-        "toy": any(row.row.config.model.startswith(TOY_PREFIX) for row in plan.rows),
+        "toy": any(row.row.config.model.startswith(SEEDED_PREFIXES) for row in plan.rows),
         "stand_ins": {r.stands_in_for: r.row.config.model for r in plan.rows if r.stands_in_for},
         "planted": next((row.planted for row in plan.rows if row.planted), None),
         **vllm_environment(installed_vllm()),

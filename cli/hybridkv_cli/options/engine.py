@@ -42,7 +42,8 @@ class EngineOptions(OptionGroup):
         str,
         typer.Argument(
             metavar="[MODEL]",
-            help="A Hugging Face name, a folder, or toy:NAME for a tiny model with random weights.",
+            help="A Hugging Face name, a folder, toy:NAME for a tiny model with random weights, or "
+            "twin:MODEL for a tiny one with MODEL's geometry.",
         ),
     ] = DEFAULT_MODEL
     connector: Annotated[str, engine_option("--connector", "NAME", f"{CHOICES}.")] = (

@@ -2,17 +2,23 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hybridkv.compat.architectures import dropped
 from hybridkv.errors import UsageError
 from hybridkv.launch.planning.flags import Flags, scaled_count
 from hybridkv.launch.planning.model_files import check_model_folder, read_json_object
 from hybridkv.toys import TOY_NAMES, get_toy
+from hybridkv.twins.records import TWIN_PREFIX, Twin
+from hybridkv.twins.store import build_twin
 
 TOY_PREFIX = "toy:"
+# The models whose weights hybridkv draws itself.
+SEEDED_PREFIXES = (TOY_PREFIX, TWIN_PREFIX)
 ALLOW_LONG_VARIABLE = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
 
 # The counts that tensor parallelism splits, under the names that configs use for them.
@@ -42,6 +48,7 @@ class Model:
     config: Mapping[str, Any]
     default_args: tuple[str, ...] = ()
     gpu_args: tuple[str, ...] = ()
+    twin: Twin | None = None
 
     def text_config(self, flags: Flags) -> dict[str, Any]:
         """The language model's settings, as an engine with these flags sees them."""
@@ -88,6 +95,14 @@ class Model:
                 f"Leave it out, or use a model that has one, such as {TOY_PREFIX}qwen3.5.",
             )
 
+    def check_architecture(self, flags: Flags) -> None:
+        """vLLM would fall back on `transformers`' code, which works only for attention."""
+        config = self.text_config(flags)
+        names = flags.json_object("--hf-overrides").get("architectures")
+        is_recurrent = any(re.search("mamba|linear_attn|state_size|attn_type", k) for k in config)
+        if is_recurrent and (reason := dropped(names or self.config.get("architectures"))):
+            raise UsageError(f"Cannot run {self.name}: {reason}")
+
     def check_tp(self, role: str, tp: int, flags: Flags) -> None:
         config = self.text_config(flags)
         if problem := _tp_problem(config, tp):
@@ -102,6 +117,8 @@ def find_model(name: str, flags: Flags) -> Model:
     """Look a model up, and check the files of it that are on this machine."""
     if name.startswith(TOY_PREFIX):
         return _toy(name)
+    if name.startswith(TWIN_PREFIX):
+        return _twin(name, flags)
     if "://" in name or "--hf-config-path" in flags:
         return Model(name, name, {})
     path = Path(os.path.expanduser(name))
@@ -111,11 +128,37 @@ def find_model(name: str, flags: Flags) -> Model:
         if path.suffix == ".gguf":
             return Model(name, str(path.absolute()), {})
         raise UsageError(f"The model {name} is a file.", "Name the folder that holds config.json.")
-    if name.startswith(("/", ".", "~")) or name.endswith("/") or name.count("/") > 1:
-        raise UsageError(f"The model folder {name} does not exist.")
+    _refuse_missing_folder(name)
     if name in TOY_NAMES:
         raise UsageError(f"Unknown model {name}.", f"Did you mean {TOY_PREFIX}{name}?")
-    return Model(name, name, _hub_config(name, flags))
+    if os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true") or "--hf-token" in flags:
+        # The model is on ModelScope, or needs a token that only the engines are given.
+        return Model(name, name, {})
+    file = _hub_config(name, flags)
+    return Model(name, name, check_model_folder(file.parent, flags, complete=False) if file else {})
+
+
+def _refuse_missing_folder(name: str) -> None:
+    if name.startswith(("/", ".", "~")) or name.endswith("/") or name.count("/") > 1:
+        raise UsageError(f"The model folder {name} does not exist.")
+
+
+def _twin(name: str, flags: Flags) -> Model:
+    """Only vLLM can say what a twin is to be, so this builds it if the cache lacks it."""
+    if not (source := name.removeprefix(TWIN_PREFIX)) or source.startswith(SEEDED_PREFIXES):
+        raise UsageError(f"{TWIN_PREFIX} needs a hub name or a folder after it.")
+    path = Path(os.path.expanduser(source))
+    if not path.exists():
+        _refuse_missing_folder(source)
+    file = (path / "config.json" if path.is_dir() else path) if path.exists() else None
+    if not (file := file or _hub_config(source, flags)) or not file.exists():
+        raise UsageError(f"{source} has no config.json, which a twin is made from.")
+    # A window is fitted to the block, so the user's own block size goes into the twin.
+    size = flags.value("--block-size")
+    folder = build_twin(name, read_json_object(file), ("--block-size", size) if size else ())
+    twin = Twin.read(folder)
+    config = read_json_object(folder / "config.json")
+    return Model(name, str(folder), config, twin.serve_args, twin=twin)
 
 
 def _toy(name: str) -> Model:
@@ -129,24 +172,22 @@ def _toy(name: str) -> Model:
     return Model(name, str(toy.path), toy.config, tuple(toy.serve_args), toy.gpu_args)
 
 
-def _hub_config(name: str, flags: Flags) -> dict[str, Any]:
-    if os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true") or "--hf-token" in flags:
-        # The model is on ModelScope, or needs a token that only the engines are given.
-        return {}
+def _hub_config(name: str, flags: Flags) -> Path | None:
+    """Returns the config.json of a hub model, in the hub's cache."""
     import huggingface_hub as hub
     from huggingface_hub import errors
 
-    revision = flags.value("--revision")
-    forms = "MODEL is a hub name, a folder or toy:NAME."
+    revision, token = flags.value("--revision"), flags.value("--hf-token")
+    forms = "MODEL is a hub name, a folder, toy:NAME or twin:MODEL."
     try:
         cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
         if isinstance(cached, str):
-            return check_model_folder(Path(cached).parent, flags, complete=False)
+            return Path(cached)
         # This asks once, where a download would retry for half a minute before giving up.
-        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json", revision=revision))
-        return read_json_object(Path(hub.hf_hub_download(name, "config.json", revision=revision)))
-    except UsageError:
-        raise
+        hub.get_hf_file_metadata(
+            hub.hf_hub_url(name, "config.json", revision=revision), token=token
+        )
+        return Path(hub.hf_hub_download(name, "config.json", revision=revision, token=token))
     except errors.GatedRepoError:
         raise UsageError(
             f"The model {name} is gated.", "Ask for access on the hub, then run `hf auth login`."
@@ -160,7 +201,7 @@ def _hub_config(name: str, flags: Flags) -> dict[str, Any]:
         ) from None
     except errors.RemoteEntryNotFoundError:
         # Mistral's own format, for one, has no config.json.
-        return {}
+        return None
     except Exception as error:
         # The client's transport errors come from whichever HTTP library its release uses.
         reason = (

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from hybridkv import transfer_config
 from hybridkv.client.transports import PRINT_TABLES
+from hybridkv.compat.architectures import absence
 from hybridkv.compat.releases import installed_vllm, is_tested, refuse_if_too_old
 from hybridkv.connector_table import NO_OFFLOADER, connector_name, members
 from hybridkv.errors import EngineError, UsageError
@@ -35,6 +36,7 @@ from hybridkv.launch.planning.weights import unequal_weights
 from hybridkv.probe.settings import TOKEN_VARIABLE, probe_environment, probe_flags
 from hybridkv.roles import role_of
 from hybridkv.transfer_config import KV_TRANSFER_FLAG
+from hybridkv.twins.records import Twin
 
 # Two engines at this share leave room on one GPU for both CUDA contexts.
 _SHARED_GPU_MEMORY = "0.4"
@@ -64,6 +66,9 @@ class PairPlan:
     vllm_version: str
     shares_gpus: bool
     tp: Mapping[str, int]
+    twin: Twin | None = field(default=None, repr=False)
+    _absence: str | None = field(default=None, repr=False)
+    """Says that vLLM has no code of its own for the model."""
     _engines: Mapping[str, EnginePlan] = field(repr=False)
     _features: tuple[str, ...] = field(repr=False)
     _ports: Mapping[str, Port] = field(repr=False)
@@ -99,7 +104,8 @@ class PairPlan:
     def cautions(self) -> list[str]:
         """What is known to go wrong with this connector and model."""
         limits = [f"{'error' if it.fatal else 'warning'}: {it.message}" for it in self._limits]
-        return limits + [f"warning: {caution}" for caution in self._confinement.cautions]
+        others = filter(None, (self._absence, *self._confinement.cautions))
+        return limits + [f"warning: {caution}" for caution in others]
 
     def check_connector(self, caution: Callable[[str], None]) -> None:
         """Raise `EngineError` if the connector is known not to carry this model, or cannot load.
@@ -175,9 +181,10 @@ def gpu_needs(config: PairConfig) -> GpuNeeds:
 
 
 def plan_pair(config: PairConfig) -> PairPlan:
-    """Check a pair against the model and this machine. Starts no process and builds no toy.
+    """Check a pair against the model and this machine. Starts no engine and builds no toy.
 
     Raises `UsageError` for bad input. For a hub model, config.json is fetched unless cached.
+    A twin is built unless cached.
     """
     vllm_version = installed_vllm()
     refuse_if_too_old(vllm_version)
@@ -188,6 +195,7 @@ def plan_pair(config: PairConfig) -> PairPlan:
     flags = {name: defaults | given[name] for name in names}
     tp = {name: flags[name].count(TP_FLAG) or 1 for name in names}
     for name in names:
+        model.check_architecture(flags[name])
         model.check_tp(role_of(name), tp[name], flags[name])
         model.check_drafter(flags[name])
         if ALLOW_LONG_VARIABLE not in os.environ | config.env_of(name):
@@ -240,6 +248,8 @@ def plan_pair(config: PairConfig) -> PairPlan:
         vllm_version=vllm_version,
         shares_gpus=shares_gpus,
         tp=tp,
+        twin=model.twin,
+        _absence=None if model.default_args else absence(model.config.get("architectures")),
         _features=tuple(
             feature
             for engine in engines.values()

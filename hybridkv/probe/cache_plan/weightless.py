@@ -31,7 +31,11 @@ _AMPLE_MEMORY = 1 << 44
 
 
 def plan_cache(model: str, flags: Sequence[str]) -> CachePlan:
-    config = _configure(model, flags)
+    return plan_configured(configure(model, flags))[0]
+
+
+def plan_configured(config: Any) -> tuple[CachePlan, torch.nn.Module]:
+    """Also returns the model, whose parameters have shapes and no values."""
     check_whole_on_each_rank(config)
     config.compilation_config.mode = CompilationMode.NONE
     if current_platform.is_cuda():
@@ -39,16 +43,29 @@ def plan_cache(model: str, flags: Sequence[str]) -> CachePlan:
         config.kernel_config.moe_backend = "triton"
     with set_current_vllm_config(config):
         become_rank_zero(config)
-        _build_layers(config)
+        # Each layer that keeps state enters itself in the config as it is built.
+        model = build_model(config, config.model_config)
+        speculation = config.speculative_config
+        if (
+            speculation
+            and (draft := speculation.draft_model_config)
+            and draft is not config.model_config
+        ):
+            build_drafter(config)
         current_platform.update_block_size_for_backend(config)
         cache = _plan(config)
         plan = describe_cache(config, cache, _kernel_block_sizes(config, cache))
     pool = config.cache_config
     is_fixed = pool.num_gpu_blocks_override or pool.kv_cache_memory_bytes
-    return plan if is_fixed else msgspec.structs.replace(plan, num_blocks=None)
+    return plan if is_fixed else msgspec.structs.replace(plan, num_blocks=None), model
 
 
-def _configure(model: str, flags: Sequence[str]) -> Any:
+def configure(model: str, flags: Sequence[str]) -> Any:
+    arguments = AsyncEngineArgs.from_cli_args(parse_flags(model, flags))
+    return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
+def parse_flags(model: str, flags: Sequence[str]) -> Any:
     words = ["--model", model, *flags]
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm serve"))
     if any(word.startswith("--") and not _knows(parser, word) for word in flags):
@@ -59,36 +76,33 @@ def _configure(model: str, flags: Sequence[str]) -> Any:
     arguments = parser.parse_args(words)
     # These would load the tokenizer.
     arguments.reasoning_parser, arguments.reasoning_config = "", None
-    return AsyncEngineArgs.from_cli_args(arguments).create_engine_config(
-        UsageContext.OPENAI_API_SERVER
-    )
+    return arguments
 
 
 def _knows(parser: Any, flag: str) -> bool:
     return re.split("[=.]", flag)[0] in parser._option_string_actions
 
 
-def _build_layers(config: Any) -> None:
-    """Each layer that keeps state enters itself in the config as it is built."""
-    _build(config, config.model_config)
+def build_drafter(config: Any, device: str = "meta") -> torch.nn.Module:
+    """Call this once the target is built."""
     speculation = config.speculative_config
-    draft = speculation and speculation.draft_model_config
-    if draft is None or draft is config.model_config:
-        return
     if not speculation.uses_target_hidden_states:
         raise NotImplementedError(f"Speculation by {speculation.method} cannot be planned.")
     layers = config.compilation_config.static_forward_context
     own = set(layers)
-    _build(speculation.apply_draft_overrides(config), draft)
+    overridden = speculation.apply_draft_overrides(config)
+    drafter = build_model(overridden, speculation.draft_model_config, device)
     for name in layers.keys() - own:
         layers[name].is_draft_layer = True
+    return drafter
 
 
-def _build(config: Any, model_config: Any) -> None:
+def build_model(config: Any, model_config: Any, device: str = "meta") -> torch.nn.Module:
     if config.quant_config is not None:
         unquantize_weights(config.quant_config)
-    with set_default_torch_dtype(model_config.dtype), torch.device("meta"), NothingOnTheGpu():
-        initialize_model(config, model_config=model_config)
+    with set_default_torch_dtype(model_config.dtype), torch.device(device), NothingOnTheGpu():
+        model: torch.nn.Module = initialize_model(config, model_config=model_config)
+    return model
 
 
 class _Planned(Exception):

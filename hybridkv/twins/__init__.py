@@ -1,0 +1,5 @@
+"""A twin is a small seeded model with the geometry of a real one, built from its config.json.
+
+`layers.py` chooses the layers to keep, `shrinking.py` rewrites the config, and `traits.py` holds
+the result against the original. `store.py` keeps twins, and `engine/` is all that needs vLLM.
+"""

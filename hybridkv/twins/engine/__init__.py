@@ -1,0 +1,1 @@
+"""What builds and loads a twin, inside a process that has vLLM."""

@@ -1,0 +1,109 @@
+"""Has vLLM build a model from a config, with no engine around it."""
+
+import json
+import traceback
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from transformers import CONFIG_MAPPING
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.models import ModelRegistry
+from vllm.plugins import load_general_plugins
+from vllm.transformers_utils import config as configs
+from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
+
+from hybridkv.probe.cache_plan import weightless
+from hybridkv.probe.cache_plan.platform import become_rank_zero
+from hybridkv.twins.engine.loading import DRAFT_PREFIX
+from hybridkv.twins.engine.weights import draw_weights
+from hybridkv.twins.layers import layer_index, layers_of
+from hybridkv.twins.records import PLAIN_CONFIG_FORMAT, WEIGHTS_FILE, CannotTwin
+from hybridkv.twins.shrinking import Config, depth_of, language_section, without_code
+from hybridkv.twins.traits import Survey
+
+_MTP = ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 1}')
+
+
+def complete(folder: Path, given: Mapping[str, Any]) -> tuple[Config, tuple[str, ...]]:
+    """Returns the config with its class's defaults, and the flags that stand for what it lost."""
+    load_general_plugins()
+    known = {*CONFIG_MAPPING.keys(), *configs._CONFIG_REGISTRY}
+    flags: tuple[str, ...] = ()
+    form = "hf"
+    if given["model_type"] not in known:
+        # Its class is remote code, which a twin never runs.
+        form = PLAIN_CONFIG_FORMAT
+        flags += ("--config-format", form)
+    read = configs.get_config(folder, trust_remote_code=False, config_format=form)
+    config = without_code(json.loads(read.to_json_string(use_diff=False)))
+    config |= {key: given[key] for key in ("architectures", "model_type")}
+    if not depth_of(config):
+        raise CannotTwin("its config has no `num_hidden_layers`.")
+    quantization = given.get("quantization_config") or language_section(given).get(
+        "quantization_config"
+    )
+    if isinstance(quantization, dict) and (cache := _cache_dtype(quantization)) != "auto":
+        flags += ("--kv-cache-dtype", cache)
+    for name in config["architectures"]:
+        # Each fork would import the model's module again.
+        if name in ModelRegistry.models:
+            ModelRegistry.models[name].load_model_cls()
+    return config, flags
+
+
+def _cache_dtype(quantization: Mapping[str, Any]) -> str:
+    model = SimpleNamespace(hf_config=SimpleNamespace(quantization_config=quantization))
+    named: str = resolve_kv_cache_dtype_string("auto", model)
+    return "fp8" if named == "auto" and quantization.get("kv_cache_scheme") else named
+
+
+def survey(folder: Path, flags: Sequence[str]) -> Survey:
+    flags = (*flags, "--skip-tokenizer-init", "--language-model-only", "--max-model-len", "1024")
+    config = weightless.configure(str(folder), flags)
+    plain_block = config.cache_config.block_size
+    plan, model = weightless.plan_configured(config)
+    modules: dict[int, set[str]] = {}
+    for name, module in model.named_modules():
+        if (index := layer_index(name)) is not None:
+            modules.setdefault(index, set()).add(type(module).__name__)
+    written = json.loads((folder / "config.json").read_bytes())
+    by_layer = {index: frozenset(names) for index, names in modules.items()}
+    text = config.model_config.hf_text_config
+    is_chunked = any("Chunked" in group.manager for group in plan.groups)
+    parameters = dict(model.named_parameters())
+    return Survey(
+        plan=plan,
+        layers=layers_of(plan, by_layer, depth_of(written) or 0),
+        query_heads=language_section(written).get("num_attention_heads") or 0,
+        chunk=text.attention_chunk_size if is_chunked else None,
+        plain_block=plain_block,
+        experts=max((len(p) for n, p in parameters.items() if n.endswith("w2_weight")), default=0),
+        parameters={name: parameter.numel() for name, parameter in parameters.items()},
+        is_multimodal=config.model_config.is_multimodal_model,
+    )
+
+
+def draw(folder: Path, flags: Sequence[str]) -> str | None:
+    """Writes the weights. Returns why they have none for an MTP drafter, if so."""
+    config = weightless.configure(str(folder), flags)
+    # In this mode `torch.empty` gives NaN, which tells it from a value that a layer has set.
+    torch.use_deterministic_algorithms(True)
+    with set_current_vllm_config(config):
+        become_rank_zero(config)
+        weights, ends = draw_weights(weightless.build_model(config, config.model_config, "cpu"))
+    reason = None
+    try:
+        config = weightless.configure(str(folder), (*flags, *_MTP))
+        with set_current_vllm_config(config):
+            weightless.build_model(config, config.model_config)
+            drafted, _ = draw_weights(weightless.build_drafter(config, "cpu"), ends)
+        weights |= {DRAFT_PREFIX + name: weight for name, weight in drafted.items()}
+    except Exception as error:
+        traceback.print_exc()
+        reason = " ".join(str(error).split())[:200] or type(error).__name__
+    save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    return reason
