@@ -27,6 +27,7 @@ from hybridkv.compat.notation import (
     either,
     of,
 )
+from hybridkv.compat.twin_needs import TWINS
 
 
 class Feature(NamedTuple):
@@ -364,6 +365,7 @@ FEATURES: dict[str, Feature] = {
     "layout": Feature("layout", _LAYOUT),
     "layout-nixl": Feature("layout for a NIXL connector", _LAYOUT_OF_NIXL),
     "planner": Feature("layout without running engines", _PLANNER),
+    "twins": Feature("A twin", TWINS),
     "model-inspection": Feature("Inspecting a model with no second import", _MODEL_INSPECTION),
     "gpu-forks": Feature("Sharing one import between engines on GPUs", _GPU_FORKS),
     "faults": Feature("Planting a fault", PLANTING),

@@ -41,15 +41,18 @@ def kind_of_state(group: Group, page: Page) -> str:
     return f"{page.family} ({group.manager})"
 
 
-def layers_of(plan: CachePlan, modules: Mapping[int, frozenset[str]], depth: int) -> list[Layer]:
+def layers_of(
+    plan: CachePlan, indices: Mapping[str, int | None], modules: Mapping[int, set[str]], depth: int
+) -> list[Layer]:
+    """`indices` says in which layer each cache lies. Its name may hold another number."""
     kinds = {name: kind_of_state(group, page) for group, page in plan.pages for name in page.layers}
     kinds |= {name: kinds.get(owner, "") for name, owner in plan.borrowed.items()}
-    borrowers = set(map(layer_index, plan.borrowed))
+    borrowers = set(map(indices.get, plan.borrowed))
     return [
         Layer(
-            state=tuple(sorted(kind for name, kind in kinds.items() if layer_index(name) == index)),
+            state=tuple(sorted(kind for name, kind in kinds.items() if indices.get(name) == index)),
             borrows=index in borrowers,
-            modules=modules.get(index, frozenset()),
+            modules=frozenset(modules.get(index, ())),
         )
         for index in range(depth)
     ]

@@ -25,7 +25,7 @@ _DROPPED = re.compile(
 )
 _MOST_LAYERS = 1024
 _MOST_POSITIONS = 262_144
-_HIDDEN, _MLP_WIDTH, _RANK, _SCAN_CHUNK = 128, 128, 64, 32
+_HIDDEN, _MLP_WIDTH, _RANK, _SCAN_CHUNK = 128, 64, 64, 32
 _EXPERTS, _EXPERTS_PER_TOKEN = 8, 2
 # Counts are halved down to a multiple of these, so they divide or replicate alike up to TP 16.
 # Recurrent heads stay twice as many, so that they still outnumber their groups or key heads.
@@ -42,7 +42,8 @@ class Target:
     head_width: int | None = 32
     """The least width of an attention head. None keeps every head's width."""
     state_width: int = 16
-    keeps_heads: bool = False
+    keeps_ratio: bool = False
+    """Whether the hidden size stays as wide as all heads, though the config gives their width."""
     block: int
     original_block: int
 
@@ -117,12 +118,13 @@ class _Shrinker:
         mamba_head = self._mamba_head // self._state_narrowing(self._mamba_head, 16)
         expand = self._field("(mamba_)?expand")
         expands = expand and self._mamba_heads * self._mamba_head == expand * hidden
-        if self._heads * self._head == hidden and not self._is_latent:
+        is_implied = target.keeps_ratio or not self._field("head_dim")
+        if is_implied and self._heads * self._head == hidden and not self._is_latent:
             hidden = self._fewer(self._heads, _HEADS) * self._head // self._narrowing
             return hidden, expand * hidden // mamba_heads if expands else mamba_head
         if expands:
             return mamba_heads * mamba_head // expand, mamba_head
-        return hidden if target.keeps_heads else min(hidden, _HIDDEN), mamba_head
+        return min(hidden, _HIDDEN), mamba_head
 
     def _rule_table(self) -> list[tuple[str, Callable[[Any], Any]]]:
         """Each rule takes a number, or each number of a list. The first that matches applies."""
@@ -227,7 +229,7 @@ class _Shrinker:
         return len(self._target.layers) if count == self._depth else count
 
     def _fewer(self, count: int, multiple: int) -> int:
-        while count and count % (2 * multiple) == 0 and not self._target.keeps_heads:
+        while count and count % (2 * multiple) == 0:
             count //= 2
         return count
 

@@ -19,6 +19,7 @@ import msgspec
 
 from hybridkv.client import logs
 from hybridkv.compat.architectures import absence, dropped
+from hybridkv.compat.inspection import require
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.files import cache_folder
 from hybridkv.host import host_environment
@@ -44,6 +45,7 @@ def build_twin(name: str, config: Mapping[str, Any], flags: Sequence[str] = ()) 
     folder = folder_of(config, flags)
 
     def write(draft: Path) -> None:
+        require("twins", "planner", "layout", "host")
         logger.info(f"building {name}, once")
         _run_builder(config, flags, draft, folder.with_suffix(".log"))
         twin = Twin.read(draft)

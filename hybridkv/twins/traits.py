@@ -37,6 +37,11 @@ class Survey:
         return Scale(max(paged, default=self.plain_block), min(filter(None, windows), default=None))
 
     @property
+    def narrowest_head(self) -> int:
+        parts = (part for _, page in self.plan.pages for part in page.parts)
+        return min((part.shape[-1] for part in parts if part.name == "k"), default=0)
+
+    @property
     def grows_blocks(self) -> bool:
         return self.scale.block > self.plain_block
 

@@ -194,6 +194,7 @@ def pair_environment(plan: PairPlan) -> dict[str, Any]:
     return base_environment() | {
         "model": config.model,
         "toy": config.model.startswith(SEEDED_PREFIXES),
+        **({"twin": msgspec.to_builtins(plan.twin)} if plan.twin else {}),
         "connector": plan.connector,
         "device": plan.device,
         "kernels": config.kernels if plan.device == "cpu" else "vllm",

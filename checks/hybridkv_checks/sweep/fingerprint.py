@@ -16,9 +16,11 @@ import xxhash
 
 from hybridkv.launch import PairConfig, describe_gpu
 from hybridkv.launch.planning.engine import user_flags
-from hybridkv.launch.planning.models import TOY_PREFIX
+from hybridkv.launch.planning.flags import Flags
+from hybridkv.launch.planning.models import TOY_PREFIX, twin_folder
 from hybridkv.roles import ENGINE_ROLES
 from hybridkv.toys import get_toy
+from hybridkv.twins.records import TWIN_PREFIX
 from hybridkv_checks.sweep.journal import Key
 
 _READ_BY_ENGINES = re.compile(
@@ -72,6 +74,9 @@ def _files_of(name: str, revision: str | None = None) -> Any:
     """Weights are too large to read, so files count by size and time, and hub models by commit."""
     if name.startswith(TOY_PREFIX):
         return get_toy(name.removeprefix(TOY_PREFIX)).path.name
+    if name.startswith(TWIN_PREFIX):
+        flags = Flags.parse(["--revision", revision] if revision else [])
+        return twin_folder(name, flags).name
     with suppress(OSError, ValueError, RuntimeError):
         if (path := Path(name).expanduser()).exists():
             files = sorted(path.iterdir()) if path.is_dir() else [path]

@@ -14,7 +14,7 @@ from hybridkv.launch.planning.flags import Flags, scaled_count
 from hybridkv.launch.planning.model_files import check_model_folder, read_json_object
 from hybridkv.toys import TOY_NAMES, get_toy
 from hybridkv.twins.records import TWIN_PREFIX, Twin
-from hybridkv.twins.store import build_twin
+from hybridkv.twins.store import build_twin, folder_of
 
 TOY_PREFIX = "toy:"
 # The models whose weights hybridkv draws itself.
@@ -145,6 +145,18 @@ def _refuse_missing_folder(name: str) -> None:
 
 def _twin(name: str, flags: Flags) -> Model:
     """Only vLLM can say what a twin is to be, so this builds it if the cache lacks it."""
+    folder = build_twin(name, *_twin_source(name, flags))
+    twin = Twin.read(folder)
+    config = read_json_object(folder / "config.json")
+    return Model(name, str(folder), config, twin.serve_args, twin=twin)
+
+
+def twin_folder(name: str, flags: Flags) -> Path:
+    """Its name changes with all that the twin is made from. Nothing is built."""
+    return folder_of(*_twin_source(name, flags))
+
+
+def _twin_source(name: str, flags: Flags) -> tuple[dict[str, Any], tuple[str, ...]]:
     if not (source := name.removeprefix(TWIN_PREFIX)) or source.startswith(SEEDED_PREFIXES):
         raise UsageError(f"{TWIN_PREFIX} needs a hub name or a folder after it.")
     path = Path(os.path.expanduser(source))
@@ -155,10 +167,7 @@ def _twin(name: str, flags: Flags) -> Model:
         raise UsageError(f"{source} has no config.json, which a twin is made from.")
     # A window is fitted to the block, so the user's own block size goes into the twin.
     size = flags.value("--block-size")
-    folder = build_twin(name, read_json_object(file), ("--block-size", size) if size else ())
-    twin = Twin.read(folder)
-    config = read_json_object(folder / "config.json")
-    return Model(name, str(folder), config, twin.serve_args, twin=twin)
+    return read_json_object(file), ("--block-size", size) if size else ()
 
 
 def _toy(name: str) -> Model:

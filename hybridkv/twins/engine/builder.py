@@ -30,7 +30,7 @@ from hybridkv.twins.traits import Survey
 Result = TypeVar("Result")
 
 _MOST_PARAMETERS = 150_000_000
-_MOST_STATE_WIDTH = 64
+_MOST_STATE_WIDTH = 128
 # The default scenario's prompts are counted in blocks, so a long block makes every check slow.
 _LONGEST_BLOCK = 128
 _DRAFT_LAYERS = re.compile(
@@ -78,7 +78,7 @@ def _targets(original: Survey) -> Iterator[Target]:
     shared = sum(original.layers[index].borrows for index in kept)
     smallest = Target(layers=kept, shared_layers=shared, block=block, original_block=block)
     yield smallest
-    yield replace(smallest, head_width=None)
+    yield replace(smallest, head_width=None, keeps_ratio=True)
 
 
 def _build_at(
@@ -138,7 +138,10 @@ def _fit(
         twin = _apart("vLLM cannot build it smaller", config, models.survey, folder, flags)
         block = twin.scale.block
         is_small = original.grows_blocks and not twin.grows_blocks
-        if is_small and target.head_width == 32 and target.state_width < _MOST_STATE_WIDTH:
+        if twin.narrowest_head < min(original.narrowest_head, 32) and not target.keeps_ratio:
+            # The model ignores `head_dim`, and divides its hidden size among the heads.
+            target = replace(target, keeps_ratio=True)
+        elif is_small and target.head_width == 32 and target.state_width < _MOST_STATE_WIDTH:
             target = replace(target, state_width=2 * target.state_width)
         elif twin.grows_blocks and block > _LONGEST_BLOCK and target.head_width == 32:
             target = replace(target, head_width=64)

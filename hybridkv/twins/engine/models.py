@@ -71,13 +71,15 @@ def survey(folder: Path, flags: Sequence[str]) -> Survey:
         if (index := layer_index(name)) is not None:
             modules.setdefault(index, set()).add(type(module).__name__)
     written = json.loads((folder / "config.json").read_bytes())
-    by_layer = {index: frozenset(names) for index, names in modules.items()}
+    paths = {id(module): name for name, module in model.named_modules()}
+    caches = config.compilation_config.static_forward_context
+    indices = {name: layer_index(paths.get(id(cache), name)) for name, cache in caches.items()}
     text = config.model_config.hf_text_config
     is_chunked = any("Chunked" in group.manager for group in plan.groups)
     parameters = dict(model.named_parameters())
     return Survey(
         plan=plan,
-        layers=layers_of(plan, by_layer, depth_of(written) or 0),
+        layers=layers_of(plan, indices, modules, depth_of(written) or 0),
         query_heads=language_section(written).get("num_attention_heads") or 0,
         chunk=text.attention_chunk_size if is_chunked else None,
         plain_block=plain_block,

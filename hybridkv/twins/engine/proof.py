@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.engine.arg_utils import EngineArgs
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine.llm_engine import LLMEngine
 
 from hybridkv.probe.cache_plan.records import CachePlan
 from hybridkv.probe.cache_plan.weightless import parse_flags

@@ -4,7 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from hybridkv.roles import ENGINE_ROLES, role_of
+from hybridkv.twins.records import TWIN_PREFIX, Twin
 from hybridkv_checks.report.records import Check, Finding, Report
 from hybridkv_checks.wording import counted, listed
 
@@ -89,7 +92,7 @@ def paths_taken(report: Report) -> str:
 
 def caveats(report: Report) -> list[str]:
     """Returns what must stand beside the verdict, since it says how far that reaches."""
-    lines = []
+    lines = _of_twins(report)
     if allowed := report.environment.get("allowed"):
         lines.append(f"Allowed, so that they fail nothing: vLLM's known bugs {listed(allowed)}.")
     paths = report.evidence.get("paths") or {}
@@ -104,7 +107,7 @@ def caveats(report: Report) -> list[str]:
     if stand_ins := report.environment.get("stand_ins"):
         pairs = listed((f"{toy} for {real}" for real, toy in stand_ins.items()), len(stand_ins))
         lines.append(f"Toys with random weights stood in: {pairs}. The real ones did not run.")
-    elif report.environment.get("toy"):
+    elif report.environment.get("toy") and not _of_twins(report):
         lines.append("This sweep ran toys with random weights.")
     rows = report.evidence.get("rows", [])
     for part, name in (("accuracy", "Accuracy"), ("drafts", "Draft acceptance")):
@@ -114,6 +117,26 @@ def caveats(report: Report) -> list[str]:
                 "a drop there has not been ruled out."
             )
     return lines
+
+
+def _of_twins(report: Report) -> list[str]:
+    given = report.environment
+    models = [str(setup.get("model")) for setup in (given, *(given.get("rows") or {}).values())]
+    names = dict.fromkeys(m.removeprefix(TWIN_PREFIX) for m in models if m.startswith(TWIN_PREFIX))
+    if not names:
+        return []
+    line = f"This was a twin of {listed(names)}, with random weights. The real model did not run."
+    if "twin" not in given:
+        return [line]
+    twin = msgspec.convert(given["twin"], Twin)
+    for words, kept in (("Kept", True), ("Not kept", False)):
+        line += f" {words}: {'; '.join(t.name for t in twin.traits if t.kept == kept)}."
+    if report.verdict != "fail" or not any(f.severity == "error" for f in report.findings):
+        return [line]
+    # The shared report is worded with this module.
+    from hybridkv_checks.report.writers.share.reproducer import on_the_original
+
+    return [line, f"To check the real model on a GPU: `{on_the_original(report, twin)}`"]
 
 
 def _is_unconfirmed(row: dict[str, Any], part: str) -> bool:

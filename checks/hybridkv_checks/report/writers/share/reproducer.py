@@ -2,12 +2,15 @@
 
 import json
 import shlex
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from hybridkv.launch.planning.engine import TP_FLAG
 from hybridkv.launch.planning.flags import Flags
 from hybridkv.roles import ENGINE_ROLES, role_of
 from hybridkv.transfer_config import KV_TRANSFER_FLAG
+from hybridkv.twins.records import TWIN_PREFIX, Twin
 from hybridkv_checks.report.records import Finding, Report
 from hybridkv_checks.report.writers.share import facts, rules
 from hybridkv_checks.report.writers.share.setups import EngineSetup, SharedSetup, setup_of, setups
@@ -21,6 +24,21 @@ _MOST_LENGTHS = 16
 _LIVE_CONCURRENCY = 8
 _WHOLE_TILES = "whole 128-key tiles"
 Line = list[str]
+
+
+def on_the_original(report: Report, twin: Twin) -> str:
+    """Returns the command that looks for a twin's first error in the real model, on a GPU.
+
+    It names the model and the connector as the user did, so it is not for sharing.
+    """
+    given = report.environment
+    errors = [finding for finding in report.findings if finding.severity == "error"]
+    setup = setup_of(report, errors[0])
+    real = setup.facts | {"model": given["model"].removeprefix(TWIN_PREFIX), "device": "cuda"}
+    command = _command(
+        report, ENGINE_ROLES, replace(setup, facts=real), errors, twin.original_length
+    )
+    return command.replace(" \\\n ", "").replace(CONNECTOR, shlex.quote(given["connector"]))
 
 
 def reproducers(report: Report) -> list[str]:
@@ -42,9 +60,13 @@ def reproducers(report: Report) -> list[str]:
 
 
 def _command(
-    report: Report, route: tuple[str, ...], setup: SharedSetup, errors: list[Finding]
+    report: Report,
+    route: tuple[str, ...],
+    setup: SharedSetup,
+    errors: list[Finding],
+    scale: Callable[[int], int] = int,
 ) -> str:
-    name, workload = _workload(report, errors)
+    name, workload = _workload(report, errors, scale)
     engines = {role_of(name): setup.engines.get(name, EngineSetup()) for name in route}
     flags = {role: _flags(engine) for role, engine in engines.items()}
     has_no_connector = setup.facts.get("connector") == "none"
@@ -97,7 +119,9 @@ def _connector(setup: SharedSetup, flags: dict[str, Flags]) -> Line:
     return []
 
 
-def _workload(report: Report, errors: list[Finding]) -> tuple[str, Line]:
+def _workload(
+    report: Report, errors: list[Finding], scale: Callable[[int], int]
+) -> tuple[str, Line]:
     counts = rules.picked(report.evidence, facts.COUNTS)
     seed = ["--seed", str(counts.get("seed", 0))]
     places = [rules.picked(finding.where, facts.WHERE) for finding in errors]
@@ -121,7 +145,7 @@ def _workload(report: Report, errors: list[Finding]) -> tuple[str, Line]:
     # Random prompts of given lengths share no prefix, and the default ones do.
     if struck and all(row.get("local_hit") for row in struck):
         lengths = []
-    chosen = sorted(list(dict.fromkeys(lengths))[:_MOST_LENGTHS])
+    chosen = sorted(list(dict.fromkeys(map(scale, lengths)))[:_MOST_LENGTHS])
     words = [*_option("--lengths", ",".join(map(str, chosen))), *seed]
     usual = _LIVE_CONCURRENCY if report.evidence.get("watch") else 1
     if (concurrency := counts.get("concurrency", usual)) > 1:

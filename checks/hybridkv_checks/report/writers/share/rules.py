@@ -13,6 +13,7 @@ from hybridkv.connector_table import CARRIERS, CLASS_NAMES, OFFLOAD_SUFFIX, OFFL
 from hybridkv.faults import FAULTS
 from hybridkv.launch.planning.models import TOY_PREFIX
 from hybridkv.toys import TOY_NAMES
+from hybridkv.twins.records import TWIN_PREFIX
 
 Rule = Callable[[Any], Any]
 
@@ -83,11 +84,14 @@ def version(value: Any) -> str | None:
 
 
 def model(value: Any) -> str | None:
-    """Returns a toy or a hub name. A folder's name is the user's own."""
+    """Returns a toy, a twin or a hub name. A folder's name is the user's own."""
     if not isinstance(value, str):
         return None
     if value.startswith(TOY_PREFIX):
         return value if value.removeprefix(TOY_PREFIX) in TOY_NAMES else None
+    if value.startswith(TWIN_PREFIX):
+        # Of a private model, the reader learns only that this was a twin.
+        return TWIN_PREFIX + (model(value.removeprefix(TWIN_PREFIX)) or "MODEL")
     if cached := _HUB_CACHE.fullmatch(value):
         value = "/".join(cached.groups())
     return value if _HUB_NAME.fullmatch(value) and not os.path.exists(value) else None
