@@ -25,7 +25,7 @@ def watch_weights() -> None:
 
 def load_twins() -> None:
     try:
-        from hybridkv.twins.engine.loading import register
+        from hybridkv.twins.engine.plugin import register
 
         register()
     except (ImportError, AttributeError):

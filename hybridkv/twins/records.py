@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
+from hybridkv.twins import RECORD_FILE
+
 TWIN_PREFIX = "twin:"
-RECORD_FILE = "hybridkv-twin.json"
 WEIGHTS_FILE = "model.safetensors"
-PLAIN_CONFIG_FORMAT = "hybridkv-plain"
 # A length this near to a block's edge is about that edge, and keeps its distance when scaled.
 _NEAR = 2
 

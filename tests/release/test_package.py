@@ -72,12 +72,15 @@ def test_each_supported_release_has_its_group_and_a_clone_gets_the_newest():
     assert settings["tool"]["uv"]["default-groups"] == ["dev", names[NEWEST]]
 
 
-# It wraps one method of vLLM's worker, whose module a stand-in spares this test from importing.
+# They wrap one method of vLLM's worker, whose modules stand-ins spare this test from importing.
 WATCHER = "hybridkv.plugins:watch_weights"
+TWIN_LOADER = "hybridkv.plugins:load_twins"
 WORKER = """
 import sys, types
 base = sys.modules["vllm.v1.worker.worker_base"] = types.ModuleType("worker_base")
 base.WorkerWrapperBase = type("Wrapper", (), {"init_device": lambda self: "ready"})
+config = sys.modules["vllm.transformers_utils.config"] = types.ModuleType("config")
+config._CONFIG_FORMAT_TO_CONFIG_PARSER = {}
 """
 
 
@@ -90,7 +93,8 @@ import os, pkgutil
 before, environment = set(sys.modules), dict(os.environ)
 assert pkgutil.resolve_name(sys.argv[1])() is None and os.environ == environment
 wrapper = base.WorkerWrapperBase()
-wrapper.vllm_config = types.SimpleNamespace(kv_transfer_config=None)
+model = types.SimpleNamespace(model="org/name")
+wrapper.vllm_config = types.SimpleNamespace(kv_transfer_config=None, model_config=model)
 assert wrapper.init_device() == "ready"
 print(*(m for m in sys.modules.keys() - before if m.split(".")[0] not in sys.stdlib_module_names))
 """
@@ -100,6 +104,8 @@ print(*(m for m in sys.modules.keys() - before if m.split(".")[0] not in sys.std
     if target == WATCHER:
         light |= {".connector", ".connector.weights", ".connector.weights.plugin"}
         light |= {".compat", ".compat.releases"}
+    if target == TWIN_LOADER:
+        light |= {".twins", ".twins.engine", ".twins.engine.plugin"}
     assert {"hybridkv"} < set(loaded.split()) <= {f"hybridkv{name}" for name in light}
 
 

@@ -21,9 +21,9 @@ import msgspec
 
 from hybridkv.host import preload
 from hybridkv.toys.tokenizer import tokenizer_files
-from hybridkv.twins import traits
+from hybridkv.twins import RECORD_FILE, traits
 from hybridkv.twins.layers import choose_layers
-from hybridkv.twins.records import RECORD_FILE, CannotTwin, Job, Trait, Twin
+from hybridkv.twins.records import CannotTwin, Job, Trait, Twin
 from hybridkv.twins.shrinking import Config, Target, language_section, shrink, without_code
 from hybridkv.twins.traits import Survey
 

@@ -12,11 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
-from vllm.transformers_utils import config as configs
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
-from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from hybridkv.twins.records import PLAIN_CONFIG_FORMAT, RECORD_FILE
+from hybridkv.twins.engine.plugin import is_twin
 
 DRAFT_PREFIX = "hybridkv_draft."
 
@@ -40,33 +38,14 @@ def _plain(fields: dict[str, Any]) -> PlainConfig:
 
 
 @functools.cache
-def register() -> None:
-    # `register_config_parser` would log a line in every engine.
-    configs._CONFIG_FORMAT_TO_CONFIG_PARSER[PLAIN_CONFIG_FORMAT] = PlainConfigParser
-    init_device = WorkerWrapperBase.init_device
-
-    @functools.wraps(init_device)
-    def patch_and_init(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_twin(wrapper.vllm_config.model_config):
-            _load_by_parameter()
-        return init_device(wrapper, *args, **kwargs)
-
-    WorkerWrapperBase.init_device = patch_and_init
-
-
-def _is_twin(model_config: Any) -> bool:
-    return Path(model_config.model, RECORD_FILE).is_file()
-
-
-@functools.cache
-def _load_by_parameter() -> None:
+def load_by_parameter() -> None:
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
     create = BaseModelLoader.create_model
 
     def create_model(loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         model = create(loader, vllm_config, model_config, prefix)
-        if _is_twin(model_config):
+        if is_twin(model_config):
             speculation = vllm_config.speculative_config
             is_draft = speculation and model_config is speculation.draft_model_config
             model.load_weights = functools.partial(_load, model, DRAFT_PREFIX if is_draft else "")

@@ -18,10 +18,11 @@ from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
 
 from hybridkv.probe.cache_plan import weightless
 from hybridkv.probe.cache_plan.platform import become_rank_zero
+from hybridkv.twins import PLAIN_CONFIG_FORMAT
 from hybridkv.twins.engine.loading import DRAFT_PREFIX
 from hybridkv.twins.engine.weights import draw_weights
 from hybridkv.twins.layers import layer_index, layers_of
-from hybridkv.twins.records import PLAIN_CONFIG_FORMAT, WEIGHTS_FILE, CannotTwin
+from hybridkv.twins.records import WEIGHTS_FILE, CannotTwin
 from hybridkv.twins.shrinking import Config, depth_of, language_section, without_code
 from hybridkv.twins.traits import Survey
 
