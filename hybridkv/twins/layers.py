@@ -50,7 +50,7 @@ def layers_of(
     borrowers = set(map(indices.get, plan.borrowed))
     return [
         Layer(
-            state=tuple(sorted(kind for name, kind in kinds.items() if indices.get(name) == index)),
+            state=tuple(sorted({kinds[name] for name in kinds if indices.get(name) == index})),
             borrows=index in borrowers,
             modules=frozenset(modules.get(index, ())),
         )

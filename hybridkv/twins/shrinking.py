@@ -263,6 +263,7 @@ class _Shrinker:
     def _window(self, tokens: int) -> int:
         """A window still spans several blocks or less than one, and ends where it did in one."""
         block, original = self._target.block, self._target.original_block
+        # No request of the original leaves a window that is as long as its context.
         if not 0 < tokens < self._text.get("max_position_embeddings", tokens + 1):
             return tokens
         blocks, rest = divmod(tokens, original)

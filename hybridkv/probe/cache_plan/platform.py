@@ -123,6 +123,9 @@ class NothingOnTheGpu(torch.overrides.TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if str(kwargs.get("device")).startswith("cuda"):
             kwargs["device"] = "meta"
+        elif function is torch.tensor and args and isinstance(args[0], int | float):
+            # Some layers compute a constant as they are built, and read it back.
+            kwargs["device"] = kwargs.get("device") or "cpu"
         return function(*args, **kwargs)
 
 

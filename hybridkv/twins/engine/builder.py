@@ -101,7 +101,7 @@ def _build_at(
     block = twin.scale.block
     serve_args = (
         *flags,
-        *("--max-model-len", str(max(1024, 16 * block))),
+        *("--max-model-len", str(min(max(1024, 16 * block), twin.plan.max_model_len))),
         # An 8-bit cache doubles the block, which must fit in a step.
         *("--max-num-batched-tokens", str(max(128, 2 * block + 32))),
         *("--max-num-seqs", "16"),

@@ -63,7 +63,7 @@ def _cache_dtype(quantization: Mapping[str, Any]) -> str:
 
 
 def survey(folder: Path, flags: Sequence[str]) -> Survey:
-    flags = (*flags, "--skip-tokenizer-init", "--language-model-only", "--max-model-len", "1024")
+    flags = (*flags, "--skip-tokenizer-init", "--language-model-only")
     config = weightless.configure(str(folder), flags)
     plain_block = config.cache_config.block_size
     plan, model = weightless.plan_configured(config)

@@ -16,7 +16,7 @@ from hybridkv.toys.tokenizer import UNPRINTABLE_IDS, VOCAB_SIZE
 from hybridkv.twins.layers import kind_of_state
 from hybridkv.twins.records import CannotTwin, Scale
 
-# In bfloat16, another order of the same sums moves a twin's logprobs by up to about half of this.
+# This is more than one rounding of a logit in bfloat16 can explain.
 _LEAST_EFFECT = 0.1
 _FLAGS = ("--no-enable-prefix-caching", "--no-async-scheduling", "--max-logprobs", str(VOCAB_SIZE))
 
@@ -33,6 +33,7 @@ def effects_of_state(
     printable = sorted(set(range(VOCAB_SIZE)) - set(UNPRINTABLE_IDS))
     # The prompt passes the window, and ends in the middle of a chunk.
     length = 5 * max(scale.window or 0, min(2 * scale.block, 128), 64) // 2 + 3
+    length = min(length, engine.model_config.max_model_len - 3)
     prompt = random.Random(0).choices(printable, k=length)
     healthy = _second_logprobs(engine, prompt, [])
     if not healthy.isfinite().all():

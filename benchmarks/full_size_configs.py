@@ -1,0 +1,140 @@
+"""Writes a full-size config.json for each architecture of vLLM's that has mixed state.
+
+python benchmarks/full_size_configs.py OUT
+
+A config holds the defaults of its class in `transformers` or vLLM. Some defaults describe no model,
+as where they have one kind of layer, or lack a field that published configs have and vLLM reads.
+`FILLED` supplies those. An architecture with no class of config gets an empty folder.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_MAPPING
+from transformers.models.auto import modeling_auto
+from vllm.model_executor.models import registry
+from vllm.transformers_utils.config import _CONFIG_REGISTRY
+
+from hybridkv.twins.shrinking import language_section
+
+LINEAR, FULL, WINDOWED = "linear_attention", "full_attention", "sliding_attention"
+NEMOTRON = "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"
+LFM2 = ["conv", "conv", FULL, "conv"] * 8
+KIMI_FULL = [4, 8, 12, 16, 20, 24, 28, 32]
+EXPERTS = {"n_group": 1, "topk_group": 1}
+# By the language model's `model_type`.
+FILLED: dict[str, dict[str, Any]] = {
+    "afmoe": EXPERTS | {"score_func": "sigmoid", "route_norm": True},
+    "gemma4_text": {"num_kv_shared_layers": 12},
+    "granitemoehybrid": {
+        "layer_types": ([LINEAR] * 5 + [FULL] + [LINEAR] * 4) * 4,
+        "num_hidden_layers": 40,
+        "num_key_value_heads": 8,
+    },
+    "kimi_linear": {
+        "linear_attn_config": {
+            "full_attn_layers": KIMI_FULL,
+            "kda_layers": [layer for layer in range(1, 33) if layer not in KIMI_FULL],
+            "head_dim": 128,
+            "num_heads": 32,
+            "short_conv_kernel_size": 4,
+        },
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "mla_use_nope": True,
+    },
+    "laguna": {"layer_types": [FULL, WINDOWED, WINDOWED, WINDOWED] * 10},
+    "lfm2": {"layer_types": LFM2, "full_attn_idxs": None},
+    "lfm2_moe": {"layer_types": LFM2},
+    "mellum": {"layer_types": [WINDOWED, WINDOWED, WINDOWED, FULL] * 7},
+    "mimo_v2_flash": {
+        "hybrid_layer_pattern": [0, 1, 1, 1, 1, 1] * 8,
+        "moe_layer_freq": [0] + [1] * 47,
+        "layernorm_epsilon": 1e-5,
+        "sliding_window_size": 128,
+        "swa_head_dim": 192,
+        "swa_v_head_dim": 128,
+        "swa_num_attention_heads": 64,
+        "swa_num_key_value_heads": 8,
+    },
+    "nemotron_h": {
+        "layers_block_type": [{"M": LINEAR, "*": FULL, "E": "moe"}[kind] for kind in NEMOTRON],
+        "hidden_size": 2688,
+        "num_key_value_heads": 2,
+        "mamba_num_heads": 64,
+        "n_routed_experts": 128,
+        "num_nextn_predict_layers": 1,
+    },
+    "olmo3": {"max_position_embeddings": 65536},
+    "qwen3_5_text": {"mtp_num_hidden_layers": 1},
+    "qwen3_5_moe_text": {"mtp_num_hidden_layers": 1},
+}
+MIXED_CLASS = re.compile(r"class \w+\([^)]*\b(IsHybrid|IsAttentionFree)\b")
+MIXED_FIELD = re.compile("mamba|linear_attn|conv_|index_|state_size|sliding_window")
+
+
+def architectures() -> Iterator[tuple[str, dict[str, Any] | None]]:
+    """Yields those whose default config, or else whose class in vLLM, shows mixed state."""
+    own = registry._TEXT_GENERATION_MODELS | registry._MULTIMODAL_MODELS
+    for name, (module, _) in (own | registry._TRANSFORMERS_SUPPORTED_MODELS).items():
+        if not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
+            continue
+        if (config := default_config(name)) is None:
+            if is_hybrid_class(module):
+                yield name, None
+            continue
+        text = language_section(config)
+        kinds = set(map(str, text.get("layer_types") or ())) - {FULL}
+        fields = (key for key, value in text.items() if value and key != "use_sliding_window")
+        if (kinds or any(map(MIXED_FIELD.match, fields))) and not config["is_encoder_decoder"]:
+            yield name, config
+
+
+def default_config(name: str) -> dict[str, Any] | None:
+    def flat(words: str) -> str:
+        return re.sub("[^a-z0-9]", "", words.lower())
+
+    known = sorted({*_CONFIG_REGISTRY, *CONFIG_MAPPING.keys()})
+    stem = flat(name.rpartition("For")[0])
+    tables = (getattr(modeling_auto, n) for n in dir(modeling_auto) if n.endswith("MAPPING_NAMES"))
+    types = [kind for kind in known if flat(kind) == f"{stem}text" and "Causal" in name]
+    types += [kind for table in tables for kind, model in table.items() if model == name]
+    types += [kind for kind in known if flat(kind) == stem]
+    # Some classes have no defaults, and say so in their own ways.
+    with suppress(Exception):
+        classes = _CONFIG_REGISTRY if types[0] in _CONFIG_REGISTRY else CONFIG_MAPPING
+        config: dict[str, Any] = json.loads(classes[types[0]]().to_json_string(use_diff=False))
+        text: Any = language_section(config)
+        text.update(FILLED.get(text["model_type"], {}))
+        return config | {"architectures": [name], "dtype": "bfloat16"}
+    return None
+
+
+def is_hybrid_class(module: str) -> bool:
+    if not module.startswith("vllm."):
+        module = f"vllm.model_executor.models.{module}"
+    spec = find_spec("vllm")
+    assert spec and spec.origin
+    stem = Path(spec.origin).parents[1] / module.replace(".", "/")
+    files = stem.rglob("*.py") if stem.is_dir() else [stem.with_suffix(".py")]
+    return any(MIXED_CLASS.search(file.read_text()) for file in files)
+
+
+def main() -> None:
+    for name, config in architectures():
+        folder = Path(sys.argv[1], name)
+        folder.mkdir(parents=True, exist_ok=True)
+        if config:
+            (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+if __name__ == "__main__":
+    main()
