@@ -13,7 +13,7 @@ from typing import Any
 
 from connector_report import publish, table
 
-from hybridkv.launch import PairConfig, launch_pair, plan_pair
+from hybridkv.launch import PairConfig, keep_imports, launch_pair, plan_pair
 from hybridkv_checks import Report, Workload, load_report, verify_transfer
 
 TOYS = ("nemotron-h", "granite", "falcon-h1", "gemma3")
@@ -76,6 +76,7 @@ def describe(toy: str, label: str, report: Report) -> list[str]:
     ]
 
 
+@keep_imports()
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--launches", type=int, default=sys.maxsize, help="stop after so many")

@@ -4,15 +4,13 @@ python benchmarks/false_alarms.py OUT [--requests N] [--only N...]
 """
 
 import argparse
-import itertools
 import json
 import time
-from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
-from hybridkv.launch import Pair, PairConfig
+from hybridkv.launch import Pair, PairConfig, keep_imports, launch_pair, plan_pair
 from hybridkv_checks import Workload, verify_transfer, write_report
-from hybridkv_checks.selftest.launches import PairQueue
 
 BFLOAT16 = ("--dtype", "bfloat16")
 NO_CACHE = ("--no-enable-prefix-caching",)
@@ -99,9 +97,10 @@ def main() -> None:
     parser.add_argument("--only", type=int, nargs="*", help="the pairs' numbers, from 0")
     options = parser.parse_args()
     numbers = options.only or range(len(PAIRS))
-    with closing(PairQueue(options.out, "auto", lambda _: None)) as queue:
-        for number, then in itertools.zip_longest(numbers, [PAIRS[n] for n in numbers[1:]]):
-            with queue.launch(PAIRS[number], then) as engines:
+    with keep_imports():
+        for number in numbers:
+            plan = plan_pair(replace(PAIRS[number], probe=True, router=False))
+            with launch_pair(plan, options.out / f"pair-{number}") as engines:
                 print(measure(engines, options.requests, options.out / str(number)), flush=True)
 
 

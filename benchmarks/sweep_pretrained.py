@@ -24,7 +24,7 @@ from connector_report import publish, table
 
 from hybridkv.client.engine import EngineClient
 from hybridkv.faults import FAULTS, planting
-from hybridkv.launch import Pair, PairConfig, launch_pair, plan_pair
+from hybridkv.launch import Pair, PairConfig, keep_imports, launch_pair, plan_pair
 from hybridkv_checks import Matrix, Row, SweepOptions, Workload, run_sweep, verify_transfer
 from hybridkv_checks.sweep.eval_task import EvalTask
 
@@ -201,6 +201,7 @@ def time_to_verdict(sweeps: dict[str, Any], planted: dict[str, Any]) -> str:
     )
 
 
+@keep_imports()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)

@@ -19,7 +19,7 @@ from pathlib import Path
 from connector_report import publish, table
 
 from hybridkv.client.engine import EngineClient
-from hybridkv.launch import Pair, PairConfig, launch_pair, plan_pair
+from hybridkv.launch import Pair, PairConfig, keep_imports, launch_pair, plan_pair
 from hybridkv_checks.compare.audit import TransferAudit
 from hybridkv_checks.scenario.records import Request, Round, random_tokens
 from hybridkv_checks.scenario.runner import Way
@@ -79,6 +79,7 @@ def growth() -> str:
     )
 
 
+@keep_imports()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other_python")

@@ -4,6 +4,7 @@ from fnmatch import fnmatch
 import pytest
 from hypothesis import HealthCheck, settings
 
+from hybridkv.launch import keep_imports
 from hybridkv.probe.guard import guard
 
 settings.register_profile(
@@ -99,6 +100,12 @@ def pytest_collection_modifyitems(config, items):
         items.sort(key=lambda item: group_of(item) != SERVERS)
         for item in items:
             item.add_marker(pytest.mark.xdist_group(group_of(item)))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def imports_are_kept():
+    with keep_imports():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ from hybridkv.launch.planning.command import Command
 from hybridkv.launch.planning.config import DEFAULT_MODEL, PairConfig
 from hybridkv.launch.planning.devices import describe_gpu, find_gpus
 from hybridkv.launch.planning.plan import GpuNeeds, PairPlan, gpu_needs, plan_pair
+from hybridkv.launch.process.kept_imports import keep_imports
 from hybridkv.launch.process.pair import Pair, launch_pair
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "describe_gpu",
     "find_gpus",
     "gpu_needs",
+    "keep_imports",
     "launch_pair",
     "plan_pair",
 ]

@@ -4,7 +4,7 @@ import os
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -15,7 +15,7 @@ import psutil
 from hybridkv.client.deployment import Deployment
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.faults.firings import count_firings
-from hybridkv.launch.namespaces import Host, Link, two_hosts
+from hybridkv.launch.namespaces import Link, two_hosts
 from hybridkv.launch.planning.config import LOOPBACK
 from hybridkv.launch.planning.plan import PairPlan
 from hybridkv.launch.process.pair import Pair, Progress, _build_toy, _claim_log_dir, _launcher_log
@@ -24,23 +24,6 @@ from hybridkv.roles import ENGINE_ROLES
 
 # Shared memory, CUDA IPC and RDMA would all get past the link.
 _TRANSPORTS = {"cpu": "self,tcp", "cuda": "self,tcp,cuda_copy"}
-
-
-class _TreeOnHost(ProcessTree):
-    def __init__(self, log: Path, host: Host) -> None:
-        super().__init__(log)
-        self._host = host
-
-    def start(
-        self,
-        name: str,
-        argv: Sequence[str],
-        env: Mapping[str, str],
-        log: Path,
-        stdin: str = "",
-        reports: bool = False,
-    ) -> None:
-        super().start(name, [*self._host.prefix, *argv], env, log, stdin, reports)
 
 
 class PairAcross(Deployment):
@@ -111,7 +94,7 @@ class PairAcross(Deployment):
             folder /= f"{role}-start-{self.starts[role] + 1}"
             folder.mkdir(exist_ok=True)
         self._folders.add(folder)
-        tree = _TreeOnHost(_launcher_log(folder), self._hosts[role])
+        tree = ProcessTree(_launcher_log(folder), prefix=self._hosts[role].prefix)
         self._trees.append(tree)
         side = Pair(self._plan_of(role), folder, tree, self._stop)
         side.probe_token = self.probe_token

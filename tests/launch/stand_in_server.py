@@ -12,7 +12,7 @@ from setproctitle import setproctitle
 behaviour = os.environ.get("STAND_IN", "")
 seen = json.dumps({"argv": sys.argv, "env": dict(os.environ), "started": time.time()}).encode()
 
-if behaviour == "refuse-flag":
+if behaviour == "refuse-flag" or "--bogus" in sys.argv:
     print("vllm: error: unrecognized arguments: --bogus", file=sys.stderr)
     sys.exit(2)
 if behaviour == "crash":

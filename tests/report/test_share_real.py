@@ -10,7 +10,6 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from hybridkv.probe.settings import TOKEN_VARIABLE
 from hybridkv_checks import load_report
 from tests.report.test_share import commands
 
@@ -18,14 +17,23 @@ pytestmark = [pytest.mark.slow, pytest.mark.matrix]
 
 KEY, HUB_TOKEN, TEXT = "key7Canary", "hf_7Canary", "my7Canary"
 IDS = [171, 172, 173, 174] * 5
+PROBE_TOKEN = "CanaryProbeToken"
+PROGRAM = f"""
+from hybridkv.launch.process import pair
+from hybridkv_cli.main import run
+
+pair._probe_token = lambda config: {PROBE_TOKEN!r}
+run()
+"""
 
 
 def run(words, folder):
-    """The exit code, the output, its processes' command lines once it had begun, and its tokens."""
-    log, lines, tokens = folder / "output", set(), set()
+    """The exit code, the output, and its processes' command lines once it had begun."""
+    log, lines, program = folder / "output", set(), folder / "program.py"
+    program.write_text(PROGRAM)
     with log.open("w") as output:
         process = psutil.Popen(
-            [sys.executable, "-m", "hybridkv_cli", *words],
+            [sys.executable, program, *words],
             stdout=output,
             stderr=subprocess.STDOUT,
             cwd=folder,
@@ -36,12 +44,11 @@ def run(words, folder):
                 processes = [process, *process.children(recursive=True)] if log.read_text() else []
                 for each in processes:
                     lines.add(" ".join(each.cmdline()))
-                    tokens.add(each.environ().get(TOKEN_VARIABLE))
             time.sleep(0.5)
     finally:
         with suppress(psutil.Error):
             process.terminate()
-    return process.returncode, log.read_text(), lines, tokens - {None}
+    return process.returncode, log.read_text(), lines
 
 
 def test_no_canary_shows_and_the_reproducer_finds_the_same_fault(tmp_path):
@@ -50,7 +57,7 @@ def test_no_canary_shows_and_the_reproducer_finds_the_same_fault(tmp_path):
     options = ["--prompts", str(prompts), "--plant", "success-wrong-bytes", "--device", "cpu"]
     flags = ["--api-key", KEY, "--hf-tok", HUB_TOKEN, "--served-model-name", TEXT]
     flags += ["--max-num-seqs", "4"]
-    code, output, lines, tokens = run(
+    code, output, lines = run(
         ["verify-transfer", *options, "--share", "--out", str(first), "--", *flags], tmp_path
     )
     assert code == 1, output
@@ -71,6 +78,5 @@ def test_no_canary_shows_and_the_reproducer_finds_the_same_fault(tmp_path):
 
     places = {path.name: path.read_text(errors="replace") for path in first.iterdir()}
     places |= {"the output": output, "the process list": "\n".join(lines)}
-    (probe_token,) = tokens
-    for secret in (KEY, HUB_TOKEN, probe_token):
+    for secret in (KEY, HUB_TOKEN, PROBE_TOKEN):
         assert [name for name, content in places.items() if secret in content] == []

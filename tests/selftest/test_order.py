@@ -28,7 +28,7 @@ def selftest(tmp_path, monkeypatch):
             pair.count += 100
 
         @contextmanager
-        def launch(queue, config, then):
+        def launch(selftest, config):
             plan = SimpleNamespace(config=config, connector="bundled")
             pair = SimpleNamespace(plan=plan, count=0, raise_if_dead=lambda: None)
             pair.firings = lambda: pair.count
@@ -36,7 +36,7 @@ def selftest(tmp_path, monkeypatch):
 
         cases = tuple(FaultCase(name, check, outputs, may_linger) for name in FAULTS)
         monkeypatch.setattr(run, "FAULT_SETUPS", [FaultSetup(PairConfig(), cases)])
-        monkeypatch.setattr(run.PairQueue, "launch", launch)
+        monkeypatch.setattr(run.SelfTest, "_launch", launch)
         monkeypatch.setattr(run, "write_report", lambda *_: None)
         test = run.SelfTest(FAULTS, 0, "cpu")
         test.run(tmp_path, lambda _: None)

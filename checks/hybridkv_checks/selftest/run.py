@@ -1,7 +1,7 @@
 """Launches each set-up once, and switches its faults on and off."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from hybridkv.compat.inspection import MissingInternals, require
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.faults import FAULTS, FaultSwitch
 from hybridkv.faults.tables import SPLIT_BLOCKS
-from hybridkv.launch import Pair, PairConfig, PairPlan, plan_pair
+from hybridkv.launch import Pair, PairConfig, keep_imports, launch_pair, plan_pair
 from hybridkv.launch.planning.planting import known_fault
 from hybridkv_checks.report.catalogue import Code
 from hybridkv_checks.report.files import write_report
@@ -19,7 +19,6 @@ from hybridkv_checks.report.records import Report, base_environment, vllm_enviro
 from hybridkv_checks.selftest.cache_cases import CACHE_SETUPS
 from hybridkv_checks.selftest.cases import FaultCase, FaultSetup
 from hybridkv_checks.selftest.healthy import HEALTHY_SETUPS
-from hybridkv_checks.selftest.launches import PairQueue
 from hybridkv_checks.selftest.outcomes import Outcomes
 from hybridkv_checks.selftest.table_cases import TABLE_SETUPS
 from hybridkv_checks.selftest.transfer_cases import TRANSFER_SETUPS
@@ -36,6 +35,7 @@ class SelfTest:
         named = [known_fault(name) for name in dict.fromkeys(faults)]
         self._healthy = healthy
         self._device = device
+        self._launches = 0
         plan = plan_pair(PairConfig(device=device, router=False))
         # The GPU backends that can run a toy take blocks of any size, and so split none.
         self._cpu_only = [
@@ -67,15 +67,13 @@ class SelfTest:
         fault_setups = self._wired_setups()
         share = -(-self._healthy // len(HEALTHY_SETUPS))
         setups = HEALTHY_SETUPS if share else ()
-        successors = iter([*(b.config for b in fault_setups), *(s.config for s in setups)][1:])
-        with closing(PairQueue(folder, self._device, self._announce)) as launches:
+        with keep_imports():
             for fault_setup in fault_setups:
-                cases, then = self._due(fault_setup), next(successors, None)
+                cases = self._due(fault_setup)
                 while cases:
-                    cases = self._try(cases, launches.launch(fault_setup.config, then))
+                    cases = self._try(cases, fault_setup.config)
             for setup in setups:
-                launch = launches.launch(setup.config, next(successors, None))
-                with self._surviving(), launch as pair:
+                with self._surviving(), self._launch(setup.config) as pair:
                     for report in setup.reports(pair, share):
                         self.outcomes.add_healthy(_name(pair), report)
 
@@ -104,10 +102,10 @@ class SelfTest:
     def _due(self, fault_setup: FaultSetup) -> list[FaultCase]:
         return [case for case in fault_setup.cases if case.fault in self._plantable]
 
-    def _try(self, cases: list[FaultCase], launch: AbstractContextManager[Pair]) -> list[FaultCase]:
+    def _try(self, cases: list[FaultCase], config: PairConfig) -> list[FaultCase]:
         """Returns the trials that need a new pair, since an engine died under an earlier one."""
         left = list(cases)
-        with self._surviving(), launch as pair:
+        with self._surviving(), self._launch(config) as pair:
             answers: dict[object, tuple[object, object]] = {}
             passed: set[object] = set()
             while left:
@@ -157,10 +155,13 @@ class SelfTest:
         self._progress(f"{fault.name}: {outcome if firings else 'NEVER FIRED'}")
         pair.raise_if_dead()
 
-    def _announce(self, plan: PairPlan) -> None:
+    def _launch(self, config: PairConfig) -> AbstractContextManager[Pair]:
+        plan = plan_pair(replace(config, probe=True, router=False, device=self._device))
         for key, value in (("connectors", plan.connector), ("models", plan.config.model)):
             self._environment[key] = sorted({*self._environment[key], value})
         self._progress(f"starting {plan.config.model} on {plan.connector}")
+        self._launches += 1
+        return launch_pair(plan, self._folder / f"pair-{self._launches}")
 
     @contextmanager
     def _surviving(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from hybridkv.compat.releases import installed_vllm
 from hybridkv.errors import UsageError
+from hybridkv.launch import keep_imports
 from hybridkv.launch.planning.models import SEEDED_PREFIXES
 from hybridkv_checks.report.records import (
     Report,
@@ -50,7 +51,7 @@ class Sweep:
             stop=threading.Event(),
             progress=self._progress,
         )
-        with folder.claimed(plan.options.resume):
+        with folder.claimed(plan.options.resume), keep_imports():
             runs = {
                 name: RowRun(
                     name, self._source(row, shared.stop), folder.of_row(name), shared, row.row.allow

@@ -1,14 +1,13 @@
 """Start a planned pair, watch it, and stop it."""
 
 import fcntl
-import json
 import os
 import re
 import secrets
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +28,7 @@ from hybridkv.launch.planning.plan import PairPlan
 from hybridkv.launch.planning.planting import planted_in
 from hybridkv.launch.planning.ports import claim_ports
 from hybridkv.launch.process import deaths, fork_server
+from hybridkv.launch.process.kept_imports import idle_trees
 from hybridkv.launch.process.processes import SUPERVISOR, ProcessTree
 from hybridkv.probe.settings import TOKEN_VARIABLE
 from hybridkv.toys import get_toy
@@ -36,7 +36,6 @@ from hybridkv.toys import get_toy
 Progress = Callable[[str], None]
 
 _FORK_SERVER = (sys.executable, "-P", "-c", f"from {fork_server.__name__} import main; main()")
-_IMPORTS = "imports"
 _POLL_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 30.0
 # The titles that vLLM gives the processes which an engine cannot work without.
@@ -50,7 +49,12 @@ class Pair(Deployment):
     """
 
     def __init__(
-        self, plan: PairPlan, log_dir: Path, tree: ProcessTree, stop: threading.Event
+        self,
+        plan: PairPlan,
+        log_dir: Path,
+        tree: ProcessTree,
+        stop: threading.Event,
+        kept_as: Hashable | None = None,
     ) -> None:
         self.plan = plan
         self.logs = {command.role: log_dir / f"{command.role}.log" for command in plan.commands}
@@ -65,6 +69,9 @@ class Pair(Deployment):
         self._ready_offsets: dict[str, int] = {}
         self._gpu_forks: set[str] = set()
         self._early_importers: list[str] = []
+        self._kept_as = kept_as
+        self._fork_servers: list[str] = []
+        self._is_forked = False
 
     @property
     def pids(self) -> dict[str, int]:
@@ -84,7 +91,8 @@ class Pair(Deployment):
         for name, status in self._tree.exits().items():
             if name in self.logs:
                 raise self._death(name, deaths.ending(status))
-            if name == SUPERVISOR or status != 0:
+            # Once they are forked, the engines need no fork server.
+            if name == SUPERVISOR or (status != 0 and not self._is_forked):
                 what = "The supervisor" if name == SUPERVISOR else "Importing vLLM failed: Python"
                 cause = logs.root_cause(self._launcher_log)
                 raise deaths.engine_error(
@@ -123,19 +131,15 @@ class Pair(Deployment):
         shared = {TOKEN_VARIABLE: self.probe_token} if self.probe_token else {}
         if planted_in(self.plan.config):
             shared[FIRINGS_VARIABLE] = str(firings_file(self._log_dir))
-        return [
-            replace(command, env={**shared, **engine.secrets, **command.env})
-            for command, engine in zip(
-                self.plan.commands, self.plan._engines.values(), strict=False
-            )
-        ]
+        return [replace(it, env={**shared, **it.env}) for it in _engines_with_secrets(self.plan)]
 
     def _import_early(self, progress: Progress) -> None:
         if self._early_importers:
             return
         engines = self._engine_commands()
         if self.plan.device == "cpu" and not fork_server.reason_to_execute(engines, "cpu"):
-            progress("importing vLLM")
+            if self._tree.pids().keys() <= {SUPERVISOR, *self.logs}:
+                progress("importing vLLM")
             groups = fork_server.sharing_imports(engines)
             self._early_importers = [self._fork(group) for group in groups]
 
@@ -187,19 +191,21 @@ class Pair(Deployment):
 
     def _fork(self, commands: Sequence[Command]) -> str:
         """Returns the name of the process that forks the engines. They wait for release."""
-        engines = [
-            {"role": c.role, "argv": c.argv, "env": c.env, "log": str(self.logs[c.role])}
-            for c in commands
-        ]
-        self._tree.start(
-            name := f"{_IMPORTS} for {commands[0].role}",
-            _FORK_SERVER,
-            fork_server.import_environment(commands[0]),
-            self._launcher_log,
-            stdin=json.dumps(engines),
-            reports=True,
-        )
-        return name
+        server = f"fork server {len(self._fork_servers)}"
+        self._fork_servers.append(server)
+        if server not in self._tree.pids():
+            env = dict.fromkeys(fork_server.READ_AFTER_IMPORT)
+            env |= fork_server.import_environment(commands[0])
+            self._tree.start(server, _FORK_SERVER, env, self._launcher_log, reports=True)
+        engines = [(command, self.logs[command.role]) for command in commands]
+        forker = f"fork of {server}" if self._kept_as else None
+        self._tree.tell(server, fork_server.order(engines, self._launcher_log, forker))
+        return forker or server
+
+    def _keep_imports(self) -> None:
+        # A server that is still at work could fork an engine after the others have been ended.
+        if self._kept_as and self._is_forked and not self._tree.closed:
+            idle_trees.put(self._kept_as, self._tree.hand_over(self._fork_servers))
 
     def _wait_for_imports(self, importers: list[str], deadline: float) -> None:
         """An importer announces its forks before it exits, so they are all known after this."""
@@ -209,6 +215,7 @@ class Pair(Deployment):
                 raise self._timeout("The import of vLLM", self._launcher_log)
             time.sleep(_POLL_SECONDS)
         self._raise_if_given_up()
+        self._is_forked = True
 
     def _raise_if_given_up(self) -> None:
         self.raise_if_dead()
@@ -281,43 +288,39 @@ def launch_pair(
     ready by setting `stop`, which raises `EngineError` here.
     """
     progress = progress or (lambda _: None)
-    with _unstarted(plan, log_dir, progress, stop or threading.Event()) as pair:
-        pair._start(progress)
-        yield pair
-
-
-@contextmanager
-def prepare_pair(plan: PairPlan, log_dir: Path) -> Iterator[Callable[[], Pair]]:
-    """`launch_pair` in two steps. Gives at once the function that starts the pair.
-
-    On the CPU, vLLM is imported from now on, and no engine runs before that call.
-    """
-    with _unstarted(plan, log_dir, lambda _: None, threading.Event()) as pair:
-
-        def start() -> Pair:
-            pair._start(lambda _: None)
-            return pair
-
-        yield start
-
-
-@contextmanager
-def _unstarted(
-    plan: PairPlan, log_dir: str | os.PathLike[str], progress: Progress, stop: threading.Event
-) -> Iterator[Pair]:
     plan.check_connector(progress)
     log_dir = Path(log_dir).absolute()
     with ExitStack() as stack:
         _claim_log_dir(log_dir, stack)
         plan = replace(plan, _ports=claim_ports(plan._ports, stack))
-        tree = ProcessTree(_launcher_log(log_dir))
+        kept_as = _identity_if_kept(plan)
+        if tree := idle_trees.take(kept_as):
+            tree.move_log(_launcher_log(log_dir))
+        else:
+            tree = ProcessTree(_launcher_log(log_dir))
         stack.callback(tree.close)
-        pair = Pair(plan, log_dir, tree, stop)
+        pair = Pair(plan, log_dir, tree, stop or threading.Event(), kept_as)
+        stack.callback(pair._keep_imports)
         # The import takes one core, so the other reads vLLM's source meanwhile. No engine runs yet.
         pair._import_early(progress)
         require(*plan._features)
         _build_toy(plan.config.model, progress)
+        pair._start(progress)
         yield pair
+
+
+def _engines_with_secrets(plan: PairPlan) -> list[Command]:
+    engines = zip(plan.commands, plan._engines.values(), strict=False)
+    return [replace(command, env={**engine.secrets, **command.env}) for command, engine in engines]
+
+
+def _identity_if_kept(plan: PairPlan) -> Hashable | None:
+    if not idle_trees.keepers or plan.device != "cpu":
+        return None
+    engines = _engines_with_secrets(plan)
+    if fork_server.reason_to_execute(engines, "cpu"):
+        return None
+    return fork_server.identity_of_imports(engines)
 
 
 def _claim_log_dir(log_dir: Path, stack: ExitStack) -> None:

@@ -1,5 +1,6 @@
 """The launcher's handle on the supervisor, and through it on every launched process."""
 
+import copy
 import json
 import os
 import shutil
@@ -8,7 +9,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,14 +26,16 @@ class ProcessTree:
     """Named processes that end with this object, or with this process. Safe in any thread.
 
     They get a temporary folder that goes with them, since vLLM leaves its sockets and its
-    rendezvous files behind.
+    rendezvous files behind. Each command runs under `prefix`.
     """
 
-    def __init__(self, log: Path, grace_seconds: float = 5.0) -> None:
+    def __init__(self, log: Path, grace_seconds: float = 5.0, prefix: Sequence[str] = ()) -> None:
+        self._prefix = prefix
         self._lock = threading.Lock()
         self._pending = b""
         self._pids: dict[str, int] = {}
         self._statuses: dict[int, int] = {}
+        self._cleared = False
         self._folder = _make_temporary_folder()
         self._events, writer = os.pipe()
         os.set_blocking(self._events, False)
@@ -61,30 +65,29 @@ class ProcessTree:
         self,
         name: str,
         argv: Sequence[str],
-        env: Mapping[str, str],
+        env: Mapping[str, str | None],
         log: Path,
-        stdin: str = "",
         reports: bool = False,
     ) -> None:
-        """Start a process, with `env` on top of ours. One that `reports` may announce others."""
+        """Start a process, with `env` on top of ours, where None unsets a variable.
+
+        One that `reports` can be told things, and may announce other processes.
+        """
         inherited = {**os.environ, "TMPDIR": self._folder}
         # torch keeps compiled kernels under TMPDIR, and the next launch should find them.
         kernels = os.path.join(tempfile.gettempdir(), f"torchinductor_uid_{os.getuid()}")
         # It must not come first: torch sets it again, and setproctitle needs the first untouched.
         inherited.setdefault("TORCHINDUCTOR_CACHE_DIR", kernels)
-        request = {
-            "name": name,
-            "argv": list(argv),
-            "env": {**inherited, **env},
-            "log": str(log),
-            "stdin": stdin,
-            "reports": reports,
-        }
-        assert self._supervisor.stdin is not None
-        # A dead supervisor shows in exits().
-        with self._lock, suppress(BrokenPipeError):
-            self._supervisor.stdin.write(json.dumps(request).encode() + b"\n")
-            self._supervisor.stdin.flush()
+        variables = {k: value for k, value in {**inherited, **env}.items() if value is not None}
+        argv = [*self._prefix, *argv]
+        self._ask("start", name=name, argv=argv, env=variables, log=str(log), reports=reports)
+
+    def tell(self, name: str, line: str) -> None:
+        """Write a line to the stdin of a process that `reports`."""
+        self._ask("tell", name=name, line=line)
+
+    def move_log(self, log: Path) -> None:
+        self._ask("move_log", log=str(log))
 
     def pids(self) -> dict[str, int]:
         with self._lock:
@@ -100,6 +103,26 @@ class ProcessTree:
             if not self.closed and (code := self._supervisor_status()) is not None:
                 exits[SUPERVISOR] = code
             return exits
+
+    def hand_over(self, spared: Collection[str]) -> "ProcessTree":
+        """Like `close`, but the `spared` processes live on, in the tree that this returns."""
+        with self._lock:
+            self._read_events()
+            rest = copy.copy(self)
+            rest._pids = {name: self._pids[name] for name in (SUPERVISOR, *spared)}
+            rest._statuses = {}
+            rest._cleared = False
+            self.closed = True
+        try:
+            rest._ask("clear", spared=list(rest._pids.values()))
+            while SUPERVISOR not in rest.exits() and not rest._cleared:
+                time.sleep(0.02)
+        except BaseException:
+            rest.close()
+            raise
+        statuses = self._statuses | rest._statuses
+        rest._statuses = {pid: statuses[pid] for pid in rest._pids.values() if pid in statuses}
+        return rest
 
     def close(self) -> None:
         """End every process, and return once they are gone."""
@@ -122,6 +145,13 @@ class ProcessTree:
         # The supervisor has removed the folder, unless it was killed.
         shutil.rmtree(self._folder, ignore_errors=True)
 
+    def _ask(self, method: str, **arguments: object) -> None:
+        assert self._supervisor.stdin is not None
+        # A dead supervisor shows in exits().
+        with self._lock, suppress(BrokenPipeError):
+            self._supervisor.stdin.write(json.dumps([method, arguments]).encode() + b"\n")
+            self._supervisor.stdin.flush()
+
     def _supervisor_status(self) -> int | None:
         ended = os.waitid(os.P_PID, self._supervisor.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         if ended is None:
@@ -138,6 +168,8 @@ class ProcessTree:
         for event in map(json.loads, lines):
             if "name" in event:
                 self._pids[event["name"]] = event["pid"]
+            elif "cleared" in event:
+                self._cleared = True
             else:
                 self._statuses[event["pid"]] = event["status"]
 

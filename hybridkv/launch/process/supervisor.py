@@ -5,10 +5,10 @@ a session of its own, adopts every orphan below it, and ends all of its descenda
 closes or its parent changes. It then removes their temporary folder. It imports nothing heavy, so
 it always answers at once.
 
-Both pipes carry JSON lines. Requests, on stdin, are written by `ProcessTree.start`. Events, on the
-descriptor given as the first argument, are {"name", "pid"} for a start and {"pid", "status"} for an
-exit, with a signal as a negative status. A child that `reports` inherits that descriptor, so that
-the fork server can announce the engines that it forks.
+Both pipes carry JSON lines. A request, on stdin, is the name of a method here and its arguments.
+Events, on the descriptor given as the first argument, are {"name", "pid"} for a start, {"pid",
+"status"} for an exit, with a signal as a negative status, and {"cleared"}. A child that `reports`
+inherits that descriptor, so that the fork server can announce the engines that it forks.
 """
 
 import ctypes
@@ -21,8 +21,10 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -35,6 +37,13 @@ def report(events: int, **event: object) -> None:
     # One short write is atomic, so events of several writers never interleave.
     with suppress(BrokenPipeError):
         os.write(events, json.dumps(event).encode() + b"\n")
+
+
+def log_to(log: str) -> None:
+    """Send this process's output to the end of a file."""
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
 
 
 def _lifeline() -> int:
@@ -58,12 +67,15 @@ def _command_line(process: psutil.Process) -> str:
 
 
 class _Supervisor:
-    def __init__(self, events: int, launcher: int) -> None:
+    def __init__(self, events: int, launcher: int, grace_seconds: float, folder: str) -> None:
         self.events = events
         self.launcher = launcher
+        self.grace_seconds = grace_seconds
+        self.folder = Path(folder)
         self.lifeline = _lifeline()
         self.stopping = False
         self.children: list[subprocess.Popen[bytes]] = []
+        self.inputs: dict[str, IO[bytes]] = {}
 
     def run(self) -> None:
         wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -82,27 +94,43 @@ class _Supervisor:
                 if not (received := os.read(0, 65536)):
                     return
                 *lines, pending = (pending + received).split(b"\n")
-                for line in lines:
-                    self.start(json.loads(line))
+                for method, arguments in map(json.loads, lines):
+                    getattr(self, method)(**arguments)
             self.reap()
 
-    def start(self, request: dict[str, Any]) -> None:
-        reports = request["reports"]
-        with open(request["log"], "ab") as log:
+    def start(
+        self, name: str, argv: list[str], env: dict[str, str], log: str, reports: bool
+    ) -> None:
+        with open(log, "ab") as output:
             child = subprocess.Popen(
-                request["argv"],
-                env=request["env"] | ({EVENTS_VARIABLE: str(self.events)} if reports else {}),
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
+                argv,
+                env=env | ({EVENTS_VARIABLE: str(self.events)} if reports else {}),
+                stdin=subprocess.PIPE if reports else subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
                 pass_fds=[self.lifeline, self.events] if reports else [self.lifeline],
             )
         # Keep the Popen, which would reap its process if it were garbage-collected.
         self.children.append(child)
-        report(self.events, name=request["name"], pid=child.pid)
-        assert child.stdin is not None
-        with suppress(BrokenPipeError), child.stdin:
-            child.stdin.write(request["stdin"].encode())
+        report(self.events, name=name, pid=child.pid)
+        if child.stdin:
+            self.inputs[name] = child.stdin
+
+    def tell(self, name: str, line: str) -> None:
+        with suppress(BrokenPipeError):
+            self.inputs[name].write(line.encode() + b"\n")
+            self.inputs[name].flush()
+
+    def move_log(self, log: str) -> None:
+        log_to(log)
+
+    def clear(self, spared: list[int]) -> None:
+        self.end_descendants(spared)
+        for entry in self.folder.glob("*"):
+            shutil.rmtree(entry, ignore_errors=True)
+            with suppress(OSError):
+                entry.unlink()
+        report(self.events, cleared=True)
 
     def reap(self) -> bool:
         """Report the children that have ended, and return whether any is left."""
@@ -113,13 +141,18 @@ class _Supervisor:
             return False
         return True
 
-    def end_descendants(self, grace_seconds: float) -> None:
+    def end_descendants(self, spared: Collection[int] = ()) -> None:
         """Ask each child to stop, as it knows how to stop its own; then kill whatever is left."""
-        deadline = time.monotonic() + grace_seconds
+        deadline = time.monotonic() + self.grace_seconds
         asked: set[psutil.Process] = set()
         while self.reap():
             patient = time.monotonic() < deadline
-            for process in psutil.Process().children(recursive=not patient):
+            below = psutil.Process().children(recursive=not patient)
+            left = [process for process in below if process.pid not in spared]
+            # Whatever lives has an ancestor in that list, which stays there until it is reaped.
+            if spared and not left:
+                return
+            for process in left:
                 with suppress(psutil.Error):
                     if not patient:
                         # The tracker frees the others' shared memory once they are gone.
@@ -138,11 +171,11 @@ def main() -> None:
     os.set_inheritable(events, False)
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
-    supervisor = _Supervisor(events, launcher)
+    supervisor = _Supervisor(events, launcher, grace_seconds, temporary_folder)
     try:
         supervisor.run()
     finally:
-        supervisor.end_descendants(grace_seconds)
+        supervisor.end_descendants()
         shutil.rmtree(temporary_folder, ignore_errors=True)
 
 

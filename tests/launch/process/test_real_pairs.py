@@ -178,6 +178,8 @@ from hybridkv.launch.process import fork_server
 
 fork_server.import_vllm()
 assert "TRITON_INTERPRET" in read
+# The plugin that reads this runs again in each engine.
+read.remove("HYBRIDKV_PLANT")
 assert not read & fork_server.READ_AFTER_IMPORT, read & fork_server.READ_AFTER_IMPORT
 assert len(os.listdir("/proc/self/task")) == 1
 
