@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from hybridkv.launch import keep_imports
+from hybridkv.launch.process import fork_server
 from hybridkv.probe.guard import guard
 
 settings.register_profile(
@@ -18,6 +19,8 @@ settings.load_profile("seeded")
 
 OPT_IN = ("gpu", "matrix")
 SERVERS = "servers"
+# Only the tests' own connectors read these, and an engine imports those after its fork.
+OUR_VARIABLES = {"FAULT_FILE", "HYBRIDKV_TEST_GATES", "UNDONE_FIX"}
 # How the ids begin of the slow tests that start no server, and so can run beside a pair. All others
 # are taken to start one. Those of host/ and toys/ call a small engine with no API server.
 WITHOUT_SERVERS = (
@@ -104,7 +107,10 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True, scope="session")
 def imports_are_kept():
-    with keep_imports():
+    with pytest.MonkeyPatch.context() as patch, keep_imports():
+        patch.setattr(
+            fork_server, "READ_AFTER_IMPORT", fork_server.READ_AFTER_IMPORT | OUR_VARIABLES
+        )
         yield
 
 

@@ -9,7 +9,9 @@ import httpx
 import pytest
 
 from hybridkv.compat.releases import NEWEST, installed_vllm, release_of
+from tests.cli.support import run_for_report
 from tests.launch.support import assert_no_kernel_was_interpreted
+from tests.sweep.sums import write_sums
 from tests.transfer.support import mtp
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_release]
@@ -24,11 +26,10 @@ def repeated_on_the_newest(test):
 
 
 def passing(command, out, *words):
-    argv = [*HYBRIDKV, command, "--json", "--out", out, *words]
-    done = subprocess.run(argv, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    code, report = run_for_report(command, "--out", out, *words)
+    assert code == 0, report["findings"]
     assert_no_kernel_was_interpreted(out)
-    return json.loads(done.stdout)
+    return report
 
 
 def test_verify_transfer_beside_an_offloader_and_then_diff(tmp_path):
@@ -68,7 +69,7 @@ def test_selftest_with_the_fault_that_differs_between_releases(tmp_path):
 
 def test_sweep(tmp_path):
     """This is hybridkv's own gate: a row of a real suite, on made-up questions."""
-    subprocess.run([sys.executable, "-m", "tests.sweep.sums", tmp_path / "sums"], check=True)
+    write_sums(tmp_path / "sums")
     words = ("--hybrid-ssm", "--only", "qwen3.5-1-1-mtp", "--limit", "8", *ON_CPU)
     report = passing("sweep", tmp_path / "run", *words, "--data", tmp_path / "sums")
     assert len(report["evidence"]["rows"]) == 1

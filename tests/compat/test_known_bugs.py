@@ -26,6 +26,7 @@ from hybridkv_checks.layout.setup import set_up
 from hybridkv_cli.exit_codes import ExitCode
 from hybridkv_cli.main import main
 from hybridkv_cli.options import EngineOptions
+from tests.cli.support import run_for_report
 from tests.layout.support import plan_all
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_release]
@@ -79,15 +80,20 @@ def run(bug, folder):
         prefix = network_for(bug, stack)
         if bug.server:
             assert start(bug.server, prefix, folder, stack).stdout.readline()
-        if split(bug.command)[1][0] == "serve":
+        env, (command, *words) = split(bug.command)
+        if command == "serve":
             errors = stack.enter_context((folder / "errors").open("w"))
             server = start(bug.command, prefix, folder, stack, errors)
             exit_code = ExitCode.PASS if server.stdout.readline() else server.wait()
             return Result(exit_code, None, (folder / "errors").read_text())
-        check = start(bug.command, prefix, folder, stack)
-        report = json.loads(check.communicate(timeout=180)[0])
+        if prefix or env:
+            check = start(bug.command, prefix, folder, stack)
+            report = json.loads(check.communicate(timeout=180)[0])
+            exit_code = check.returncode
+        else:
+            exit_code, report = run_for_report(command, "--device", "cpu", "--out", folder, *words)
     finding = next((finding["code"] for finding in report["findings"]), None)
-    return Result(check.returncode, finding, report["summary"])
+    return Result(exit_code, finding, report["summary"])
 
 
 @pytest.fixture(scope="module")

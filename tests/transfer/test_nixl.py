@@ -2,8 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -13,6 +11,7 @@ import pytest
 from hybridkv.compat.known_bugs import KNOWN_BUGS
 from hybridkv.compat.releases import installed_vllm
 from hybridkv_checks import Prompt, Workload, verify_transfer
+from tests.cli.support import run_for_report
 from tests.transfer.support import SMOLLM, assert_clean, download_or_skip, outcome, probed_pair
 
 pytestmark = pytest.mark.slow
@@ -22,14 +21,9 @@ ALL_PARTS = ("k", "v", "conv.x", "conv.B", "conv.C", "ssm")
 
 
 def run_command(line, out):
-    command = [sys.executable, "-m", "hybridkv_cli", "verify-transfer", "--device", "cpu"]
-    result = subprocess.run(
-        [*command, "--json", "--out", out, *line.split()], capture_output=True, text=True
-    )
-    assert "Traceback" not in result.stderr
-    report = json.loads(result.stdout)
+    code, report = run_for_report("verify-transfer", "--device", "cpu", "--out", out, *line.split())
     assert report == json.loads((out / "report.json").read_text())
-    return result.returncode, report
+    return code, report
 
 
 @pytest.mark.matrix
