@@ -43,6 +43,7 @@ _CACHE_CONFIG = (
     *of(f"{SPECS}:KVCacheConfig", "num_blocks", "kv_cache_groups", "kv_cache_layout"),
     *of(f"{SPECS}:KVCacheGroup", "kv_cache_specs", "manager_cls", "manager_config", "block_size"),
     *of(MANAGERS, "FullAttentionManager", "MambaManager", "SlidingWindowManager"),
+    *of(MANAGERS, "ChunkedLocalAttentionManager"),
     *of(f"{LAYERS}.mamba.mamba_utils", "is_conv_state_dim_first(...)"),
 )
 _PAGE_LAYOUT: Needs = (

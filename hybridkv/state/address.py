@@ -49,6 +49,8 @@ class Part(msgspec.Struct, frozen=True, kw_only=True):
     heads: _Size
     lanes: _Size
     window: _Size | None = None
+    is_chunked: bool = False
+    """The window does not slide, but starts afresh at each multiple of its size."""
     placement: Placement | None = None
     """None for values that are not kept in the cache, such as a step's output."""
     lookahead: _Index = 0
@@ -68,7 +70,9 @@ class Part(msgspec.Struct, frozen=True, kw_only=True):
 
     def first_live_token(self, query: int) -> int:
         """The earliest token that a query at this position attends to."""
-        return 0 if self.window is None else max(query - self.window + 1, 0)
+        if self.window is None:
+            return 0
+        return query - query % self.window if self.is_chunked else max(query - self.window + 1, 0)
 
 
 class Location(msgspec.Struct, frozen=True, kw_only=True):

@@ -101,6 +101,7 @@ class LayerSite:
     group: int
     block_size: int
     window: int | None = None
+    is_chunked: bool = False
     lookahead: int = 0
 
     def own_heads(self, total_heads: int) -> int:
@@ -143,6 +144,7 @@ class LayerSite:
             heads=heads,
             lanes=lanes,
             window=self.window,
+            is_chunked=self.is_chunked,
             placement=placement,
             lookahead=self.lookahead,
             scales=scales,

@@ -20,6 +20,7 @@ class CacheGroup(NamedTuple):
     block_size: int
     first_layer: str = ""
     scratch_blocks: int = 0
+    window: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +80,13 @@ class CacheSettings:
         return cls(
             rules=rules,
             groups=[
-                CacheGroup(group.kind, group.block_size, group.layers[0], group.scratch_blocks)
+                CacheGroup(
+                    group.kind,
+                    group.block_size,
+                    group.layers[0],
+                    group.scratch_blocks,
+                    group.window,
+                )
                 for group in plan.groups
             ],
             prefix_caching=plan.prefix_caching,

@@ -32,7 +32,8 @@ class NullEntry(msgspec.Struct, frozen=True):
         place = f"{self.part.layer} on rank {self.part.rank}"
         if self.part.is_recurrent:
             return f"{place}: the recurrent state"
-        window = f", inside its window of {self.part.window}" if self.part.window else ""
+        kind = "chunk" if self.part.is_chunked else "window"
+        window = f", inside its {kind} of {self.part.window}" if self.part.window else ""
         return f"{place}: {spanned('token', self.positions)}{window}"
 
 

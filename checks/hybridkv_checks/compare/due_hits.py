@@ -1,8 +1,8 @@
 """Works out the least that each request of a scenario must hit. It needs no engine.
 
 It follows what vLLM documents of its settings, and shares no code with vLLM's own lookup. Full
-attention can resume at any block's end. Recurrent state and sliding windows can resume only at a
-checkpoint that an earlier request has left.
+and chunked attention can resume at any block's end. Recurrent state and sliding windows can resume
+only at a checkpoint that an earlier request has left.
 """
 
 from collections.abc import Iterator, Sequence
@@ -52,7 +52,7 @@ def due_from_prefix_cache(request: Served, others: Sequence[Served], caches: Cac
             point
             for source, reach in _sources(request, others, caches)
             for point in _checkpoints(source, others, caches)
-            if point <= reach
+            if point <= reach and _has_its_chunks(source, point, caches)
         ),
         default=0,
     )
@@ -86,6 +86,12 @@ def _sources(
             yield source, min(shared - caches.rules.lookahead, len(request.prompt) - 1)
 
 
+def _has_its_chunks(source: Served, point: int, caches: CacheSettings) -> bool:
+    """A request holds no block of the chunks that had ended before its first step."""
+    sizes = (group.window for group in caches.groups if group.kind == "chunked-attention")
+    return all(point >= source.began_at // size * size for size in sizes if size)
+
+
 def _last_reusable(source: Served, caches: CacheSettings, unit: int) -> int:
     return max(len(source.prompt) - max(caches.rules.lookahead, 1), 0) // unit * unit
 
@@ -95,7 +101,9 @@ def _checkpoints(source: Served, others: Sequence[Served], caches: CacheSettings
     rules, kinds = caches.rules, caches.kinds
     block, interval = rules.block, rules.retention_interval
     computed = len(source.prompt) + len(source.answer) - 1 - rules.lookahead
-    if kinds == {"full-attention"} or (interval is None and "recurrent" not in kinds):
+    if kinds <= {"full-attention", "chunked-attention"} or (
+        interval is None and "recurrent" not in kinds
+    ):
         yield from range(block, computed + 1, block)
         return
     last = _last_reusable(source, caches, rules.match_unit)

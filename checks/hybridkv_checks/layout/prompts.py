@@ -2,7 +2,7 @@
 
 import msgspec
 
-from hybridkv.probe.cache_plan.records import CachePlan
+from hybridkv.probe.cache_plan.records import CachePlan, Group
 
 
 class Moved(msgspec.Struct, frozen=True, kw_only=True):
@@ -21,7 +21,7 @@ def moved_by(tokens: int, prefill: CachePlan, decode: CachePlan) -> Moved:
     state.
     """
     query = max(tokens - max(prefill.recomputed_tokens, decode.recomputed_tokens), 0)
-    totals = {"full-attention": 0, "sliding-window": 0, "recurrent": 0}
+    totals = {"full-attention": 0, "sliding-window": 0, "chunked-attention": 0, "recurrent": 0}
     known = True
     for group, page in decode.pages:
         if not group.transferred:
@@ -31,15 +31,22 @@ def moved_by(tokens: int, prefill: CachePlan, decode: CachePlan) -> Moved:
             continue
         live = sum(part.live_bytes for part in page.parts)
         if group.kind != "recurrent":
-            reach = query if group.window is None else min(query, group.window - 1)
-            live = live * reach // group.block_size
+            live = live * _tokens_in_reach(group, query) // group.block_size
         totals[group.kind] += live * len(page.layers) * decode.tp if query else 0
     return Moved(
         tokens=tokens,
         bytes=sum(totals.values()) if known else None,
         attention_bytes=totals["full-attention"],
-        window_bytes=totals["sliding-window"],
+        window_bytes=totals["sliding-window"] + totals["chunked-attention"],
         state_bytes=totals["recurrent"],
+    )
+
+
+def _tokens_in_reach(group: Group, query: int) -> int:
+    if group.window is None:
+        return query
+    return (
+        query % group.window if group.kind == "chunked-attention" else min(query, group.window - 1)
     )
 
 

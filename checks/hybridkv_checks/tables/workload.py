@@ -35,7 +35,8 @@ class Planner:
         self._decode_groups = {table.group: table for table in layouts["decode"].tables}.values()
         self._block = max(edges.block_sizes)
         # Only a window whose table frees blocks is worth the longer requests.
-        self._windows = sorted({t.window for t in tables if 0 < t.window < context})
+        self._windows = sorted({n for t in tables for n in (t.window, t.chunk) if 0 < n < context})
+        self._chunks = sorted({t.chunk for t in tables if 0 < t.chunk < context})
         window = max(self._windows, default=0)
         self.longest = min(max(4 * self._block, window + self._block + 3 * TILE_KEYS // 2), context)
 
@@ -65,7 +66,10 @@ class Planner:
             conversations += [self._leaver(role), self._second_turn(role)]
             # Each decodes until the first block has fallen below the window.
             conversations += [[self._ask(role, w + self._block - 4, 8)] for w in self._windows]
+            conversations += [[self._ask(role, chunk - 4, 8)] for chunk in self._chunks]
         if len(self.roles) > 1:
+            # The last token is its chunk's last, so P may already have let that chunk go.
+            conversations += [[self._ask("both", chunk, 2)] for chunk in self._chunks]
             # With a window, the last token's starts one token before a block's end.
             for window in self._windows or [0]:
                 conversations += [[self._ask("both", window - 1 + self._block, 2)]]

@@ -40,10 +40,18 @@ class Group(msgspec.Struct, frozen=True):
     reach: int | None = None
     # Some layer packs its blocks in a way of its own, so no token moves without its block.
     whole_blocks: bool = False
+    # A query sees no token before the last multiple of this.
+    chunk: int | None = None
+
+    @property
+    def forgets(self) -> bool:
+        return self.reach is not None or self.chunk is not None
 
     def live_tokens(self, held: int, end: int) -> range:
         """The tokens that a query at `end` reads, less the first `held`, which the reader has."""
         first = held if self.reach is None else max(held, end - self.reach)
+        if self.chunk:
+            first = max(first, end // self.chunk * self.chunk)
         if self.whole_blocks and first < end:
             return range(first - first % self.block_size, end + -end % self.block_size)
         return range(first, end)
@@ -301,6 +309,7 @@ def state_facts(rank_map: RankMap) -> dict[str, str]:
         group = rank_map.groups[layer.page.group]
         facts[f"{layer.name} parts"] = ", ".join(part.name for part in layer.page.parts)
         facts[f"{layer.name} window"] = "none" if group.reach is None else str(group.reach + 1)
+        facts[f"{layer.name} attention chunk"] = str(group.chunk or "none")
         facts[f"{layer.name} unit of transfer"] = (
             f"blocks of {group.block_size}" if group.whole_blocks else "tokens"
         )

@@ -8,6 +8,7 @@ import msgspec
 import torch
 from vllm.config import VllmConfig
 from vllm.v1.core.single_type_kv_cache_manager import (
+    ChunkedLocalAttentionManager,
     FullAttentionManager,
     MambaManager,
     SlidingWindowManager,
@@ -21,6 +22,8 @@ from hybridkv.connector.layout.attention import AttentionLayer
 from hybridkv.connector.layout.digest import RUN_TOKENS
 from hybridkv.connector.layout.memory import Memory
 from hybridkv.connector.settings import Settings
+
+_MANAGERS = (FullAttentionManager, SlidingWindowManager, ChunkedLocalAttentionManager, MambaManager)
 
 
 def check_engine(config: VllmConfig) -> None:
@@ -57,14 +60,16 @@ def cache_groups(cache: KVCacheConfig, settings: Settings) -> tuple[Group, ...]:
         for name, spec in group.kv_cache_specs.items():
             _check_spec(name, spec)
         manager, size = group.manager_cls, group.block_size
-        if manager not in (FullAttentionManager, SlidingWindowManager, MambaManager):
+        if manager not in _MANAGERS:
             raise Unsupported(f"caches kept by {manager.__name__}")
         if group.host_resident or not group.enable_kv_transfer or group.prefix_replay_tokens:
             raise Unsupported(f"offloaded or replayed caches ({group.layer_names[0]})")
         if settings.digest and manager is not MambaManager and size % RUN_TOKENS:
             raise Unsupported(f"block size {size}: the digest needs a multiple of {RUN_TOKENS}")
         reach = group.sliding_window_reach if manager is SlidingWindowManager else None
-        groups.append(Group(size, recurrent=manager is MambaManager, reach=reach))
+        is_chunked = manager is ChunkedLocalAttentionManager
+        chunk = group.manager_config.params.attention_chunk_size if is_chunked else None
+        groups.append(Group(size, recurrent=manager is MambaManager, reach=reach, chunk=chunk))
     return tuple(groups)
 
 

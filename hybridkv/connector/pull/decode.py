@@ -89,7 +89,7 @@ class DecodeSide:
         self._state_completes_hits = (
             manager.enable_caching
             and any(group.recurrent for group in groups)
-            and all(group.reach is None for group in groups)
+            and not any(group.forgets for group in groups)
         )
         self._need_common_hit: set[str] = set()
         self._loads: list[LoadOrder] = []

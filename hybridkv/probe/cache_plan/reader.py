@@ -9,6 +9,7 @@ import vllm
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
 from vllm.v1.core.single_type_kv_cache_manager import (
+    ChunkedLocalAttentionManager,
     FullAttentionManager,
     MambaManager,
     SlidingWindowManager,
@@ -24,6 +25,7 @@ from hybridkv.probe.cache_plan.records import CachePlan, ConnectorInfo, Group, K
 _KINDS: dict[type, Kind] = {
     FullAttentionManager: "full-attention",
     SlidingWindowManager: "sliding-window",
+    ChunkedLocalAttentionManager: "chunked-attention",
     MambaManager: "recurrent",
 }
 # With any of these settings above 1, no one rank's cache stands for the engine's.
@@ -94,6 +96,7 @@ def _group(
         alike.setdefault(page, []).append(name)
     pages = tuple(msgspec.structs.replace(page, layers=tuple(alike[page])) for page in alike)
     largest = max(pages, key=lambda page: page.page_bytes)
+    params = group.manager_config.params
     return Group(
         kind=_KINDS.get(group.manager_cls, "other"),
         manager=group.manager_cls.__name__,
@@ -102,10 +105,10 @@ def _group(
         kernel_block_size=largest.kernel_block_size,
         page_bytes=largest.page_bytes,
         padding_bytes=largest.padding_bytes,
-        window=getattr(group.manager_config.params, "sliding_window", None),
+        window=getattr(params, "sliding_window", getattr(params, "attention_chunk_size", None)),
         transferred=group.enable_kv_transfer,
         pages=pages,
-        scratch_blocks=getattr(group.manager_config.params, "num_speculative_blocks", 0),
+        scratch_blocks=getattr(params, "num_speculative_blocks", 0),
     )
 
 

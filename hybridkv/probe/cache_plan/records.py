@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-Kind = Literal["full-attention", "sliding-window", "recurrent", "other"]
+Kind = Literal["full-attention", "sliding-window", "chunked-attention", "recurrent", "other"]
 
 
 class PagePart(msgspec.Struct, frozen=True, kw_only=True):
@@ -53,6 +53,7 @@ class Group(msgspec.Struct, frozen=True, kw_only=True):
     page_bytes: int
     padding_bytes: int
     window: int | None
+    """A sliding window's size, or a chunk's."""
     transferred: bool
     pages: tuple[Page, ...]
     scratch_blocks: int = 0

@@ -10,8 +10,13 @@ from hybridkv.state import families
 from hybridkv.state.layer import Layer
 from hybridkv.state.paged import LayerSite, PagedPart
 
-# Ring buffers, chunked local attention and the like have other rules for what is live.
-_MANAGERS = ("FullAttentionManager", "SlidingWindowManager", "MambaManager")
+# Ring buffers and the like have other rules for what is live.
+_MANAGERS = (
+    "FullAttentionManager",
+    "SlidingWindowManager",
+    "ChunkedLocalAttentionManager",
+    "MambaManager",
+)
 
 
 @dataclass
@@ -56,13 +61,15 @@ def _layer(runner: Any, rank: int, name: str, index: int, group: Any, owner: Any
     spec = group.kv_cache_specs[name]
     is_draft = name in getattr(runner.speculator, "draft_attn_layer_names", ())
     kept = getattr(group.manager_config.params, "sliding_window", None)
+    chunk = getattr(module, "attention_chunk_size", None)
     site = LayerSite(
         layer=name,
         rank=rank,
         tp=config.parallel_config.tensor_parallel_size,
         group=index,
         block_size=group.block_size,
-        window=getattr(module, "sliding_window", None) or kept,
+        window=chunk or getattr(module, "sliding_window", None) or kept,
+        is_chunked=bool(chunk),
         lookahead=config.num_prefill_lookahead_tokens if is_draft else 0,
     )
     if isinstance(spec, MambaSpec):

@@ -61,7 +61,8 @@ class Fingerprinter:
             part, place = paged.part, paged.placement
             # Nobody knows which bytes of an opaque block belong to which token.
             if part.is_recurrent or not part.packing:
-                alike[place.group, place.kernel_block_size, part.window, part.lookahead] += [index]
+                reach = part.window, part.is_chunked, part.lookahead
+                alike[place.group, place.kernel_block_size, reach] += [index]
                 keys(part.lanes * _rows_per_head(paged), paged.pages.device)
         self._paged = [[parts[index] for index in indices] for indices in alike.values()]
         self.bundles = [
@@ -139,7 +140,8 @@ class Fingerprinter:
                 spans = [(turn, min(turn + RECHECKED_TOKENS, at.most_start))]
                 if part.window:
                     # These tokens are about to leave the window, so their turn would never come.
-                    spans.append((first, min(first + at.scheduled + self.slack, at.most_start)))
+                    stays = part.first_live_token(at.most_start + at.scheduled)
+                    spans.append((first, min(stays, at.most_start)))
             earlier = [torch.arange(*span, device=at.start.device) for span in spans]
             own = torch.arange(-part.lookahead, self.most_tokens(at), device=at.start.device)
             tokens = torch.cat([*earlier, at.start + own])

@@ -8,6 +8,7 @@ from vllm.model_executor.layers.attention.chunked_local_attention import Chunked
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.platforms import current_platform
 from vllm.v1.core.single_type_kv_cache_manager import (
+    ChunkedLocalAttentionManager,
     FullAttentionManager,
     MambaManager,
     SlidingWindowManager,
@@ -21,9 +22,11 @@ from hybridkv.probe.tables.pages import Pages
 from hybridkv.probe.tables.records import Aspect, Kind, Layout, Table
 from hybridkv.state.values import NOT_FINITE_BITS
 
-# Managers match by exact class: ring buffers, chunked attention and subclasses have other rules.
+# Managers match by exact class: ring buffers and subclasses have other rules.
 _KINDS: dict[type, Kind] = {
     FullAttentionManager: "full",
+    # Its kernels are given whole chunks, so they have no entry below a window.
+    ChunkedLocalAttentionManager: "full",
     SlidingWindowManager: "window",
     MambaManager: "state",
 }
@@ -114,6 +117,8 @@ def _describe(runner: Any, index: int, group: Any, attention: Any) -> tuple[Tabl
         extra_retained=params.extra_retained_tokens if kind == "window" else 0,
         drafts=has_drafts,
         unchecked=unchecked,
+        # The layer says so even without the hybrid cache manager, where all blocks are kept.
+        chunk=layers[0].attention_chunk_size if isinstance(layers[0], ChunkedLocalAttention) else 0,
     )
     if not is_readable:
         return table, None
@@ -127,11 +132,7 @@ def _other_rules(runner: Any, group: Any, attention: Any) -> str | None:
         return f"its blocks follow the rules of {group.manager_cls.__name__}"
     if attention is None or group.host_resident:
         return "no kernel reads its blocks in place"
-    # Without the hybrid cache manager, chunked local attention's blocks are managed as full
-    # attention's, yet its tables still have a row for each chunk.
     layers = runner.compilation_config.static_forward_context
-    if any(isinstance(layers[name], ChunkedLocalAttention) for name in attention.layer_names):
-        return "it is chunked local attention"
     if any(layers[name].is_draft_layer for name in attention.layer_names) and (
         kind == "state" or not _drafts_follow_the_target(runner.speculator)
     ):

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from hybridkv.probe.tables.chunks import joined_chunks, without_past_chunks
 from hybridkv.probe.tables.deltas import edit_of_row, runs_of
 from hybridkv.probe.tables.pages import Pages, first_mark, to_host
 from hybridkv.probe.tables.records import Edit, Forward, Layout, Table, TableRead
-from hybridkv.state.address import NULL_BLOCK
+from hybridkv.state.address import NULL_BLOCK, Span
 
 _NO_SLOT = -1
 _REREAD_TOKENS = 8
@@ -88,6 +89,23 @@ class AttentionReader:
             self._disarm_wild_ids(logical, kernel, slots)
             look = self._look(batch, logical)
         return finish
+
+    def read_chunks(
+        self,
+        batch: Batch,
+        steps: list[Span],
+        logical: torch.Tensor,
+        by_chunk: torch.Tensor | None,
+        slots: list[torch.Tensor],
+    ) -> Finish:
+        """`by_chunk` is the kernels' table, if it can be read."""
+        table = self._table
+        logical = kernel = without_past_chunks(logical, table, steps)
+        if by_chunk is not None:
+            kernel = joined_chunks(by_chunk, table, steps)
+            if self._disarms:
+                _disarm(by_chunk, self._num_blocks * table.kernel_stride, NULL_BLOCK)
+        return self.read(batch, kernel if table.split == 1 else logical, kernel, slots)
 
     def read_drafts(
         self, logical: torch.Tensor, slots: torch.Tensor, passes: int, last_token: int

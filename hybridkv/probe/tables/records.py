@@ -32,6 +32,8 @@ class Table(msgspec.Struct, frozen=True, kw_only=True):
     """Whether a draft model has layers in this table, and so writes beyond each step's tokens."""
     unchecked: dict[Aspect, str] = {}
     """What the probe cannot read of this table, each with the reason."""
+    chunk: Index = 0
+    """Under chunked local attention, a query sees no token before the last multiple of this."""
 
     @property
     def split(self) -> int:
@@ -39,6 +41,8 @@ class Table(msgspec.Struct, frozen=True, kw_only=True):
 
     def cutoff(self, first_query: int) -> int:
         """The first column that a step may need."""
+        if self.chunk:
+            return first_query // self.chunk * self.chunk // self.block_size
         if not self.window:
             return 0
         return max(first_query - (self.window - 1 + self.extra_retained), 0) // self.block_size

@@ -176,7 +176,7 @@ class WorkerTracer:
         batch = self._batch(inputs, [memories[request] for request in requests])
         # Positions as the kernels have them.
         lengths, offsets = to_host(inputs.seq_lens), to_host(inputs.query_start_loc)
-        finishes = [self._read_table(i, batch, metadata) for i in range(len(self._readers))]
+        finishes = [self._read_table(i, inputs, batch, metadata) for i in range(len(self._readers))]
         forward = Forward(
             self._step, self._worker.rank % self._layout.ranks, requests, [], [], fresh, []
         )
@@ -210,7 +210,9 @@ class WorkerTracer:
             shifts=shifts,
         )
 
-    def _read_table(self, index: int, batch: Batch, by_layer: dict[str, Any]) -> Finish:
+    def _read_table(
+        self, index: int, inputs: Any, batch: Batch, by_layer: dict[str, Any]
+    ) -> Finish:
         table, reader = self._layout.tables[index], self._readers[index]
         if table.kind == "other":
             return lambda forward: TableRead()
@@ -218,15 +220,20 @@ class WorkerTracer:
         metadata = by_layer[layer]
         if isinstance(reader, StateReader):
             return reader.read(batch, metadata, tables.block_tables[table.group].gpu)
-        logical = kernel = tables.input_block_tables[table.group]
-        if "kernel" not in table.unchecked:
-            kernel = kernel_table(metadata)
-            logical = kernel if table.split == 1 else logical
         # The cache write takes its slots from the forward context, where there is one.
         mappings = [getattr(metadata, "slot_mapping", None)]
         if is_forward_context_available():
             mappings.append(get_forward_context().slot_mapping[layer])
         slots = {mapping.data_ptr(): mapping for mapping in mappings if mapping is not None}
+        logical = tables.input_block_tables[table.group]
+        kernel = None if "kernel" in table.unchecked else kernel_table(metadata)
+        if table.chunk:
+            # This waits for the device, as vLLM has just done to cut the rows into chunks.
+            stops = inputs.seq_lens[: len(batch.counts)].tolist()
+            steps = [(stop - count, stop) for stop, count in zip(stops, batch.counts, strict=True)]
+            return reader.read_chunks(batch, steps, logical, kernel, list(slots.values()))
+        kernel = logical if kernel is None else kernel
+        logical = kernel if table.split == 1 else logical
         return reader.read(batch, logical, kernel, list(slots.values()))
 
     def _read_drafts(self, inputs: Any, drafts: int | None) -> None:

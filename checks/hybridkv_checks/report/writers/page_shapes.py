@@ -69,4 +69,6 @@ def distinct_pages(plan: CachePlan) -> dict[Page, list[int]]:
 def holds(group: Group) -> str:
     if group.kind == "other":
         return group.manager.removesuffix("Manager")
+    if group.kind == "chunked-attention":
+        return f"chunk {group.window:,}"
     return f"window {group.window:,}" if group.window else group.pages[0].family
