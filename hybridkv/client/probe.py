@@ -13,6 +13,7 @@ import torch
 
 from hybridkv.client.engine import EngineClient
 from hybridkv.client.rpc import call_probe
+from hybridkv.client.stages import through_all_stages
 from hybridkv.errors import EngineError
 from hybridkv.probe.caches.calls import CacheRules, PrepareCaches
 from hybridkv.probe.capture.messages import (
@@ -79,14 +80,12 @@ def merged_trace(replica: int, ranks: list[RankTrace]) -> Trace:
 class HeldCapture:
     """The shards of a capture that is spread over an engine's ranks."""
 
-    def __init__(self, stage: Stage, ranks: list[RankTrace]) -> None:
+    def __init__(self, stage: Stage, ranks: list[RankTrace], tp: int = 0) -> None:
+        """Give `tp` if the ranks may be those of several pipeline stages."""
         captures = [rank.captures[stage] for rank in ranks]
-        # Ranks list the same parts in the model's order, so this sorts by layer and then by rank.
-        self.origins = sorted(
-            (index, rank)
-            for rank, capture in enumerate(captures)
-            for index in range(len(capture.shards))
-        )
+        origins = [(at, rank) for rank, it in enumerate(captures) for at in range(len(it.shards))]
+        # A stage's ranks list the same parts in the model's order: this sorts by layer, then rank.
+        self.origins = sorted(origins, key=lambda at: (at[1] // (tp or len(ranks)), at))
         """For each shard, its index on its rank, and that rank."""
         self.tokens = captures[0].tokens
         self.shards = [captures[rank].shards[index] for index, rank in self.origins]
@@ -102,6 +101,7 @@ class ProbeClient:
         self.ranks: list[RankInfo] = self.of_replica(self.replicas[0], ranks)
         """The ranks of the first data-parallel replica. The other replicas are alike."""
         self.facts = self.ranks[0].engine
+        self.model = through_all_stages(self.ranks)
 
     @cached_property
     def weights(self) -> dict[int, list[dict[str, WeightSum]]]:
@@ -157,7 +157,7 @@ class _RemoteSnapshot(HeldCapture):
         self, probe: ProbeClient, replica: int, tag: str, stage: Stage, ranks: list[RankTrace]
     ) -> None:
         self._probe, self._replica, self._tag, self._stage = probe, replica, tag, stage
-        super().__init__(stage, ranks)
+        super().__init__(stage, ranks, probe.facts.tp)
         self._digests: dict[Slice, Digest] = {}
 
     def digests(self, slices: Sequence[Slice], finite: bool = False) -> list[Digest]:

@@ -134,6 +134,12 @@ class HybridKVConnector(WorkerHalf, SupportsHMA):
                 recompute=policy == "recompute",
             )
 
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], Handshake]
+    ) -> None:
+        """A stage is only some ranks that hold some layers, so ranks are numbered through all."""
+        self.set_xfer_handshake_metadata(dict(enumerate(metadata[it] for it in sorted(metadata))))
+
     def set_xfer_handshake_metadata(self, metadata: dict[int, Handshake]) -> None:
         self._labeller.learn(it.weights for it in metadata.values())
         follow_calls(self._labeller)

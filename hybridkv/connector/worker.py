@@ -14,7 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
     KVConnectorWorkerMetadata,
 )
-from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
+from vllm.distributed.parallel_state import get_pp_group, get_tensor_model_parallel_rank
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from hybridkv.connector.control import wire
@@ -73,7 +73,7 @@ class WorkerHalf(KVConnectorBase_V1):
         super().__init__(vllm_config, role, kv_cache_config)
         transfer = self._kv_transfer_config
         self._settings = read_settings(transfer.kv_connector_extra_config)
-        geometry.check_engine(vllm_config)
+        geometry.check_engine(vllm_config, self._settings)
         self._groups = geometry.cache_groups(kv_cache_config, self._settings)
         self._facts = geometry.model_facts(vllm_config, self._settings)
         self._pushes = self._settings.transfer_mode == "push"
@@ -90,7 +90,7 @@ class WorkerHalf(KVConnectorBase_V1):
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         config, settings = self._vllm_config, self._settings
-        rank = get_tensor_model_parallel_rank()
+        rank, tp = get_tensor_model_parallel_rank(), config.parallel_config.tensor_parallel_size
         cache = self._kv_cache_config
         memory = self._memory = geometry.map_memory(config, cache, self._groups, kv_caches, rank)
         opaque = geometry.opaque_facts(config, cache)
@@ -110,13 +110,14 @@ class WorkerHalf(KVConnectorBase_V1):
         for segment in memory.segments:
             self._transport.register(segment)
         if self._kv_transfer_config.is_kv_producer:
-            self._publisher = StatePublisher(settings, memory, rank)
+            stage = get_pp_group().rank_in_group
+            self._publisher = StatePublisher(settings, memory, stage * tp + rank)
             if self._pushes:
                 self._writer = Writer(settings, memory, self._transport, rank)
                 self._hooked_layers = geometry.final_at_their_hook(config, memory.map)
         if self._kv_transfer_config.is_kv_consumer:
-            tp = config.parallel_config.tensor_parallel_size
-            local = Local(memory.map, rank, tp, self._facts, settings.digest)
+            elsewhere = geometry.layers_elsewhere(cache, memory.map)
+            local = Local(memory.map, rank, tp, self._facts, settings.digest, elsewhere)
             kind = PushLoader if self._pushes else Loader
             self._loader = kind(settings, local, memory, self._transport)
 

@@ -36,6 +36,7 @@ def patch_worker() -> None:
     _claim_a_recent_gpu()
     _let_nixl_sleep()
     _decode_delta_nets_in_triton()
+    _send_between_stages_over_gloo()
     _allow_ungated_experts()
     _compile_nothing()
     _keep_freed_memory()
@@ -116,6 +117,11 @@ def _claim_a_recent_gpu() -> None:
 def _decode_delta_nets_in_triton() -> None:
     """vLLM asks whether its C++ kernel for drafts can run only if the platform is CUDA."""
     os.environ["VLLM_GDN_DECODE_KERNEL"] = "triton"
+
+
+def _send_between_stages_over_gloo() -> None:
+    """vLLM would first try CUDA's copy engines. By "nccl" it means the group's own backend."""
+    os.environ["VLLM_PP_TRANSPORT"] = "nccl"
 
 
 def _allow_ungated_experts() -> None:

@@ -68,6 +68,8 @@ def describe_engine(config: Any) -> EngineFacts:
         "--mamba-ssm-cache-dtype": cache.mamba_ssm_cache_dtype,
         "--max-num-batched-tokens": scheduler.max_num_batched_tokens,
     }
+    if (stages := config.parallel_config.pipeline_parallel_size) > 1:
+        settings["--pipeline-parallel-size"] = stages
     flags = [str(word) for flag in settings.items() if flag[1] is not None for word in flag]
     flags.append(f"--{'' if cache.enable_prefix_caching else 'no-'}enable-prefix-caching")
     flags.append(f"--{'' if scheduler.async_scheduling else 'no-'}async-scheduling")

@@ -97,6 +97,7 @@ class LayerSite:
 
     layer: str
     rank: int
+    """Ranks are numbered through all the stages of a pipeline."""
     tp: int
     group: int
     block_size: int
@@ -140,7 +141,7 @@ class LayerSite:
             dtype=dtype_name(pages.dtype),
             rank=self.rank,
             # Heads are dealt out in order; where ranks outnumber them, neighbours hold copies.
-            first_head=self.rank * total_heads // self.tp,
+            first_head=self.rank % self.tp * total_heads // self.tp,
             heads=heads,
             lanes=lanes,
             window=self.window,

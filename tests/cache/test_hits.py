@@ -13,6 +13,7 @@ from hybridkv_checks.scenario.records import Edges
 
 FULL, WINDOW = CacheGroup("full-attention", 8, "attn"), CacheGroup("sliding-window", 8, "swa")
 STATE = CacheGroup("recurrent", 8, "mixer")
+CHUNKS = CacheGroup("chunked-attention", 8, "local", window=16)
 EAGER = Offloader(name="offload", is_eager=True)
 TEXT = list(range(600))
 
@@ -48,12 +49,19 @@ def codes(requests, settings, *, floods=False, tiers=("prefix cache",)):
         (caches(FULL, STATE, lookahead=1), 25, [*TEXT[:24], -5, -5], 0),
         (caches(FULL, WINDOW, retention_interval=16), 40, [*TEXT[:27], -5], 16),
         (caches(FULL, WINDOW, retention_interval=None), 40, [*TEXT[:27], -5], 24),
+        (caches(FULL, CHUNKS), 40, [*TEXT[:27], -5], 24),
         (caches(FULL, on=False), 30, TEXT[:30], 0),
     ],
 )
 def test_the_due_hit_follows_the_groups_and_the_settings(settings, first, second, due):
     requests = [served(0, TEXT[:first]), served(1, second)]
     assert due_from_prefix_cache(requests[1], requests, settings) == due
+
+
+@pytest.mark.parametrize(("shared", "due"), [(27, 0), (43, 40)])
+def test_a_request_leaves_nothing_of_the_chunks_before_its_load(shared, due):
+    requests = [served(0, TEXT[:50], began_at=40), served(1, [*TEXT[:shared], -5])]
+    assert due_from_prefix_cache(requests[1], requests, caches(FULL, CHUNKS)) == due
 
 
 def test_a_third_branch_is_due_what_the_second_had_to_compute():

@@ -26,8 +26,8 @@ def _values(part, tokens, rows):
 
 
 class PaperRank:
-    def __init__(self, room=12, window=None, layout=PLAIN, rank=0, device="cpu"):
-        model = Model(tokens=room, window=window)
+    def __init__(self, room=12, window=None, layout=PLAIN, rank=0, device="cpu", chunk=None):
+        model = Model(tokens=room, window=chunk or window, is_chunked=bool(chunk))
         self.rank, self.device = Rank(model, layout, rank, model.truth(), device), device
         self.drafts, self.parts = layout.draft_taps, self.rank.parts
         attention, (state,) = self.rank.tables

@@ -118,6 +118,17 @@ def test_what_has_left_the_window_may_change():
     assert breach_of(judge_kept([leg("decode", rank.step())])) == (3, [("k", [0])])
 
 
+@pytest.mark.parametrize("damage_at", range(13, 18))
+def test_a_chunk_is_kept_to_its_last_token_and_may_change_after_that(monkeypatch, damage_at):
+    monkeypatch.setattr(fingerprinter, "RECHECKED_TOKENS", 2)
+    rank = PaperRank(room=32, chunk=16).begin(range(12), new_tokens=12).step(12)
+    while rank.computed < 20:
+        if rank.computed == damage_at:
+            flip(rank.slot("k", 5))
+        rank.step()
+    assert bool(judge_kept([leg("decode", rank)]).breaches) == (damage_at < 16)
+
+
 def drafting():
     return PaperRank(layout=DRAFTING).begin(PROMPT, new_tokens=6).step(6)
 

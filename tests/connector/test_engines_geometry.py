@@ -2,7 +2,6 @@
 
 import pytest
 
-from hybridkv.errors import HybridKVError
 from hybridkv.launch import PairConfig, launch_pair, plan_pair
 from hybridkv_checks import verify_transfer
 from tests.connector.engines import ROOT, prompt, running
@@ -49,12 +48,3 @@ def test_state_of_unknown_kinds_moves_as_opaque_bytes(tmp_path):
             for length in (2, 101, 150):
                 engines.assert_transfers(tokens[:length])
         assert "cannot split the state of" in engines.pair.logs["decode"].read_text()
-
-
-@pytest.mark.matrix
-def test_pipeline_parallelism_is_refused_at_start(tmp_path):
-    with (
-        pytest.raises(HybridKVError, match="does not support pipeline parallelism"),
-        running(tmp_path, router=False, prefill_args=("--pipeline-parallel-size", "2")),
-    ):
-        pass

@@ -6,7 +6,6 @@ from hybridkv.toys import tokenizer
 from hybridkv.toys.recipe import COMMON_CONFIG, COMMON_SERVE_ARGS
 
 WINDOW = CHUNK = 64
-FLAGS = COMMON_SERVE_ARGS
 _SHARED = {
     **COMMON_CONFIG,
     "num_hidden_layers": 4,
@@ -17,6 +16,26 @@ _SHARED = {
 _WINDOWS = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _CONFIGS = {
     "gpt_oss": {**_WINDOWS, "num_local_experts": 4, "num_experts_per_tok": 2},
+    # transformers and vLLM each read their own names for the same settings.
+    "mimo_v2_flash": {
+        **_WINDOWS,
+        "hybrid_layer_pattern": [1, 0, 1, 0],
+        "add_swa_attention_sink_bias": True,
+        **dict.fromkeys(("head_dim", "swa_head_dim"), 48),
+        **dict.fromkeys(("v_head_dim", "swa_v_head_dim"), 32),
+        "num_key_value_heads": 1,
+        "swa_num_key_value_heads": 2,
+        "swa_num_attention_heads": 4,
+        "mlp_layer_types": ["dense", "sparse"] * 2,
+        "moe_layer_freq": [0, 1] * 2,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "layernorm_epsilon": 1e-5,
+        "rope_theta": 5e6,
+        "swa_rope_theta": 1e4,
+        "partial_rotary_factor": 0.334,
+    },
     "llama4_text": {
         "attention_chunk_size": CHUNK,
         "no_rope_layers": [1, 0, 1, 0],
@@ -26,6 +45,12 @@ _CONFIGS = {
         "attn_temperature_tuning": False,
     },
 }
+
+
+def flags(model_type):
+    # Were this in the config, transformers would see one token more than vLLM does.
+    window = ("--hf-overrides", f'{{"sliding_window_size": {WINDOW}}}')
+    return (*COMMON_SERVE_ARGS, *(window if model_type == "mimo_v2_flash" else ()))
 
 
 def build(model_type, folder):

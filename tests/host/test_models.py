@@ -47,6 +47,7 @@ def test_toy_agrees_with_transformers(name, tp):
 @pytest.mark.parametrize(
     ("name", "environment", "flags", "limit"),
     [
+        opt_in("granite", {}, ["--pipeline-parallel-size", "2"], FLOAT32_ERROR),
         ("nemotron-h", NIXL_LAYOUTS, [], FLOAT32_ERROR),
         opt_in(
             "falcon-h1", {}, ["--no-enable-prefix-caching", "--block-size", "16"], FLOAT32_ERROR

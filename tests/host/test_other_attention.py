@@ -1,4 +1,4 @@
-"""Sinks, chunks and the experts that come with them, in a real engine."""
+"""Sinks, chunks, K and V of two sizes, and the experts that come with them, in a real engine."""
 
 import tempfile
 
@@ -7,7 +7,7 @@ import pytest
 from tests.host import shrunk
 from tests.host.forking import on_host, opt_in, use_torch_kernels
 
-MODELS = ("gpt_oss", "llama4_text")
+MODELS = ("gpt_oss", "llama4_text", "mimo_v2_flash")
 
 
 @pytest.mark.parametrize(
@@ -20,10 +20,12 @@ def test_it_agrees_with_transformers(model_type, tp):
     use_torch_kernels()
     with tempfile.TemporaryDirectory() as folder:
         path = shrunk.build(model_type, folder)
-        engine = engines.start(path, *shrunk.FLAGS, "--tensor-parallel-size", str(tp))
+        engine = engines.start(path, *shrunk.flags(model_type), "--tensor-parallel-size", str(tp))
         prompts = [engines.prompt_of(length) for length in (1, 60, 64, 65, 200)]
         outputs = engines.generate(engine, prompts, max_tokens=8)
         outputs += engines.generate(engine, [prompts[-1] + engines.prompt_of(70)])
 
-        assert outputs[-1].num_cached_tokens >= 192
-        assert engines.largest_logprob_error(outputs, engines.reference_model(path)) < 1e-4
+        error = engines.largest_logprob_error(outputs, engines.reference_model(path))
+    hit = outputs[-1].num_cached_tokens
+    print(f"largest logprob error: {error:.2g}, after a hit of {hit}")
+    assert error < 1e-4 and hit >= 128

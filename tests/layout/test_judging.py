@@ -1,5 +1,6 @@
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from hybridkv.errors import UsageError
 from hybridkv.probe.cache_plan.records import ConnectorInfo
@@ -242,6 +243,13 @@ def test_a_window_moves_only_what_the_first_query_reads():
     plan = made_up_plan(family=None, window=64)
     moved = [row["bytes"] for row in report_of(plan, lengths=[1, 2, 64, 65]).evidence["prompts"]]
     assert moved == [tokens * 4 * 32 * 2 * 2 for tokens in (0, 1, 63, 63)]
+
+
+def test_a_chunk_moves_only_from_its_start():
+    plan = made_up_plan(family=None, window=64)
+    plan = replace(plan, groups=(replace(plan.groups[0], kind="chunked-attention"),))
+    moved = [row["bytes"] for row in report_of(plan, lengths=[64, 65, 70]).evidence["prompts"]]
+    assert moved == [tokens * 4 * 32 * 2 * 2 for tokens in (63, 0, 5)]
 
 
 def test_blocks_under_unknown_rules_have_no_total():

@@ -21,6 +21,7 @@ KEY, VALUE, MAMBA_HEADS, MAMBA_LANES, STATE, TAPS = 3, 2, 4, 2, 3, 3
 class Model:
     tokens: int = 9
     window: int | None = None
+    is_chunked: bool = False
     kv_heads: int = 2
     groups: int = 2
     dtype: torch.dtype = torch.float32
@@ -144,7 +145,12 @@ class Rank:
         site = {"rank": rank, "tp": layout.tp, "block_size": layout.block}
         attention = Layer(
             site=LayerSite(
-                layer="attention", group=0, window=model.window, lookahead=model.lookahead, **site
+                layer="attention",
+                group=0,
+                window=model.window,
+                is_chunked=model.is_chunked,
+                lookahead=model.lookahead,
+                **site,
             ),
             module=None,
             tensors=(cache,),

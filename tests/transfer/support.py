@@ -15,9 +15,9 @@ def mtp(drafts):
 
 
 @contextmanager
-def probed_pair(model="toy:nemotron-h", connector="nixl", **fields):
+def probed_pair(model="toy:nemotron-h", connector="nixl", wire=lambda config: config, **fields):
     fields = {"device": "cpu", "router": False} | fields
-    config = PairConfig(model=model, connector=connector, probe=True, **fields)
+    config = wire(PairConfig(model=model, connector=connector, probe=True, **fields))
     with tempfile.TemporaryDirectory() as logs, launch_pair(plan_pair(config), logs) as pair:
         yield pair
 

@@ -53,7 +53,8 @@ class Reference:
         from transformers import DynamicCache
 
         # Left to itself, a windowed layer drops early tokens that P still holds.
-        is_windowed = getattr(self.model.config, "sliding_window", None)
+        reaches = ("sliding_window", "attention_chunk_size")
+        is_windowed = any(getattr(self.model.config, name, None) for name in reaches)
         cache = {"past_key_values": DynamicCache()} if is_windowed else {}
         prompt = torch.tensor([TOKENS[: self.tokens]])
         with torch.no_grad():
@@ -72,6 +73,9 @@ class Reference:
 
     def attention(self, layer, part):
         values = (layer.keys if part.name in ("k", "latent") else layer.values)[0]
+        if part.name == "k" and self.model.config.model_type == "llama4_text":
+            # vLLM reorders the weights, so that each rotated pair lies half a vector apart.
+            values = values.unflatten(2, (-1, 2)).transpose(2, 3).flatten(2)
         if part.name == "rope":
             # transformers stores each rotated pair half a vector apart, and vLLM side by side.
             values = values.unflatten(2, (2, -1)).transpose(2, 3).flatten(2)

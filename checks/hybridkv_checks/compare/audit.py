@@ -95,7 +95,7 @@ class TransferAudit:
         self.ranks = [probe.ranks for probe in self._probes]
         self.edges = edges_of(self._probes)
         self.coverage = Coverage.of([rank for ranks in self.ranks for rank in ranks])
-        self.possible_paths = possible_paths(self.ranks[0][0], self.ranks[-1][0])
+        self.possible_paths = possible_paths(self._probes[0].model, self._probes[-1].model)
         self._weights = {p.engine.name: p.weights for p in self._probes if not self.is_alone}
         self._pair_facts = cache(partial(read_pair_facts, self._pool.deployment))
 
@@ -188,7 +188,7 @@ class TransferAudit:
             prefill_padded=_was_padded(prefill),
             decode_padded=_was_padded(decode),
             hit_on_prefill=prefill.trace.first_query or 0,
-            other_weights=differing_weights(p.ranks[0], d.ranks[0], *weights),
+            other_weights=differing_weights(p.model, d.model, *weights),
         )
         if len(p.replicas) > 1 or len(d.replicas) > 1:
             evidence.replicas = prefill.trace.replica, decode.trace.replica
@@ -263,7 +263,7 @@ def _alone(leg: Leg, number: int, label: str, failure: RequestFailed | None) -> 
 
 def _was_padded(leg: Leg) -> bool:
     """vLLM pads a lone token with drafts where it joins a batch that decodes."""
-    if not leg.trace.steps or not leg.ranks[0].recurrent_bytes:
+    if not leg.trace.steps or not leg.model.recurrent_bytes:
         return False
     if leg.stints:
         first = leg.stints[0].steps[0]

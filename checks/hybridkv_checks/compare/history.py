@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hybridkv.client.probe import Trace
+from hybridkv.client.stages import through_all_stages
 from hybridkv.probe.capture.messages import RankInfo
 from hybridkv.probe.history.log import by_part
 from hybridkv.probe.history.records import History, Rows, Stint
@@ -22,6 +23,10 @@ class Leg:
     role: str
     ranks: Sequence[RankInfo]
     trace: Trace
+
+    @property
+    def model(self) -> RankInfo:
+        return through_all_stages(self.ranks)
 
     @property
     def stints(self) -> list[Stint]:
@@ -55,20 +60,20 @@ def judge_kept(legs: Sequence[Leg], ends_at: int = 0) -> RuleCheck | None:
         for index, first_rank in enumerate(leg.stints):
             check.bytes_compared += sum(stint.bytes_rechecked for *_, stint in leg.by_rank(index))
             changes = [
-                (change, rank.parts[change.part])
+                (change, rank.parts[change.part], rank.stage)
                 for rank, _, stint in leg.by_rank(index)
                 for change in stint.changes
             ]
             if not changes:
                 continue
-            changes.sort(key=lambda pair: (pair[0].step, pair[0].part))
+            changes.sort(key=lambda found: (found[0].step, found[2], found[0].part))
             first = changes[0][0]
             breach = Breach(
                 role=leg.role,
                 step=first.step,
                 position=first_rank.steps[first.step - first_rank.first_step].start,
                 places=[
-                    WrongHeads(p, c.heads, c.tokens) for c, p in changes if c.step == first.step
+                    WrongHeads(p, c.heads, c.tokens) for c, p, _ in changes if c.step == first.step
                 ],
                 right_at=first.right_at,
                 absorbed=first.absorbed,
@@ -105,7 +110,7 @@ class ComputedState:
                 if places and not self.is_whole:
                     check.blind.append("the probes did not see every request that it may have hit")
                 elif places:
-                    order = list(dict.fromkeys(part.layer for part in leg.ranks[0].parts))
+                    order = list(dict.fromkeys(part.layer for part in leg.model.parts))
                     places.sort(key=lambda found: order.index(found[0].part.layer))
                     first, rank, own = places[0]
                     poison = dict(zip(rank.parts, rank.poison, strict=False)).get(first.part)

@@ -131,7 +131,7 @@ def cache_paths_taken(leg: Leg, request: Request, answer_began_at: int | None) -
     start, offloaded = first.steps[0].start, first.admission.offloaded
     has: dict[Path, object] = {
         "prefix hit": start > offloaded,
-        "hit inside a block": start % max(block_sizes(leg.ranks[0]), default=1),
+        "hit inside a block": start % max(block_sizes(leg.model), default=1),
         "hit on a generated answer": answer_began_at is not None and start > answer_began_at,
         "offloader's load": offloaded,
         "hit and load together": start > offloaded > 0,
@@ -149,7 +149,7 @@ def cache_paths_taken(leg: Leg, request: Request, answer_began_at: int | None) -
 def _while_decoding(leg: Leg) -> Iterator[Path]:
     if leg.stints and leg.stints[0].steps[0].beside_decoding:
         yield "joining a decoding batch"
-    sizes, windows = block_sizes(leg.ranks[0]), _windows(leg.ranks[0])
+    sizes, windows = block_sizes(leg.model), _windows(leg.model)
     for step in (step for stint in leg.stints for step in stint.steps):
         if step.start < leg.trace.prompt_tokens:
             continue

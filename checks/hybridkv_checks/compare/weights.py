@@ -18,14 +18,24 @@ def differing_weights(prefill: RankInfo, decode: RankInfo, theirs: Sums, ours: S
     # and a quantized layer may have some that are never loaded.
     compares_vectors = are_alike and not is_quantized
     deals_experts = "True" in (rank.arithmetic["expert parallelism"] for rank in (prefill, decode))
+    on_p, on_d = _by_name(theirs), _by_name(ours)
     return [
         name
-        for name in ours[0]
-        if all(name in rank for rank in (*theirs, *ours))
-        and (compares_vectors or not ours[0][name].is_vector)
+        for name, shards in on_d.items()
+        if name in on_p
+        and (compares_vectors or not shards[0].is_vector)
         and not (deals_experts and "expert" in name)
-        and _differ([rank[name] for rank in theirs], [rank[name] for rank in ours])
+        and _differ(on_p[name], shards)
     ]
+
+
+def _by_name(ranks: Sums) -> dict[str, list[WeightSum]]:
+    """In a pipeline, only some ranks have each parameter."""
+    shards: dict[str, list[WeightSum]] = {}
+    for rank in ranks:
+        for name, shard in rank.items():
+            shards.setdefault(name, []).append(shard)
+    return shards
 
 
 def _differ(theirs: Sequence[WeightSum], ours: Sequence[WeightSum]) -> bool:

@@ -88,6 +88,8 @@ def running_report(
     environment["set_up"] = {k: v for k, v in environment_of(engines).items() if k in _SET_UP}
     try:
         plans = read_plans(engines)
+        if any(plan.pp > 1 for plan in plans.values()):
+            raise EngineError("layout does not support --pipeline-parallel-size.")
     except EngineError as error:
         return _no_layout("engine-error", error, environment)
     first = next(iter(plans.values()))

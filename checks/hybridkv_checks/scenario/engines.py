@@ -72,7 +72,7 @@ class Probes:
 
 
 def _settings(probe: ProbeClient) -> dict[str, Any]:
-    rank = probe.ranks[0]
+    rank = probe.model
     tokenwise = [part.placement for part in rank.parts if not part.is_recurrent]
     return {
         "block_sizes": sorted({p.block_size for p in tokenwise if p}),
@@ -120,7 +120,7 @@ class Engines:
             if len(probe.replicas) > 1
         }
         self._scopes: list[dict[str, list[str]]] = []
-        prefill, decode = (probe.ranks[0] for probe in self.probes.values())
+        prefill, decode = (probe.model for probe in self.probes.values())
         self.rounds_otherwise = prefill.arithmetic != decode.arithmetic
         """P and D differ in TP, in device or in kernels."""
         self.adapter = ""

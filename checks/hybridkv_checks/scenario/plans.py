@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from hybridkv.client.engine import EngineClient
 from hybridkv.client.rpc import call_probe
+from hybridkv.client.stages import joined_plan
 from hybridkv.compat.known_bugs import PairFacts, Side
 from hybridkv.errors import EngineError
 from hybridkv.launch import Deployment
@@ -23,7 +24,7 @@ def read_plans(engines: Deployment, names: Sequence[str] = ()) -> dict[str, Cach
     plans = {}
     for name in names or engines.names():
         with closing(EngineClient(engines, name, _TIMEOUT_SECONDS)) as engine:
-            plans[name] = call_probe(engine, token, ROUTE, DescribeCache(), CachePlan)[0]
+            plans[name] = joined_plan(call_probe(engine, token, ROUTE, DescribeCache(), CachePlan))
     return plans
 
 

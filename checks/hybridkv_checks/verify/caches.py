@@ -54,7 +54,7 @@ class CacheTrial:
         self.caches = caches = CacheSettings.of(probe.prepare_caches(), plan, offloader)
         self._adapters = probe.engine.adapters()
         self.hits = HitLedger(caches, "" if is_alone else name)
-        self.possible_paths = possible_cache_paths(probe.ranks[0], caches, self._adapters)
+        self.possible_paths = possible_cache_paths(probe.model, caches, self._adapters)
         self.tiers: list[Tier] = []
         """These are the tiers that the scenarios so far were to hit."""
         self.remarks: list[Finding] = []

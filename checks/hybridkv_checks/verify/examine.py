@@ -211,7 +211,7 @@ class Examiner:
 
 def _tolerance_of(engines: Engines) -> Tolerance:
     facts = [probe.facts for probe in engines.probes.values()]
-    ranks = [probe.ranks[0] for probe in engines.probes.values()]
+    ranks = [probe.model for probe in engines.probes.values()]
     layers = [*dict.fromkeys(part.layer for part in ranks[0].parts), OUTPUT_LAYER]
     plain = itertools.takewhile(lambda part: not is_quantized(part.dtype), ranks[0].parts)
     return Tolerance(

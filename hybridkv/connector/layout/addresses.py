@@ -29,6 +29,7 @@ BlockTable = Sequence[Sequence[int]]
 # Planning lists the tokens of one block. Hybrid models' blocks reach a few thousand.
 MAX_BLOCK_TOKENS = 1 << 16
 _MAX_ADDRESS = 1 << 57
+LAYER_COUNT = "number of cached layers"
 
 
 class Group(msgspec.Struct, frozen=True):
@@ -121,6 +122,11 @@ class RankMap(msgspec.Struct, frozen=True, dict=True):
         for index, layer in enumerate(self.layers):
             families.setdefault(layer.page, []).append(index)
         return families
+
+    @functools.cached_property
+    def indices(self) -> dict[str, int]:
+        """Each layer's index, by its name. A stage of a pipeline has only some of the layers."""
+        return {layer.name: index for index, layer in enumerate(self.layers)}
 
 
 class Extent:
@@ -304,7 +310,7 @@ def check_blocks(side: str, group: int, ids: Ints, columns: range, num_blocks: i
 
 def state_facts(rank_map: RankMap) -> dict[str, str]:
     """What two engines must agree on for their addresses to mean the same, by name."""
-    facts = {"number of cached layers": str(len(rank_map.layers))}
+    facts = {LAYER_COUNT: str(len(rank_map.layers))}
     for layer in rank_map.layers:
         group = rank_map.groups[layer.page.group]
         facts[f"{layer.name} parts"] = ", ".join(part.name for part in layer.page.parts)

@@ -19,6 +19,7 @@ from hybridkv.connector.layout.addresses import Page, Part, attention_part, dtyp
 # then pack a block in their own way, which neither the strides nor the digest would reveal.
 _PLAIN_BACKENDS = (
     *("FLASH_ATTN", "FLASHINFER", "FLEX_ATTENTION", "TRITON_ATTN"),
+    *("FLASH_ATTN_DIFFKV", "TRITON_ATTN_DIFFKV"),
     *("CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA"),
 )
 _PLAIN_QUANTIZATIONS = ("NONE", "FP8_PER_TENSOR", "FP8_PER_TOKEN_HEAD", "INT8_PER_TOKEN_HEAD")
@@ -136,6 +137,10 @@ class AttentionLayer:
             return min(
                 total, self._config.speculative_config.draft_model_config.get_total_num_kv_heads()
             )
+        # MiMo's windowed layers have more heads than its others, which vLLM's summary leaves out.
+        windowed_heads = getattr(model.hf_text_config, "swa_num_key_value_heads", None)
+        if windowed_heads and getattr(self._module, "sliding_window", None):
+            return min(total, windowed_heads)
         arch = model.model_arch_config
         if arch.per_layer_overrides:
             arch = arch[extract_layer_index(self._name)]

@@ -19,7 +19,7 @@ import numpy as np
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.layout.addresses import Extent, Ints, Page, Part, RankMap, check_table
 from hybridkv.connector.layout.memory import Memory
-from hybridkv.connector.layout.plan import Link, Route, Share
+from hybridkv.connector.layout.plan import Route, Share
 
 RUN_TOKENS = 16
 
@@ -170,12 +170,12 @@ def _from_manifest(manifest: bytes, rank_map: RankMap, end: int) -> Digests:
 
 
 def _select(
-    tables: Sequence[Ints], family: list[int], link: Link, share: Share, part: Part
+    tables: Sequence[Ints], family: list[int], layers: list[int], share: Share, part: Part
 ) -> Ints:
     """The digests of a share, out of those of one side's whole page."""
     first = (share.units.start - part.first_unit) // part.grain
     table = tables[share.part][:, :, first : first + len(share.units) // part.grain]
-    return table if family == link.layers else table[np.searchsorted(family, link.layers)]
+    return table if family == layers else table[np.searchsorted(family, layers)]
 
 
 def verify(route: Route, extent: Extent, ours: Digests, manifests: Mapping[int, bytes]) -> None:
@@ -185,8 +185,8 @@ def verify(route: Route, extent: Extent, ours: Digests, manifests: Mapping[int, 
         here = ours[link.target], route.target.families[link.target]
         there = theirs[link.rank][link.source], route.sources[link.rank].families[link.source]
         for share in (*link.direct, *link.staged):
-            found = _select(*here, link, share, share.target)
-            expected = _select(*there, link, share, share.source)
+            found = _select(*here, link.layers, share, share.target)
+            expected = _select(*there, link.source_layers, share, share.source)
             # P's runs start at token 0 or at the window, and ours after the prefix hit.
             expected = expected[:, expected.shape[1] - found.shape[1] :]
             if found.tobytes() == expected.tobytes():

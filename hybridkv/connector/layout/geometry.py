@@ -26,10 +26,12 @@ from hybridkv.connector.settings import Settings
 _MANAGERS = (FullAttentionManager, SlidingWindowManager, ChunkedLocalAttentionManager, MambaManager)
 
 
-def check_engine(config: VllmConfig) -> None:
+def check_engine(config: VllmConfig, settings: Settings) -> None:
     parallel = config.parallel_config
+    has_stages = parallel.pipeline_parallel_size > 1
     for feature, used in {
-        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "pipeline parallelism in push mode": has_stages and settings.transfer_mode == "push",
+        "pipeline parallelism with speculative decoding": has_stages and config.speculative_config,
         "decode context parallelism": parallel.decode_context_parallel_size > 1,
         "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
         "--use-replayssm": config.cache_config.use_replayssm
@@ -126,6 +128,12 @@ def weight_facts(config: VllmConfig, cache: KVCacheConfig, rank: int) -> dict[st
     return facts
 
 
+def layers_elsewhere(cache: KVCacheConfig, rank_map: RankMap) -> int:
+    """How many cached layers the other stages of a pipeline hold."""
+    own = {layer.name for layer in rank_map.layers}
+    return sum(len(stage.layers) for stage in cache.pipeline_stages if own.isdisjoint(stage.layers))
+
+
 def final_at_their_hook(config: VllmConfig, rank_map: RankMap) -> dict[str, int]:
     """The layers, with their indices, whose state for a step is final when vLLM calls their hook.
 
@@ -168,6 +176,9 @@ def map_memory(
         else:
             attention = AttentionLayer(config, cache, name, spec)
             page = attention.page(group, placement, tensor, rank)
+            if attention.opaque and config.parallel_config.pipeline_parallel_size > 1:
+                # Stages would disagree on whether the group moves in whole blocks.
+                raise Unsupported(f"pipeline parallelism with opaque attention ({name})")
             if attention.opaque:
                 refined[group] = msgspec.structs.replace(groups[group], whole_blocks=True)
         if tensor.stride(0) * tensor.element_size() != page.kernel_stride:
@@ -176,6 +187,8 @@ def map_memory(
         storage = tensor.untyped_storage()
         raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
         segments[storage.data_ptr()] = raw.set_(storage)
+    if not segments:
+        raise Unsupported("a pipeline stage none of whose layers keeps state")
     device = next(iter(segments.values())).device.type
     if device not in ("cpu", "cuda"):
         raise Unsupported(f"caches in {device} memory")

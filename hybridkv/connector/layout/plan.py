@@ -7,7 +7,7 @@ ids, in a few array operations for each distinct page however many layers and to
 import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -153,36 +153,45 @@ class Link:
     targets: Ints
     direct: list[Share]
     staged: list[Share]
+    # The same layers by their indices on P's rank, which differ if either side is a pipeline.
+    source_layers: list[int]
     # Recurrent state has the same runs for every request: these are for block 0 on both sides.
     template: Runs | None = None
 
 
 class Route:
-    """From every rank of P to one rank of D. The maps must have equal `state_facts`."""
+    """From every rank of P to one rank of D. A layer must have equal `state_facts` on all."""
 
     def __init__(self, sources: Sequence[RankMap], target: RankMap, rank: int, tp: int) -> None:
         self.sources = sources
         self.target = target
-        # Of P's ranks that hold a copy, the nearest is read, which spreads D's ranks over P's.
-        opposite = rank * len(sources) // tp
-        self._nearest_first = sorted(range(len(sources)), key=lambda r: abs(r - opposite))
+        self.rank, self.tp = rank, tp
         alike = defaultdict(list)
         for index, layer in enumerate(target.layers):
-            alike[layer.page, tuple(source.layers[index].page for source in sources)].append(index)
+            holders = tuple(
+                (source_rank, source.layers[source.indices[layer.name]].page)
+                for source_rank, source in enumerate(sources)
+                if layer.name in source.indices
+            )
+            alike[layer.page, holders].append(index)
         self.links = [
             self._link(source_rank, pages[source_rank], page, layers, shares)
-            for (page, pages), layers in alike.items()
+            for (page, holders), layers in alike.items()
+            for pages in [dict(holders)]
             for source_rank, shares in self._divide(page, pages).items()
         ]
         self.ranks = sorted({link.rank for link in self.links})
 
-    def _divide(self, page: Page, source_pages: Sequence[Page]) -> dict[int, list[Share]]:
+    def _divide(self, page: Page, source_pages: Mapping[int, Page]) -> dict[int, list[Share]]:
+        # Of P's ranks that hold a copy, the nearest is read, which spreads D's ranks over P's.
+        opposite = min(source_pages, default=0) + self.rank * len(source_pages) // self.tp
+        nearest_first = sorted(source_pages, key=lambda r: abs(r - opposite))
         shares = defaultdict(list)
         for index, part in enumerate(page.parts):
-            held = [other.parts[index].unit_range for other in source_pages]
+            held = {r: other.parts[index].unit_range for r, other in source_pages.items()}
             unit, stop = part.unit_range.start, part.unit_range.stop
             while unit < stop:
-                rank = next((r for r in self._nearest_first if unit in held[r]), None)
+                rank = next((r for r in nearest_first if unit in held[r]), None)
                 if rank is None:
                     raise LoadFailure(Cause.INCOMPATIBLE, f"no rank of P has {part.name} {unit}")
                 source = source_pages[rank].parts[index]
@@ -194,11 +203,12 @@ class Route:
     def _link(
         self, rank: int, source: Page, target: Page, layers: list[int], shares: list[Share]
     ) -> Link:
+        on_p = [self.sources[rank].indices[self.target.layers[index].name] for index in layers]
         origins = [
-            np.array([side.layers[index].address for index in layers], dtype=np.int64)
-            for side in (self.sources[rank], self.target)
+            np.array([side.layers[index].address for index in indices], dtype=np.int64)
+            for side, indices in ((self.sources[rank], on_p), (self.target, layers))
         ]
-        link = Link(rank, source, target, layers, origins[0], origins[1], shares, [])
+        link = Link(rank, source, target, layers, origins[0], origins[1], shares, [], on_p)
         theirs, ours = _sample(link, self.sources[rank].groups, self.target.groups)
         recurrent = self.target.groups[target.group].recurrent
 

@@ -10,7 +10,7 @@ from hybridkv.connector.control.channel import Client
 from hybridkv.connector.control.ticket import Ticket
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.ipc_mappings import warn_of_lost_peer
-from hybridkv.connector.layout.addresses import RankMap, check_map, state_facts
+from hybridkv.connector.layout.addresses import LAYER_COUNT, RankMap, check_map, state_facts
 from hybridkv.connector.layout.plan import Route
 from hybridkv.connector.transport import Remote, Transport
 
@@ -28,6 +28,7 @@ class Local:
     tp: int
     facts: dict[str, str]
     digest: bool
+    layers_on_other_stages: int = 0
 
 
 @dataclass(eq=False)
@@ -56,12 +57,18 @@ def compare(on_p: Mapping[str, str], on_d: Mapping[str, str]) -> None:
 
 def check_compatible(engine: wire.Engine, local: Local) -> None:
     compare(engine.facts, local.facts)
-    ours = state_facts(local.map)
     if not engine.workers:
         raise LoadFailure(Cause.INCOMPATIBLE, "P has no workers")
     for worker in engine.workers:
         check_map(worker.map)
-        compare(state_facts(worker.map), ours)
+    ours = state_facts(local.map)
+    ours[LAYER_COUNT] = str(len(local.map.layers) + local.layers_on_other_stages)
+    count = len({layer.name for worker in engine.workers for layer in worker.map.layers})
+    by_rank = [state_facts(worker.map) | {LAYER_COUNT: str(count)} for worker in engine.workers]
+    # A rank answers for its own layers, and other stages for the rest.
+    anywhere = {name: value for facts in by_rank for name, value in facts.items()}
+    for facts in by_rank:
+        compare(anywhere | facts, ours)
     if local.digest and not engine.digest:
         raise LoadFailure(Cause.INCOMPATIBLE, "digest is off on P and on on D")
 

@@ -120,12 +120,15 @@ def _misled(route: Route, change: Callable[[Part, Part, Page], Part]) -> Route:
     sources = []
     for source in route.sources:
         layers = []
-        for theirs, ours in zip(source.layers, route.target.layers, strict=True):
+        for theirs in source.layers:
+            # A layer of another stage of D's pipeline is not read here.
+            index = route.target.indices.get(theirs.name)
+            ours = theirs if index is None else route.target.layers[index]
             pairs = zip(theirs.page.parts, ours.page.parts, strict=True)
             parts = tuple(change(a, b, ours.page) for a, b in pairs)
             layers.append(replace(theirs, page=replace(theirs.page, parts=parts)))
         sources.append(replace(source, layers=tuple(layers)))
-    return Route(sources, route.target, route._nearest_first[0], len(sources))
+    return Route(sources, route.target, route.rank, route.tp)
 
 
 @_misplans("layout-mismatch")

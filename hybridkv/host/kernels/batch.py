@@ -146,6 +146,15 @@ def post_update(
         computed[slot] += scheduled[row] - rejected[row]
 
 
+@replaces(f"{_MODULE}.post_update_num_computed_tokens")
+def count_computed(
+    idx_mapping: Tensor, num_computed_tokens: Tensor, query_start_loc: Tensor
+) -> None:
+    """For the stages of a pipeline that do not sample."""
+    for slot, start, stop in spans(idx_mapping, query_start_loc):
+        num_computed_tokens.numpy()[slot] += stop - start
+
+
 @replaces(
     "vllm.v1.worker.gpu.model_states.mamba_hybrid._scatter_num_accepted_kernel",
 )

@@ -12,7 +12,7 @@ from hybridkv.compat.known_bugs import Match, PairFacts, Side, State, matches
 from hybridkv.connector_table import carrier, connector_name, members, offloader_ahead
 from hybridkv.errors import EngineError
 from hybridkv.launch.planning.config import PairConfig
-from hybridkv.launch.planning.engine import TP_FLAG, EnginePlan
+from hybridkv.launch.planning.engine import DRAFTS_FLAG, TP_FLAG, EnginePlan
 from hybridkv.launch.planning.models import Model
 from hybridkv.launch.planning.network import has_only_loopback, is_loopback
 from hybridkv.roles import ENGINE_ROLES, role_of
@@ -54,10 +54,33 @@ def limits_of(
         for match in matches(pair_facts(model, prefill, decode, vllm, config.router))
     ]
     for engine in engines:
+        limits += _pipeline_limits(engine, config.probe) if engine.is_pipeline else ()
         if transfer := engine.flags.json_object(KV_TRANSFER_FLAG):
             state = State.of(model.text_config(engine.flags))
             limits += [*_order_limits(transfer, state), *_offloader_limits(transfer, state)]
     return tuple(dict.fromkeys([*limits, *_mooncake_limits(engines, config.host)]))
+
+
+def _pipeline_limits(engine: EnginePlan, probe: bool) -> Iterator[Limit]:
+    given = members(engine.flags.json_object(KV_TRANSFER_FLAG))
+    names = set(map(connector_name, given))
+    if "bundled-push" in names:
+        yield Limit(
+            "The bundled connector does not support pipeline parallelism in push mode.",
+            "Use --connector bundled.",
+        )
+    if engine.flags.json_object(DRAFTS_FLAG) and (probe or "bundled" in names):
+        yield Limit(
+            f"The {'probe' if probe else 'bundled connector'} does not support pipeline "
+            "parallelism with speculative decoding.",
+            "Leave out one of the two.",
+        )
+    if names & {"nixl", "nixl-push"} and engine.carrier["kv_role"] != "kv_producer":
+        yield Limit(
+            "vLLM's NIXL connectors support pipeline parallelism only on a prefill engine "
+            "whose kv_role is kv_producer.",
+            "Use --connector bundled.",
+        )
 
 
 def _mooncake_limits(engines: Collection[EnginePlan], host: str) -> Iterator[Limit]:

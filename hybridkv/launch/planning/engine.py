@@ -29,7 +29,8 @@ from hybridkv.transfer_config import (
 TP_FLAG = "--tensor-parallel-size"
 DRAFTS_FLAG = "--speculative-config"
 _DP_FLAG = "--data-parallel-size"
-_RANK_FLAGS = (TP_FLAG, _DP_FLAG, "--pipeline-parallel-size", "--prefill-context-parallel-size")
+_PP_FLAG = "--pipeline-parallel-size"
+_RANK_FLAGS = (TP_FLAG, _DP_FLAG, _PP_FLAG, "--prefill-context-parallel-size")
 _ONE_ADDRESS = f"All of an engine's ranks start here, behind one address: give {_DP_FLAG} alone."
 # A command line shows in every process list, and vLLM logs it, so these go by variable.
 SECRET_FLAGS = {"--api-key": "VLLM_API_KEY", "--hf-token": "HF_TOKEN"}
@@ -72,6 +73,10 @@ class EnginePlan:
     @property
     def carrier(self) -> Mapping[str, Any]:
         return carrier(self.flags.json_object(KV_TRANSFER_FLAG))
+
+    @property
+    def is_pipeline(self) -> bool:
+        return (self.flags.count(_PP_FLAG) or 1) > 1
 
     @property
     def uses_mooncake(self) -> bool:

@@ -22,7 +22,7 @@ from hybridkv.compat.differences import state_offsets
 from hybridkv.probe.cache_plan.records import Page, PagePart
 
 # These backends keep K and then V in the last axis. Others pack the same shape differently.
-_K_THEN_V = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN")
+_K_THEN_V = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLASH_ATTN_DIFFKV", "TRITON_ATTN_DIFFKV")
 _FAMILIES = {"MAMBA2": "Mamba2", "GDN_ATTN": "Gated DeltaNet", "SHORT_CONV": "short conv"}
 _PLAIN = (
     *(KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR),
@@ -170,6 +170,9 @@ def _total_heads(config: Any, layer: Any, spec: AttentionSpec) -> int:
     # Where ranks outnumber heads, neighbours hold copies.
     speculation = config.speculative_config
     model = speculation.draft_model_config if layer.is_draft_layer else config.model_config
+    of_windows = getattr(model.hf_text_config, "swa_num_key_value_heads", None)
+    if of_windows and getattr(layer, "sliding_window", None):
+        return min(total, int(of_windows))
     sizes = model.model_arch_config
     if sizes.per_layer_overrides and not layer.is_draft_layer:
         sizes = sizes[extract_layer_index(layer.layer_name)]

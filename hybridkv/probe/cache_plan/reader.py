@@ -29,21 +29,18 @@ _KINDS: dict[type, Kind] = {
     MambaManager: "recurrent",
 }
 # With any of these settings above 1, no one rank's cache stands for the engine's.
-_SPLITS_THE_CACHE = (
-    "pipeline_parallel_size",
-    "decode_context_parallel_size",
-    "prefill_context_parallel_size",
-)
+_SPLITS_TOKENS = ("decode_context_parallel_size", "prefill_context_parallel_size")
+_SPLITS_THE_CACHE = ("pipeline_parallel_size", *_SPLITS_TOKENS)
 
 
-def check_whole_on_each_rank(config: Any) -> None:
-    for setting in _SPLITS_THE_CACHE:
+def check_whole_on_each_rank(config: Any, settings: Sequence[str] = _SPLITS_THE_CACHE) -> None:
+    for setting in settings:
         if getattr(config.parallel_config, setting) > 1:
             raise NotImplementedError(f"layout does not support --{setting.replace('_', '-')}")
 
 
 def describe_running(runner: Any) -> CachePlan:
-    check_whole_on_each_rank(runner.vllm_config)
+    check_whole_on_each_rank(runner.vllm_config, _SPLITS_TOKENS)
     return describe_cache(runner.vllm_config, runner.kv_cache_config, runner.kernel_block_sizes)
 
 
@@ -73,7 +70,7 @@ def describe_cache(
         conv_order="DS" if is_conv_state_dim_first() else "SD",
         kv_heads=model.get_total_num_kv_heads(),
         num_blocks=cache.num_blocks,
-        block_bytes=cache.pipeline_stages[0].bytes_per_block,
+        block_bytes=max(stage.bytes_per_block for stage in cache.pipeline_stages),
         groups=tuple(
             _group(config, cache, group, size, borrowed)
             for group, size in zip(cache.kv_cache_groups, kernel_block_sizes, strict=True)
@@ -83,6 +80,7 @@ def describe_cache(
         connector=_connector(config, cache),
         draft_tokens=config.num_speculative_tokens,
         draft_layers=tuple(n for n in cached if getattr(layers.get(n), "is_draft_layer", False)),
+        pp=config.parallel_config.pipeline_parallel_size,
     )
 
 
@@ -95,16 +93,17 @@ def _group(
         page = describe_page(config, cache, name, group.kv_cache_specs[name], kernel_block_size)
         alike.setdefault(page, []).append(name)
     pages = tuple(msgspec.structs.replace(page, layers=tuple(alike[page])) for page in alike)
-    largest = max(pages, key=lambda page: page.page_bytes)
+    # A stage of a pipeline may have no layer of the group.
+    largest = max(pages, key=lambda page: page.page_bytes, default=None)
     params = group.manager_config.params
     return Group(
         kind=_KINDS.get(group.manager_cls, "other"),
         manager=group.manager_cls.__name__,
         layers=names,
         block_size=group.block_size,
-        kernel_block_size=largest.kernel_block_size,
-        page_bytes=largest.page_bytes,
-        padding_bytes=largest.padding_bytes,
+        kernel_block_size=largest.kernel_block_size if largest else kernel_block_size,
+        page_bytes=largest.page_bytes if largest else 0,
+        padding_bytes=largest.padding_bytes if largest else 0,
         window=getattr(params, "sliding_window", getattr(params, "attention_chunk_size", None)),
         transferred=group.enable_kv_transfer,
         pages=pages,
@@ -165,7 +164,7 @@ def _bundled(config: Any, cache: KVCacheConfig) -> ConnectorInfo:
 
     try:
         settings = read_settings(config.kv_transfer_config.kv_connector_extra_config)
-        geometry.check_engine(config)
+        geometry.check_engine(config, settings)
         geometry.cache_groups(cache, settings)
     except UsageError as refusal:
         return ConnectorInfo(name="bundled", refusal=refusal.message)

@@ -95,6 +95,8 @@ class CachePlan(msgspec.Struct, frozen=True, kw_only=True):
     connector: ConnectorInfo | None
     draft_tokens: int = 0
     draft_layers: tuple[str, ...] = ()
+    pp: int = 1
+    """A rank of a pipeline describes only its own stage's layers."""
 
     @property
     def pages(self) -> list[tuple[Group, Page]]:

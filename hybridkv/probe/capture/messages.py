@@ -69,6 +69,8 @@ class RankInfo(msgspec.Struct, kw_only=True):
     """All that decides how the rank rounds, such as its TP, its device and its kernels."""
     replica: int
     """Which of the engine's data-parallel copies the rank belongs to."""
+    stage: int = 0
+    """Under pipeline parallelism, a rank holds only the layers of its stage."""
     parts: list[Part]
     kinds: dict[str, str]
     """Each layer that has a cache, and how it is read."""

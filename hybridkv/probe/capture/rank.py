@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from vllm.distributed import get_tensor_model_parallel_rank, get_tp_group
+from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank, get_tp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 
 from hybridkv.probe.capture.hooks import install_barrier, install_hooks
@@ -19,7 +19,8 @@ from hybridkv.probe.samples.digester import Digester
 class RankProbe:
     def __init__(self, runner: Any) -> None:
         install_barrier(runner, get_tp_group().barrier)
-        self._runner, self._rank = runner, get_tensor_model_parallel_rank()
+        self._runner, self._stage = runner, get_pp_group().rank_in_group
+        self._rank = self._stage * get_tp_group().world_size + get_tensor_model_parallel_rank()
         self._replica = runner.parallel_config.data_parallel_index
         self._layers = survey(runner, self._rank)
         self._parts = self._layers.parts
@@ -29,6 +30,7 @@ class RankProbe:
             self._rank,
             prefix_caching=engine.prefix_caching,
             draft_tokens=engine.draft_tokens,
+            has_output=get_pp_group().is_last_rank,
         )
         connector = get_kv_transfer_group() if has_kv_transfer_group() else None
         install_hooks(runner, self._recorder, connector)
@@ -41,6 +43,7 @@ class RankProbe:
             engine=self._engine,
             arithmetic=self._arithmetic(),
             replica=self._replica,
+            stage=self._stage,
             parts=[paged.part for paged in self._parts],
             kinds=self._layers.kinds,
             opaque=self._layers.opaque,

@@ -85,8 +85,16 @@ class LifeRow:
 
 class Recorder:
     def __init__(
-        self, parts: list[PagedPart], rank: int, *, prefix_caching: bool, draft_tokens: int = 0
+        self,
+        parts: list[PagedPart],
+        rank: int,
+        *,
+        prefix_caching: bool,
+        draft_tokens: int = 0,
+        has_output: bool = True,
     ) -> None:
+        """Only the last stage of a pipeline has the model's output."""
+        self._has_output = has_output
         self.parts = parts
         self._fingerprinter = Fingerprinter(
             parts, prefix_caching=prefix_caching, drafts=draft_tokens
@@ -211,7 +219,7 @@ class Recorder:
     def after_forward(self, row: BatchRow, hidden_states: torch.Tensor) -> None:
         """Call before sampling: a drafter's CUDA graph may reuse the memory of `hidden_states`."""
         with self._within_budget(row.request_id) as followed:
-            if followed.wants("stepped"):
+            if followed.wants("stepped") and self._has_output:
                 last = row.first_token_index + followed.trace.steps[-1].stop - row.start - 1
                 followed.output = hidden_states[last].clone()
 
@@ -226,9 +234,10 @@ class Recorder:
             if resumed and followed.wants("stepped") and stop >= followed.watch.step_to:
                 reads = self._live(row, stop, first_token=resumed.tokens)
                 capture = self._capture(followed, "stepped", stop, reads)
-                last = followed.output
-                assert last is not None
-                capture.add(self._output(last), (stop - 1, stop), last[None, None], None)
+                if self._has_output:
+                    last = followed.output
+                    assert last is not None
+                    capture.add(self._output(last), (stop - 1, stop), last[None, None], None)
             if stop == followed.trace.prompt_tokens:
                 del self.by_request[row.request_id]
                 if followed.wants("prefilled"):
@@ -289,7 +298,7 @@ class Recorder:
             else:
                 block = at.tables[paged.placement.group][paged.columns(span, 0)]
             capture.add(paged.part, span, paged.read(block, span), block)
-        followed.captures["finished"], followed.lacks_output = capture, True
+        followed.captures["finished"], followed.lacks_output = capture, self._has_output
 
     @contextmanager
     def _within_budget(self, request_id: str) -> Iterator[Followed]:

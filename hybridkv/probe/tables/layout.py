@@ -32,7 +32,7 @@ _KINDS: dict[type, Kind] = {
 }
 # These backends' metadata has the kernel's table as `block_table`. FlashInfer's has page lists.
 _TABLE_BACKENDS = (
-    *("FLASH_ATTN", "TRITON_ATTN"),
+    *("FLASH_ATTN", "TRITON_ATTN", "FLASH_ATTN_DIFFKV", "TRITON_ATTN_DIFFKV"),
     *("TRITON_MLA", "FLASH_ATTN_MLA", "FLASHMLA", "FLASHINFER_MLA", "CUTLASS_MLA"),
 )
 _STATE_BACKENDS = ("MAMBA2_ATTN", "SHORT_CONV_ATTN", "GDN_ATTN")

@@ -9,7 +9,7 @@ NAME = "attention"
 LAYER_CLASS = "Attention"
 
 # Other backends have a view of the same shape, and fill it in another order.
-_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN")
+_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLASH_ATTN_DIFFKV", "TRITON_ATTN_DIFFKV")
 _OWN_SCALES = ("int8_per_token_head", "fp8_per_token_head")
 
 
