@@ -39,6 +39,7 @@ WITHOUT_SERVERS = (
     "tests/host/test_drafts.py",
     "tests/host/test_linear.py",
     "tests/host/test_models.py",
+    "tests/host/test_recurrent_models.py",
     "tests/host/test_registry.py",
     "tests/layout/test_command.py",
     "tests/layout/test_large_models.py",

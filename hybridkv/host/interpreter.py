@@ -45,9 +45,9 @@ def _wrap_launches() -> None:
 
 def _look_up_aliases_late(names: dict[str, Any]) -> None:
     """The interpreter swaps `tl.exp` during a launch, which an alias `exp = tl.exp` would miss."""
-    for name in ("exp", "exp2", "log", "log2"):
+    for name in ("exp", "exp2", "log", "log2", "gather"):
         if name in names and names[name] is getattr(tl, name):
-            names[name] = lambda *args, name=name: getattr(tl, name)(*args)
+            names[name] = lambda *args, _name=name, **named: getattr(tl, _name)(*args, **named)
 
 
 def _count_loops_in_tensors() -> None:

@@ -39,7 +39,9 @@ def patch_worker() -> None:
     _send_between_stages_over_gloo()
     _allow_ungated_experts()
     _compile_nothing()
+    _allow_aligned_state_indices()
     _keep_freed_memory()
+    _warm_up_no_replacement()
 
     from hybridkv.host.interpreter import patch_triton
 
@@ -140,9 +142,30 @@ def _allow_ungated_experts() -> None:
     FusedMoEConfig.__post_init__ = check_all_but_the_platform
 
 
+def _allow_aligned_state_indices() -> None:
+    """vLLM finds Kimi K3's state blocks with a kernel whose launcher insists on a GPU tensor."""
+    from vllm.v1.worker import mamba_utils
+
+    class ClaimsCuda(torch.Tensor):
+        is_cuda = True
+
+    context = getattr(mamba_utils, "MambaSpecDecodeGPUContext", None)
+    if context and (compute := getattr(context, "compute_aligned_state_indices", None)):
+        context.compute_aligned_state_indices = lambda self, seq_lens, *args: compute(
+            self, seq_lens.as_subclass(ClaimsCuda), *args
+        )
+
+
 def _compile_nothing() -> None:
     """Some of vLLM's helpers ask for torch.compile even in eager mode, which takes many seconds."""
     torch.compiler.set_stance("force_eager")
+
+
+def _warm_up_no_replacement() -> None:
+    """Kimi's layer asks a kernel to compile early, which vLLM's wrapper of a replacement cannot."""
+    from vllm.triton_utils.dispatcher import KernelOverride
+
+    KernelOverride.register_warmup = lambda self, *args, **kwargs: None
 
 
 def _keep_freed_memory() -> None:

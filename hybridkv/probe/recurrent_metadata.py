@@ -29,8 +29,18 @@ def state_indices(metadata: Any) -> StateIndices:
     decode, other = metadata.spec_state_indices_tensor, metadata.non_spec_state_indices_tensor
     # Gated DeltaNet takes the two kinds of row in any order.
     is_mixed = decode is not None and other is not None
-    flags = metadata.spec_sequence_masks_cpu.tolist() if is_mixed else None
-    return StateIndices(decode, other, flags)
+    return StateIndices(decode, other, _decode_flags(metadata) if is_mixed else None)
+
+
+def _decode_flags(metadata: Any) -> list[bool]:
+    if metadata.spec_sequence_masks_cpu is not None:
+        return list(metadata.spec_sequence_masks_cpu.tolist())
+    # Kimi K3 keeps no mask, so its rows are ordered by where their first tokens are in the batch.
+    decodes = metadata.spec_token_indx[metadata.spec_query_start_loc[:-1]]
+    others = metadata.non_spec_token_indx
+    if metadata.non_spec_query_start_loc is not None:
+        others = others[metadata.non_spec_query_start_loc[:-1]]
+    return list((torch.cat([decodes, others]).argsort() < len(decodes)).tolist())
 
 
 def checkpoints(metadata: Any) -> tuple[torch.Tensor, torch.Tensor] | None:

@@ -3,8 +3,8 @@
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
 from hybridkv.connector import HybridKVConnector
-from hybridkv.connector.layout import families
+from hybridkv.connector.layout import recurrent
 
 __all__ = ["HybridKVConnector"]
 TritonAttentionBackend.get_name = staticmethod(lambda: "CUSTOM")
-families._describers().clear()
+recurrent._split = lambda *_: None

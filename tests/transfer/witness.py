@@ -12,13 +12,18 @@ TOKENS = [(37 * position * position + 11) % 200 + 20 for position in range(150)]
 FLOAT_ERROR = 1e-4
 
 
-def check_against_transformers(pair, folder, sides=("prefill", "decode"), error=FLOAT_ERROR):
-    """Returns the (part, rank) pairs that were checked on each side."""
+def check_against_transformers(
+    pair, folder, sides=("prefill", "decode"), error=FLOAT_ERROR, model=None
+):
+    """Returns the (part, rank) pairs that were checked on each side.
+
+    `model` is a folder for `transformers`, where it cannot read the pair's own.
+    """
     verify_transfer(pair, Workload(prompts=[Prompt("witness", TOKENS)]), save_to=folder)
     checked = {}
     for side in sides:
         snapshot = open_capture(folder / f"0001-{side}.safetensors").snapshot
-        reference = Reference(Path(pair.plan.model_path), snapshot.tokens)
+        reference = Reference(Path(model or pair.plan.model_path), snapshot.tokens)
         held = zip(snapshot.shards, snapshot.values(range(len(snapshot.shards))), strict=True)
         held = {shard.part: (shard, values.float()) for shard, values in held}
         for part, (shard, values) in held.items():
@@ -76,16 +81,21 @@ class Reference:
         if part.name == "k" and self.model.config.model_type == "llama4_text":
             # vLLM reorders the weights, so that each rotated pair lies half a vector apart.
             values = values.unflatten(2, (-1, 2)).transpose(2, 3).flatten(2)
-        if part.name == "rope":
+        if part.name == "rope" and not getattr(self.model.config, "mla_use_nope", False):
             # transformers stores each rotated pair half a vector apart, and vLLM side by side.
             values = values.unflatten(2, (2, -1)).transpose(2, 3).flatten(2)
         return values
 
     def recurrent(self, layer, part):
         conv = layer.conv_states[0][0]
+        if part.name == "ring":
+            # transformers keeps the older token first, and vLLM the even position.
+            return conv.T.roll(self.tokens, dims=0)[None]
+        if part.name == "delayed":
+            return layer.recurrent_states[0].view(1, 1, -1)
         if part.name != "conv":
             ssm = layer.recurrent_states[0][0]
-            is_delta_net = hasattr(self.model.config, "linear_num_key_heads")
+            is_delta_net = hasattr(self.model.config, "linear_conv_kernel_dim")
             ssm = ssm.transpose(1, 2) if is_delta_net else ssm
             if part.name == "ssm":
                 return ssm

@@ -15,7 +15,9 @@ def has_no_attention(facts: PairFacts) -> bool:
 def has_other_recurrent_family(facts: PairFacts) -> bool:
     pages = facts.decode.plan.pages if facts.decode.plan else []
     families = {page.family for group, page in pages if group.kind == "recurrent"}
-    return facts.state.short_conv or bool(families - {"Mamba2", "Gated DeltaNet"})
+    # vLLM takes Kimi's delta attention for Gated DeltaNet.
+    carried = {"Mamba2", "Gated DeltaNet", "Kimi delta attention"}
+    return facts.state.short_conv or bool(families - carried)
 
 
 def splits_recurrent_state(facts: PairFacts) -> bool:

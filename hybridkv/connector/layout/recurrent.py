@@ -1,4 +1,4 @@
-"""The page of a recurrent layer: split by its family, or else opaque."""
+"""The page of a recurrent layer: split as the layer declares, or by its family, or else opaque."""
 
 from math import prod
 from typing import Any
@@ -11,7 +11,8 @@ from vllm.v1.kv_cache_interface import MambaSpec
 
 from hybridkv.compat.differences import state_offsets
 from hybridkv.connector.layout.addresses import Part, conv_parts, dtype_name, shard, ssm_part
-from hybridkv.connector.layout.families import family_of
+from hybridkv.connector.layout.declared import declared_parts
+from hybridkv.connector.layout.families import Family, family_of
 
 
 def opaque_terms(mixer: Any, spec: MambaSpec, tp: int) -> str | None:
@@ -34,8 +35,15 @@ def _places(spec: MambaSpec) -> list[tuple[int, int]]:
 
 
 def _split(mixer: Any, spec: MambaSpec, rank: int, tp: int) -> tuple[Part, ...] | None:
-    """None unless the family accounts for every tensor and channel that vLLM planned."""
     family = None if spec.tp_replicated else family_of(mixer)
+    grains = {segment.name: segment.width for segment in family.segments} if family else {}
+    return declared_parts(mixer, spec, rank, tp, grains) or _by_family(family, spec, rank, tp)
+
+
+def _by_family(
+    family: Family | None, spec: MambaSpec, rank: int, tp: int
+) -> tuple[Part, ...] | None:
+    """None unless the family accounts for every tensor and channel that vLLM planned."""
     if family is None or len(spec.shapes) != 1 + bool(family.heads) or len(spec.shapes[0]) != 2:
         return None
     channel_major = is_conv_state_dim_first()

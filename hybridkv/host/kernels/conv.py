@@ -51,14 +51,15 @@ def conv_step(
     query_start_loc: Tensor | None,
     max_query_len: int,
     null_block_id: int | None,
+    out: Tensor | None,
 ) -> Tensor:
-    """Advance each sequence by its tokens, overwriting `x` as vLLM does.
+    """Advance each sequence by its tokens, overwriting `out` or else `x`, as vLLM does.
 
     `x` is `[tokens, channels]`, or `[sequences, channels, tokens]`. Under speculation the history
     starts at tap `accepted - 1`, and every draft's input is kept, as any may be the last accepted.
     """
     taps = weight.shape[1] - 1
-    stored = x.to(conv_state.dtype)
+    stored = x.to(conv_state.dtype, copy=out is not None)
     flat = stored.transpose(1, 2).flatten(0, 1) if x.dim() == 3 else stored
     if query_start_loc is None:
         max_query_len = x.shape[2] if x.dim() == 3 else 1
@@ -81,7 +82,7 @@ def conv_step(
         conv_state[rows, :, : kept.shape[1]] = kept.mT
     if x.dim() == 3:
         stored.copy_(flat.unflatten(0, (len(x), -1)).mT)
-    return stored.to(x.dtype)
+    return stored.to(x.dtype) if out is None else out.copy_(stored)
 
 
 def _convolve(

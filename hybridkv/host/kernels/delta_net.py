@@ -33,7 +33,7 @@ def split_and_gate(
     """q and k of unit length, v, g and beta, from the conv's output and the gates' inputs."""
     q, k, v = _split(conv_output, num_k_heads, head_k_dim, head_v_dim)
     g, beta = _gates(a, b, A_log, dt_bias)
-    return _unit(q).to(v.dtype), _unit(k).to(v.dtype), v.contiguous(), g, beta * beta_scale
+    return unit(q).to(v.dtype), unit(k).to(v.dtype), v.contiguous(), g, beta * beta_scale
 
 
 @replaces(f"{_OPS}.chunk.chunk_gated_delta_rule", ignoring="chunk_indices chunk_offsets")
@@ -102,7 +102,7 @@ def delta_step(
     blocks = ssm_state_indices[rows]
     q, k, v = _split(mixed_qkv[rows], key_heads, key_size, value_size)
     states = initial_state[blocks].float()
-    mixed = _step(states, _unit(q) * scale, _unit(k), v, *_gates(a[rows], b[rows], A_log, dt_bias))
+    mixed = _step(states, unit(q) * scale, unit(k), v, *_gates(a[rows], b[rows], A_log, dt_bias))
     out.zero_()[rows, 0] = mixed.to(out.dtype)
     initial_state[blocks] = states.to(initial_state.dtype)
     return out, initial_state
@@ -126,35 +126,44 @@ def delta_steps(
     num_accepted_tokens: Tensor | None,
     beta_scale: float,
 ) -> tuple[Tensor, Tensor]:
+    g, beta = _gates(a, b, A_log, dt_bias)
+    inputs = [unit(q[0]) * k.shape[-1] ** -0.5, unit(k[0]), v[0], g, beta * beta_scale]
+    out = run_steps(initial_state, inputs, cu_seqlens, ssm_state_indices, num_accepted_tokens)
+    return out[None], initial_state
+
+
+def run_steps(
+    cache: Tensor, inputs: list[Tensor], bounds: Tensor, blocks: Tensor, accepted: Tensor | None
+) -> Tensor:
     """Decode with drafts: start from column `accepted - 1`, and leave token t's state in column t.
 
-    A sequence whose source is the null block is skipped.
+    `inputs` are q, k, v, g and beta, by token. A sequence that starts from the null block is
+    skipped.
     """
-    starts, lengths = cu_seqlens[:-1], cu_seqlens.diff()
-    table = ssm_state_indices.reshape(len(ssm_state_indices), -1)[: len(starts)]
+    starts, lengths = bounds[:-1], bounds.diff()
+    table = blocks.reshape(len(blocks), -1)[: len(starts)]
     sources = table[:, 0]
-    if num_accepted_tokens is not None:
-        columns = (num_accepted_tokens[: len(starts)].long() - 1).clamp(min=0)
+    if accepted is not None:
+        columns = (accepted[: len(starts)].long() - 1).clamp(min=0)
         sources = table.gather(1, columns[:, None])[:, 0]
     lengths = lengths * (sources > 0)
-    g, beta = _gates(a, b, A_log, dt_bias)
-    inputs = [_unit(q[0]) * k.shape[-1] ** -0.5, _unit(k[0]), v[0], g, beta * beta_scale]
-    out = torch.zeros_like(v)
-    rows, states = torch.arange(len(starts)), initial_state[sources].float()
+    out = torch.zeros_like(inputs[2])
+    rows, states = torch.arange(len(starts)), cache[sources].float()
     for step in range(int(lengths.max())):
         going = lengths[rows] > step
         rows, states = rows[going], states[going]
         tokens = starts[rows] + step
-        out[0, tokens] = _step(states, *(tensor[tokens] for tensor in inputs)).to(out.dtype)
+        out[tokens] = _step(states, *(tensor[tokens] for tensor in inputs)).to(out.dtype)
         targets = table[rows, step]
-        initial_state[targets[targets > 0]] = states[targets > 0].to(initial_state.dtype)
-    return out, initial_state
+        cache[targets[targets > 0]] = states[targets > 0].to(cache.dtype)
+    return out
 
 
 def _step(states: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
     """Advance `states` in place by one token each, and return the outputs."""
     q, k = (per_head(vectors, states.shape[1])[:, :, None] for vectors in (q, k))
-    states *= g.exp()[..., None, None]
+    # A head has one decay, or one for each lane of its key.
+    states *= torch.atleast_3d(g).exp()[:, :, None]
     states += ((v - (states * k).sum(-1)) * beta[..., None])[..., None] * k
     return (states * q).sum(-1)
 
@@ -171,6 +180,6 @@ def _gates(a: Tensor, b: Tensor, A_log: Tensor, dt_bias: Tensor) -> tuple[Tensor
     return -A_log.float().exp() * softplus(a.float() + dt_bias.float()), b.float().sigmoid()
 
 
-def _unit(vectors: Tensor) -> Tensor:
+def unit(vectors: Tensor) -> Tensor:
     vectors = vectors.float()
     return vectors * (vectors.square().sum(-1, keepdim=True) + 1e-6).rsqrt()

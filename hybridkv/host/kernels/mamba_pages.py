@@ -53,6 +53,28 @@ class _States:
                 ctypes.memmove(to, origin + drafts * inner, (taps - drafts) * inner)
 
 
+@replaces(
+    f"{_MODULE}.get_aligned_state_indices_multi_group_kernel",
+    ignoring="""seq_lens_stride state_indices_stride_0 state_indices_stride_1 state_indices_stride_2
+        NUM_STATE_SLOTS BLOCK_GROUPS BLOCK_STATE_SLOTS BLOCK_ROWS num_warps""",
+)
+def find_running_blocks(
+    block_table_ptrs_ptr: Tensor,
+    seq_lens_ptr: Tensor,
+    state_indices_ptr: Tensor,
+    block_table_stride_req: int,
+    num_requests: int,
+    CACHE_BLOCK_SIZE: int,
+    NUM_GROUPS: int,
+) -> None:
+    """For each group and request, the block of the running state and then those for drafts."""
+    found = state_indices_ptr.numpy()
+    for row, length in enumerate(seq_lens_ptr.tolist()[:num_requests]):
+        first = row * block_table_stride_req + max(length - 1, 0) // CACHE_BLOCK_SIZE
+        for group, table in enumerate(block_table_ptrs_ptr.tolist()[:NUM_GROUPS]):
+            found[group, row] = int32_at(table, first, found.shape[2])
+
+
 @replaces(f"{_MODULE}.preprocess_mamba_align_fused_kernel", ignoring="BLOCK_SIZE")
 def advance_columns(
     idx_mapping_ptr: Tensor,

@@ -23,7 +23,19 @@ from hybridkv.probe.cache_plan.records import Page, PagePart
 
 # These backends keep K and then V in the last axis. Others pack the same shape differently.
 _K_THEN_V = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLASH_ATTN_DIFFKV", "TRITON_ATTN_DIFFKV")
-_FAMILIES = {"MAMBA2": "Mamba2", "GDN_ATTN": "Gated DeltaNet", "SHORT_CONV": "short conv"}
+# By class, since layers with quite different state share a `mamba_type`.
+_FAMILIES = {
+    "MambaMixer2": "Mamba2",
+    "QwenGatedDeltaNetAttention": "Gated DeltaNet",
+    "KimiGatedDeltaNetAttention": "Kimi delta attention",
+    "KimiK3DeltaAttention": "Kimi delta attention",
+    "Glm5NextLinearAttention": "Kimi delta attention",
+    "BailingMoeV3KimiDeltaAttention": "Kimi delta attention",
+    "LinearAttention": "linear attention",
+    "ShortConv": "short conv",
+    "Qwen4ExpPLELayer": "dilated conv",
+    "ZayaCCA": "compressed conv",
+}
 _PLAIN = (
     *(KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR),
     *(KVQuantMode.INT8_PER_TOKEN_HEAD, KVQuantMode.FP8_PER_TOKEN_HEAD),
@@ -48,10 +60,11 @@ def describe_page(
     backend_name = backend.get_name() if backend else "none"
     opaque = None
     if isinstance(spec, MambaSpec):
-        family = _FAMILIES.get(spec.mamba_type.name, spec.mamba_type.name)
+        known = (_FAMILIES.get(kind.__name__) for kind in type(layer).__mro__)
+        family = next(filter(None, known), type(layer).__name__)
         parts = _state_tensors(spec)
         try:
-            parts = _named_state(config, layer, spec, parts)
+            parts = _named_state(config, layer, family, spec, parts)
         except _Opaque as reason:
             opaque = str(reason)
     elif isinstance(spec, AttentionSpec):
@@ -192,22 +205,46 @@ def _state_tensors(spec: MambaSpec) -> list[PagePart]:
 
 
 def _named_state(
-    config: Any, layer: Any, spec: MambaSpec, tensors: list[PagePart]
+    config: Any, layer: Any, family: str, spec: MambaSpec, tensors: list[PagePart]
 ) -> list[PagePart]:
     tp = config.parallel_config.tensor_parallel_size
-    kind = spec.mamba_type.name
-    if kind not in _FAMILIES or spec.tp_replicated:
+    if family == "compressed conv":
+        return _ring_parts(tensors)
+    if family not in _FAMILIES.values() or spec.tp_replicated != (family == "dilated conv"):
         raise _Opaque(f"the state of a {type(layer).__name__} is not known")
-    if len(tensors) != (1 if kind == "SHORT_CONV" else 2) or len(tensors[0].shape) != 2:
+    has_conv, has_ssm = family != "linear attention", not family.endswith(" conv")
+    if [len(tensor.shape) for tensor in tensors] != [2] * has_conv + [3] * has_ssm:
         raise _Opaque(f"this {type(layer).__name__} keeps other state than its family does")
+    parts = _conv_parts(layer, family, tensors, tp) if has_conv else []
+    if has_ssm:
+        ssm, heads = tensors[-1], tensors[-1].shape[0]
+        named = {"name": "ssm", "axes": ("head", "row", "lane")}
+        parts.append(msgspec.structs.replace(ssm, heads=heads, total_heads=heads * tp, **named))
+    return parts
+
+
+def _ring_parts(tensors: list[PagePart]) -> list[PagePart]:
+    if [tensor.shape[:-1] for tensor in tensors] != [(2,), (1,)]:
+        raise _Opaque("its state is not a ring of two tokens")
+    return [
+        msgspec.structs.replace(tensor, name=name, axes=("row", "lane"), heads=1, total_heads=1)
+        for name, tensor in zip(("ring", "delayed"), tensors, strict=True)
+    ]
+
+
+def _conv_parts(layer: Any, family: str, tensors: list[PagePart], tp: int) -> list[PagePart]:
     conv, *rest = tensors
     channel_axis = 0 if is_conv_state_dim_first() else 1
     channels, taps = conv.shape[channel_axis], conv.shape[1 - channel_axis]
-    segments = _segments(kind, layer, rest[0], tp) if rest else [("conv", channels, None, None)]
+    copies = 1 if family == "dilated conv" else None
+    segments: list[_Segment] = [("conv", channels, copies, copies)]
+    if rest:
+        segments = _segments(family, layer, rest[0], tp)
     if sum(segment[1] for segment in segments) != channels:
         raise _Opaque(f"the conv channels of a {type(layer).__name__} are not its family's")
 
-    kernel = getattr(layer, "conv_kernel_size", None) or getattr(layer, "L_cache", taps + 1)
+    widths = (getattr(layer, name, 0) for name in ("conv_kernel_size", "conv_size", "L_cache"))
+    live_taps = getattr(layer, "conv_state_len", next(filter(None, widths), taps + 1) - 1)
     parts, first_channel = [], 0
     for name, width, heads, total_heads in segments:
         parts.append(
@@ -218,30 +255,28 @@ def _named_state(
                 name=name,
                 axes=("tap", "channel") if channel_axis else ("channel", "tap"),
                 offset=first_channel * conv.strides[channel_axis],
-                live_bytes=width * (kernel - 1) * conv.item_bytes,
+                live_bytes=width * live_taps * conv.item_bytes,
                 heads=heads,
                 total_heads=total_heads,
             )
         )
         first_channel += width
-    for ssm in rest:
-        heads = ssm.shape[0]
-        named = {"name": "ssm", "axes": ("head", "row", "lane")}
-        parts.append(msgspec.structs.replace(ssm, heads=heads, total_heads=heads * tp, **named))
     return parts
 
 
-def _segments(kind: str, layer: Any, ssm: PagePart, tp: int) -> list[_Segment]:
+def _segments(family: str, layer: Any, ssm: PagePart, tp: int) -> list[_Segment]:
     # A Mamba2 mixer's own n_groups counts each replica of a lone group. Its norm has the model's.
-    owner, field = (
-        (getattr(layer, "norm", None), "n_groups") if kind == "MAMBA2" else (layer, "num_k_heads")
-    )
+    owner, field = {
+        "Mamba2": (getattr(layer, "norm", None), "n_groups"),
+        "Gated DeltaNet": (layer, "num_k_heads"),
+        "Kimi delta attention": (layer, "num_heads"),
+    }[family]
     total = getattr(owner, field, None)
-    if total is None or len(ssm.shape) != 3:
+    if total is None:
         raise _Opaque(f"the conv channels of a {type(layer).__name__} are not known")
     heads, rows, lanes = ssm.shape
     own = max(total // tp, 1)
     by_head, by_group = (heads * rows, heads, heads * tp), (own * lanes, own, total)
-    if kind == "MAMBA2":
+    if family == "Mamba2":
         return [("conv.x", *by_head), ("conv.B", *by_group), ("conv.C", *by_group)]
     return [("conv.q", *by_group), ("conv.k", *by_group), ("conv.v", *by_head)]

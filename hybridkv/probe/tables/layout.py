@@ -35,7 +35,13 @@ _TABLE_BACKENDS = (
     *("FLASH_ATTN", "TRITON_ATTN", "FLASH_ATTN_DIFFKV", "TRITON_ATTN_DIFFKV"),
     *("TRITON_MLA", "FLASH_ATTN_MLA", "FLASHMLA", "FLASHINFER_MLA", "CUTLASS_MLA"),
 )
-_STATE_BACKENDS = ("MAMBA2_ATTN", "SHORT_CONV_ATTN", "GDN_ATTN")
+_STATE_BACKENDS = (
+    "MAMBA2_ATTN",
+    "SHORT_CONV_ATTN",
+    "GDN_ATTN",
+    "KIMI_K3_KDA",
+    "BAILING_LINEAR_ATTN",
+)
 _PAGE_BACKENDS = (*_TABLE_BACKENDS, "FLASHINFER")
 _SCALE_BYTES = 4
 
@@ -160,10 +166,14 @@ def _drafts_follow_the_target(speculator: Any) -> bool:
 
 def _floats(layer: Any, spec: Any) -> list[torch.Tensor]:
     """Views (kernel block, head, token, lane) of what can be NaN. Empty if that is not known."""
-    if not isinstance(layer, Attention | MLAAttention):
+    # Kimi has an MLA layer of its own, which only its models import.
+    is_latent = (
+        isinstance(layer, MLAAttention) or type(layer).__name__ == "MultiHeadLatentAttention"
+    )
+    if not (is_latent or isinstance(layer, Attention)):
         return []
     cache: torch.Tensor = layer.kv_cache
-    if isinstance(layer, MLAAttention) and cache.ndim == 3:
+    if is_latent and cache.ndim == 3:
         cache = cache[:, None]
     if cache.ndim != 4:
         return []

@@ -1,7 +1,7 @@
 """How each family of layers is cut into parts. Every module here is one family.
 
-A module has `NAME`, the `LAYER_CLASS` of vLLM that it reads, and `split(layer)`. Classes are named
-and not imported, so that one which a later vLLM moves or drops breaks no other.
+A module has `NAME`, the `LAYER_CLASS` of vLLM that it reads or a tuple of them, and `split(layer)`.
+Classes are named and not imported, so that one which a later vLLM moves or drops breaks no other.
 """
 
 import importlib
@@ -24,4 +24,8 @@ def split(layer: Layer) -> tuple[str, list[PagedPart]]:
 @cache
 def _families() -> dict[str, ModuleType]:
     names = (f"{__name__}.{found.name}" for found in pkgutil.iter_modules(__path__))
-    return {family.LAYER_CLASS: family for family in map(importlib.import_module, names)}
+    found = {}
+    for family in map(importlib.import_module, names):
+        classes = family.LAYER_CLASS
+        found |= dict.fromkeys([classes] if isinstance(classes, str) else classes, family)
+    return found

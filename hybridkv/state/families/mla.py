@@ -4,7 +4,7 @@ from hybridkv.state.layer import Layer
 from hybridkv.state.paged import PagedPart
 
 NAME = "MLA"
-LAYER_CLASS = "MLAAttention"
+LAYER_CLASS = ("MLAAttention", "MultiHeadLatentAttention")
 
 
 def split(layer: Layer) -> list[PagedPart]:

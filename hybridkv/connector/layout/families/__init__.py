@@ -1,7 +1,7 @@
-"""Recurrent state that the connector can split across TP. Each module here is one family.
+"""How to split recurrent state whose layer declares nothing, as on 0.35. A module is a family.
 
 A module names vLLM's layer class in `MIXER`, and its `describe(mixer)` gives the whole model's
-counts, whatever the TP. State of any other class moves as opaque bytes.
+counts, whatever the TP. Other undeclared state moves as opaque bytes.
 """
 
 import functools
