@@ -6,7 +6,13 @@ A missing piece costs the features that list it, and no other. `pieces.Piece` ha
 from typing import NamedTuple
 
 from hybridkv.compat.fault_needs import FAULT_NEEDS, PLANTING
-from hybridkv.compat.host_needs import HOST, HOST_MLA, HOST_OFFLOADING, HOST_SIMPLE_OFFLOADING
+from hybridkv.compat.host_needs import (
+    HOST,
+    HOST_MLA,
+    HOST_OFFLOADING,
+    HOST_SIMPLE_OFFLOADING,
+    HOST_SPARSE_MLA,
+)
 from hybridkv.compat.notation import (
     BASE_CONNECTOR,
     BATCH,
@@ -108,6 +114,7 @@ _CONNECTOR: Needs = (
     *_PAGE_LAYOUT,
     *of("config", "VllmConfig"),
     *of("config.kv_transfer", "KVCacheAccess"),
+    *of("platforms", "current_platform"),
     *of("distributed.kv_transfer.kv_connector.factory", "KVConnectorFactory"),
     *of("distributed.parallel_state", "get_tensor_model_parallel_rank(...)", "get_pp_group(...)"),
     *of(SPECS, "KVCacheConfig.pipeline_stages", "KVCacheStage.layers"),
@@ -359,6 +366,7 @@ FEATURES: dict[str, Feature] = {
     "connector": Feature("The bundled connector", _CONNECTOR, essential=True),
     "probe": Feature("The probe", _PROBE, essential=True),
     "host-mla": Feature("MLA on the CPU", HOST_MLA),
+    "host-sparse-mla": Feature("Sparse MLA on the CPU", HOST_SPARSE_MLA),
     "host-offloading": Feature("An offloading connector on the CPU", HOST_OFFLOADING),
     "host-simple-offloading": Feature("The simple offloader on the CPU", HOST_SIMPLE_OFFLOADING),
     "probe-port": Feature("The probe's own port", _PROBE_PORT),

@@ -44,7 +44,19 @@ HOST = (
     *of("v1.attention.ops.merge_attn_states", "_merge_attn_states_torch"),
     *of("v1.sample.ops.topk_topp_sampler", "apply_top_k_top_p_pytorch"),
 )
-HOST_MLA = of("v1.attention.backends.mla.prefill.cpu_sdpa", "CPUSDPAMLAPrefillBackend")
+HOST_MLA = (
+    *of("v1.attention.backends.mla.prefill.cpu_sdpa", "CPUSDPAMLAPrefillBackend"),
+    *of(f"{LAYERS}.attention.mla_attention", "MLACommonBackend"),
+)
+HOST_SPARSE_MLA = (
+    *of(
+        f"{LAYERS}.attention.sparse_mla_attention",
+        *("SparseMLACommonImpl", "SparseMLACommonMetadata", "SparseMLACommonMetadataBuilder"),
+    ),
+    *of(f"{LAYERS}.sparse_attn_indexer:SparseAttnIndexer", "forward_native", "forward_cuda"),
+    *of("v1.attention.backend", "AttentionBackend", "MultipleOf"),
+    *of("v1.attention.backends.mla.sparse_utils", "align_blocks_to_rows(spec, ...)"),
+)
 
 HOST_OFFLOADING: Needs = (
     *of("platforms", "current_platform"),

@@ -38,6 +38,8 @@ def patch_worker() -> None:
     _decode_delta_nets_in_triton()
     _send_between_stages_over_gloo()
     _allow_ungated_experts()
+    _index_as_on_cuda()
+    _allow_any_latent_width()
     _compile_nothing()
     _allow_aligned_state_indices()
     _keep_freed_memory()
@@ -154,6 +156,22 @@ def _allow_aligned_state_indices() -> None:
         context.compute_aligned_state_indices = lambda self, seq_lens, *args: compute(
             self, seq_lens.as_subclass(ClaimsCuda), *args
         )
+
+
+def _index_as_on_cuda() -> None:
+    """The sparse indexer refuses platforms by name. All that it calls on CUDA is replaced."""
+    with contextlib.suppress(ImportError, AttributeError):
+        from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
+
+        SparseAttnIndexer.forward_native = SparseAttnIndexer.forward_cuda
+
+
+def _allow_any_latent_width() -> None:
+    """MLA's metadata takes only the three widths that GPU kernels are built for."""
+    with contextlib.suppress(ImportError):
+        from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
+
+        MLACommonBackend.get_supported_head_sizes = classmethod(lambda backend: [])
 
 
 def _compile_nothing() -> None:

@@ -7,6 +7,8 @@ import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from hybridkv.host.limits import refuse_what_needs_a_gpu
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
@@ -30,8 +32,9 @@ class HostPlatform(Platform):
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
-        if vllm_config.model_config is not None:
-            vllm_config.model_config.enforce_eager = True
+        if (model := vllm_config.model_config) is not None:
+            refuse_what_needs_a_gpu(model.architectures, vars(model.hf_text_config))
+            model.enforce_eager = True
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
         vllm_config.compilation_config.custom_ops = ["none"]
@@ -50,10 +53,14 @@ class HostPlatform(Platform):
         from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
         name = "TRITON_MLA" if attn_selector_config.use_mla else "TRITON_ATTN"
-        if selected_backend not in (None, AttentionBackendEnum[name]):
+        if attn_selector_config.use_mla and attn_selector_config.use_sparse:
+            name = "HOST_MLA_SPARSE"
+        if selected_backend is not None and selected_backend.name != name:
             raise ValueError(
                 f"The host platform has only the {name} backend, not {selected_backend.name}."
             )
+        if name == "HOST_MLA_SPARSE":
+            return "hybridkv.host.sparse_mla.HostSparseBackend"
         return AttentionBackendEnum[name].get_path()
 
     @classmethod

@@ -6,6 +6,8 @@ Every part has three axes, `(head, position, lane)`:
     k, v              K/V head        token       index in the head
     k.scale, v.scale  K/V head        token       0
     latent, rope      0               token       index in the vector
+    index             0               token       index in the key
+    index.scale       0               token       0
     ssm               head            row         index in the state
     conv, conv.*      head or group   tap         channel in the head
 
@@ -17,6 +19,8 @@ from typing import Annotated, Literal
 import msgspec
 
 NULL_BLOCK = 0
+INDEX_KEYS, INDEX_SCALES = "index", "index.scale"
+"""The parts from which sparse attention chooses the tokens that a query attends to."""
 
 Axis = Literal["token", "tap", "row"]
 Span = tuple[int, int]

@@ -12,6 +12,7 @@ from hybridkv.state.damage import Damage, find_damage
 from hybridkv.state.pairing import EVERYTHING, Pairing, Pairings, Scope
 from hybridkv.state.patterns import Pattern, find_pattern
 from hybridkv.state.snapshot import Snapshot, positions, redigested
+from hybridkv.state.tipping import Sides, untipped
 from hybridkv.state.values import DTYPES, RAW
 
 
@@ -74,7 +75,7 @@ class Differ:
             itemsize = DTYPES[pairing.shard.part.dtype].itemsize
             result.bytes_compared += self._values_compared(pairing) * itemsize
             result.compared[pairing.shard.part] = pairing.span
-        for pairing, damage in self._fetch(pairings):
+        for pairing, damage in self._damages(pairings, rounded=limit is not None):
             if limit is not None:
                 damage = damage.beyond(limit(damage.part))
             if damage.by_row.any():
@@ -86,7 +87,7 @@ class Differ:
     def errors(self) -> dict[str, float]:
         """The largest relative error of each layer that differs."""
         errors: dict[str, float] = {}
-        for _, damage in self._fetch(self._measurable()):
+        for _, damage in self._damages(self._measurable(), rounded=True):
             layer = damage.part.layer
             errors[layer] = max(errors.get(layer, 0), damage.largest_relative_error())
         return errors
@@ -129,7 +130,17 @@ class Differ:
             stored = int(self._stored_positions(pairing).sum())
         return part.heads * stored * part.lanes
 
-    def _fetch(self, pairings: list[Pairing]) -> Iterator[tuple[Pairing, Damage]]:
+    def _damages(self, pairings: list[Pairing], rounded: bool) -> Iterator[tuple[Pairing, Damage]]:
+        """With `rounded`, the two sides may have rounded in other ways."""
+        fetched = self._fetch(pairings)
+        for pairing, expected, actual in untipped(fetched) if rounded else fetched:
+            stored = self._stored_positions(pairing)
+            part = pairing.shard.part
+            unequal = [head - part.first_head for head in pairing.unequal]
+            heads = slice(min(unequal), max(unequal) + 1)
+            yield pairing, find_damage(part, pairing.span[0], expected, actual, stored, heads)
+
+    def _fetch(self, pairings: list[Pairing]) -> Iterator[Sides]:
         pairings = [pairing for pairing in pairings if pairing.unequal]
         holders = [sorted(set(pairing.unequal.values())) for pairing in pairings]
         ours = self._actual.values([pairing.index for pairing in pairings])
@@ -137,11 +148,7 @@ class Differ:
         for pairing, sources, values in zip(pairings, holders, ours, strict=True):
             actual = positions(pairing.shard, values, pairing.span)
             expected = self._assemble(pairing, actual, {source: next(theirs) for source in sources})
-            stored = self._stored_positions(pairing)
-            part = pairing.shard.part
-            unequal = [head - part.first_head for head in pairing.unequal]
-            heads = slice(min(unequal), max(unequal) + 1)
-            yield pairing, find_damage(part, pairing.span[0], expected, actual, stored, heads)
+            yield Sides(pairing, expected, actual)
 
     def _assemble(
         self, pairing: Pairing, actual: torch.Tensor, fetched: dict[int, torch.Tensor]

@@ -247,6 +247,13 @@ def test_a_distance_that_routing_can_explain_is_no_verdict_either_way(dtype, dis
     assert tolerance.rerouted(["first", "later"]) == []
 
 
+def test_an_indexers_choice_excuses_only_the_layers_after_it():
+    layers = ["index0", "latent0", "index1", "latent1"]
+    tolerance = Tolerance(first_layer="latent0", indexes=layers[::2], layers=layers)
+    assert [layer for layer in layers if tolerance.rerouted([layer])] == ["index1", "latent1"]
+    assert Tolerance(first_layer="latent0", layers=layers).rerouted(["latent1"]) == []
+
+
 @pytest.mark.parametrize(("prefill", "decode"), [(1, 1), (1, 3), (2, 2), (4, 2), (2, 3)])
 def test_requests_reach_every_replica_first_and_then_every_route(prefill, decode):
     ways = list(itertools.islice(turns(range(prefill), range(decode)), prefill * decode))

@@ -53,11 +53,11 @@ def flags(model_type):
     return (*COMMON_SERVE_ARGS, *(window if model_type == "mimo_v2_flash" else ()))
 
 
-def build(model_type, folder):
+def build(model_type, folder, **changes):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(model_type, **_SHARED | _CONFIGS[model_type])
+    config = AutoConfig.for_model(model_type, **_SHARED | _CONFIGS.get(model_type, {}) | changes)
     model, seed = AutoModelForCausalLM.from_config(config), torch.Generator().manual_seed(0)
     # The usual initialisation is so small that state would hardly reach the output.
     for name, weight in model.named_parameters():

@@ -18,6 +18,12 @@ BACKOFF = (
     "--kv-transfer-config",
     '{"kv_connector_extra_config": {"mamba_checkpoint_backoff": true}}',
 )
+INDEXER = {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "q_lora_rank": 512,
+    "index_topk": 2048,
+}
 SERVER_FLAGS = ("--reasoning-parser", "deepseek_r1", "--tool-call-parser", "hermes")
 
 
@@ -28,6 +34,7 @@ def plans(tmp_path_factory):
         "fp8": (model_folder(folder, "fp8", NANO, configs.FP8_CHECKPOINT), ()),
         "gdn": (model_folder(folder, "gdn", configs.GATED_DELTA_NET), MTP),
         "mla": (model_folder(folder, "mla", configs.MLA), SERVER_FLAGS),
+        "sparse": (model_folder(folder, "sparse", configs.MLA | INDEXER), ("--block-size", "128")),
         "conv": (model_folder(folder, "conv", configs.SHORT_CONV), ()),
     }
     commands = {
@@ -110,6 +117,16 @@ def test_mla_is_a_latent_and_a_rotated_key(plans):
         "rope": (1024, 64),
     }
     assert report.evidence["prompts"][0]["bytes"] == 4 * 10 * (512 + 64) * 2
+
+
+def test_an_indexers_scales_follow_the_keys_of_each_kernel_block(plans):
+    parts = {part.name: part for _, page in plans["sparse"].pages for part in page.parts}
+    assert sorted(parts) == ["index", "index.scale", "latent", "rope"]
+    keys, scales = parts["index"], parts["index.scale"]
+    assert (keys.shape, keys.strides[0], keys.strides[2]) == ((2, 1, 64, 128), 64 * 132, 128)
+    assert (scales.offset, scales.strides[2], scales.dtype) == (64 * 128, 4, "ue8m0x4")
+    moved = report_of(plans["sparse"], lengths=[11]).evidence["prompts"][0]["bytes"]
+    assert moved == 4 * 10 * ((512 + 64) * 2 + 132)
 
 
 def test_short_conv_is_one_part(plans):

@@ -30,6 +30,7 @@ class Tolerance:
         has_experts: bool = False,
         *,
         first_layer: str = "",
+        indexes: Sequence[str] = (),
         before_quantized: Iterable[str] = (),
         model_dtype: str = "float32",
         layers: Sequence[str] = (),
@@ -38,22 +39,25 @@ class Tolerance:
         """`dtypes` are those of the cache. No expert comes before the state of `first_layer`.
 
         `layers` are in the model's order. With `rounds_otherwise`, P and D differ in TP, device or
-        kernels.
+        kernels. `indexes` are the layers from which sparse attention chooses tokens, and the first
+        of them is as safe as `first_layer` if it comes first in `layers`.
         """
         dtypes = {*dtypes, model_dtype}
         self._most_noise = _MOST_FLOAT32_NOISE if dtypes <= {"float32", RAW} else CEILING / 2
         plain = [dtype for dtype in dtypes if DTYPES[dtype].itemsize > 1]
         self._rounding = max(_ROUNDING_STEPS * max(map(rounding_step, plain)), _SUMMING_FLOOR)
-        self._depths = {layer: depth for depth, layer in enumerate(layers)}
+        deep = (layer for layer in layers if layer not in indexes)
+        self._depths = {layer: depth for depth, layer in enumerate(deep)}
         self._rounds_otherwise = rounds_otherwise
         # Any rounding can tip a quantized value over, and every later layer then feels the step.
         self._quantum = max(map(rounding_step, filter(is_quantized, dtypes)), default=0.0)
         self._before_quantized = set(before_quantized)
-        self._first_layer = first_layer
+        self._first_layers = {first_layer, *set(indexes).intersection(layers[:1])}
         self._prefill_noise: dict[str, float] = {}
         self._unexplained: dict[str, None] = {}
-        self.reroutes = has_experts and model_dtype != "float32"
-        """Rounding can then send a token to another expert."""
+        # An indexer rounds its queries and keys to fp8 whatever the model's type.
+        self.reroutes = (has_experts and model_dtype != "float32") or bool(indexes)
+        """Rounding can then send a token to another expert, or have it attend to other tokens."""
         self.healthy_runs = 0
         self._noise: dict[str, float] = {}
         self._applied: dict[str, float] = {}
@@ -126,7 +130,7 @@ class Tolerance:
 
     def _jump(self, layer: str) -> float:
         """Says how far a tipped value can move a layer. Another expert can move it anywhere."""
-        if self.reroutes and layer != self._first_layer:
+        if self.reroutes and layer not in self._first_layers:
             return math.inf
         return _ROUNDING_STEPS * self._step(layer)
 
@@ -143,7 +147,7 @@ class Tolerance:
 
         No expert comes before the first layer's state, so nothing excuses that.
         """
-        is_explained = self.reroutes and self._first_layer not in wrong
+        is_explained = self.reroutes and self._first_layers.isdisjoint(wrong)
         return list(dict.fromkeys(wrong)) if is_explained else []
 
     def too_noisy(self) -> list[str]:

@@ -137,7 +137,7 @@ def _has_own_scales(plan: CachePlan) -> bool:
 def _how(prefill: CachePlan, decode: CachePlan, connector: str) -> Iterator[str]:
     if prefill.tp == decode.tp:
         yield "Each rank of D reads the same rank of P."
-    elif all(page.family == "MLA" for _, page in decode.pages):
+    elif all(page.family in ("MLA", "index") for _, page in decode.pages):
         yield "Every rank holds the whole latent, so each rank of D reads one rank of P."
     elif decode.tp % prefill.tp == 0:
         share = decode.tp // prefill.tp
@@ -169,7 +169,11 @@ def _how(prefill: CachePlan, decode: CachePlan, connector: str) -> Iterator[str]
         yield "Scratch blocks, and the conv taps of draft tokens, hold nothing that D needs."
     if _has_own_scales(decode):
         yield "Each token's scales move with its K/V."
-    elif any(part.item_bytes == 1 and part.heads for _, p in decode.pages for part in p.parts):
+    elif any(
+        part.item_bytes == 1 and part.heads and part.name != "index"
+        for _, page in decode.pages
+        for part in page.parts
+    ):
         yield "The K/V's scales do not move: P and D must load the same ones with their weights."
     if connector == "bundled":
         is_split = not any(page.opaque for _, page in decode.pages)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from hybridkv.probe.capture.messages import OUTPUT_LAYER, Step
 from hybridkv.probe.capture.watch import Stage
 from hybridkv.state import Snapshot
+from hybridkv.state.address import INDEX_KEYS
 from hybridkv.state.diff import Differ, Scope
 from hybridkv.state.values import rounding_step
 from hybridkv_checks.compare.delivery import Save
@@ -213,11 +214,15 @@ def _tolerance_of(engines: Engines) -> Tolerance:
     facts = [probe.facts for probe in engines.probes.values()]
     ranks = [probe.model for probe in engines.probes.values()]
     layers = [*dict.fromkeys(part.layer for part in ranks[0].parts), OUTPUT_LAYER]
-    plain = itertools.takewhile(lambda part: not is_quantized(part.dtype), ranks[0].parts)
+    indexes = [part.layer for part in ranks[0].parts if part.name == INDEX_KEYS]
+    # The first index comes before its own layer's latent, which does not depend on it.
+    parts = [part for part in ranks[0].parts if part.layer not in indexes[:1]]
+    plain = itertools.takewhile(lambda part: not is_quantized(part.dtype), parts)
     return Tolerance(
         {part.dtype for rank in ranks for part in rank.parts},
         any(engine.has_experts for engine in facts),
-        first_layer=layers[0],
+        first_layer=next(layer for layer in layers if layer not in indexes),
+        indexes=indexes,
         before_quantized={part.layer for part in plain},
         model_dtype=max((engine.dtype for engine in facts), key=rounding_step),
         layers=layers,

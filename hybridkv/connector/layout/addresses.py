@@ -6,6 +6,7 @@ any layout. A state family is only a choice of these three:
     part        position    unit            cell
     kv          token       KV head         one K and one V vector
     latent      token       (one)           MLA's vector, the same on every rank
+    index*      token       (one)           a sparse indexer's key, or its scale; likewise
     ssm         (one)       head            that head's whole state
     conv*       tap         channel         one value
     opaque      slice       rank            an equal slice of an attention block

@@ -1,8 +1,10 @@
-"""The page of an attention layer: K and V by head, MLA's latent, or else opaque blocks."""
+"""The page of an attention layer: K and V by head, MLA's latent, an index, or else opaque."""
 
+import msgspec
 import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.models.utils import extract_layer_index
+from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,
     KVCacheConfig,
@@ -22,6 +24,13 @@ _PLAIN_BACKENDS = (
     *("FLASH_ATTN_DIFFKV", "TRITON_ATTN_DIFFKV"),
     *("CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA"),
 )
+# These do so too, unless the cache's type has a format of its own, as fp8_ds_mla has.
+_SPARSE_BACKENDS = (
+    *("FLASH_ATTN_MLA_SPARSE", "FLASH_ATTN_MLA_SPARSE_FA4", "FLASHMLA_SPARSE", "HOST_MLA_SPARSE"),
+    *("FLASHINFER_MLA_SPARSE", "FLASHINFER_MLA_SPARSE_SM90"),
+    *("MINIMAX_M3_SPARSE", "MINIMAX_M3_SPARSE_INDEXER"),
+)
+_INDEX_KEY_BYTES, _INDEX_SCALE_BYTES = 128, 4
 _PLAIN_QUANTIZATIONS = ("NONE", "FP8_PER_TENSOR", "FP8_PER_TOKEN_HEAD", "INT8_PER_TOKEN_HEAD")
 
 
@@ -35,8 +44,15 @@ class AttentionLayer:
         self._layout = KVCacheLayout[cache.kv_cache_layout]
         self._tp = config.parallel_config.tensor_parallel_size
         self._shards = min(self._tp, spec.max_tp_shards or self._tp)
+        self._is_index = (
+            self._backend == "DEEPSEEK_V32_INDEXER"
+            and spec.state_content_size_bytes == _INDEX_KEY_BYTES + _INDEX_SCALE_BYTES
+        )
+        is_sparse = self._backend in _SPARSE_BACKENDS and spec.state_content_bytes is None
         self.opaque = (
-            self._backend not in _PLAIN_BACKENDS
+            not (self._backend in _PLAIN_BACKENDS or is_sparse or self._is_index)
+            # ROCm shuffles the pages of sparse attention in tiles, under the same backends' names.
+            or ((is_sparse or self._is_index) and current_platform.is_rocm())
             or spec.kv_quant_mode.name not in _PLAIN_QUANTIZATIONS
             or spec.num_head_slots is not None
         )
@@ -88,7 +104,7 @@ class AttentionLayer:
         else:
             total = self._total_heads()
             part = attention_part(
-                name="latent" if isinstance(spec, MLAAttentionSpec) else "kv",
+                name=self._name_of_a_cell(),
                 dtype=self._dtype(),
                 total_heads=total,
                 heads=shard(total, rank, self._tp),
@@ -97,7 +113,13 @@ class AttentionLayer:
                 head_stride=head_stride,
                 token_stride=token_stride,
             )
-        return Page(group, placement.block_stride, (part,), kernel_blocks)
+        parts = _index_parts(part) if self._is_index and not self.opaque else (part,)
+        return Page(group, placement.block_stride, parts, kernel_blocks)
+
+    def _name_of_a_cell(self) -> str:
+        if self._backend.endswith("_INDEXER"):
+            return "index"
+        return "latent" if isinstance(self._spec, MLAAttentionSpec) else "kv"
 
     def _opaque_part(self, tokens: int, rank: int) -> Part:
         """A block is cut into as many equal cells as it has tokens, and all of them move."""
@@ -129,6 +151,9 @@ class AttentionLayer:
 
     def _total_heads(self) -> int:
         """The KV heads over all ranks. With one on each rank, only the model's config can tell."""
+        if self._backend == "MINIMAX_M3_SPARSE_INDEXER":
+            # Every rank has the same key, though the spec does not say so.
+            return 1
         total = self._spec.num_kv_heads * self._shards
         if self._spec.num_kv_heads > 1 or total == 1:
             return total
@@ -145,3 +170,18 @@ class AttentionLayer:
         if arch.per_layer_overrides:
             arch = arch[extract_layer_index(self._name)]
         return min(total, arch.total_num_kv_heads)
+
+
+def _index_parts(cells: Part) -> tuple[Part, Part]:
+    """An indexer's kernel block has the shape of `cells`, yet its scales follow all its keys."""
+
+    def plane(name: str, dtype: str, cell: int, offset: int) -> Part:
+        sizes = {"cell": cell, "unit_stride": cell, "position_stride": cell}
+        return msgspec.structs.replace(cells, name=name, dtype=dtype, offset=offset, **sizes)
+
+    # The same four bytes mean another scale on Blackwell, so its peers must be Blackwell too.
+    scale = "four exponents" if current_platform.is_device_capability_family(100) else "float32"
+    return (
+        plane("index", "fp8_e4m3", _INDEX_KEY_BYTES, 0),
+        plane("index.scale", scale, _INDEX_SCALE_BYTES, cells.positions * _INDEX_KEY_BYTES),
+    )

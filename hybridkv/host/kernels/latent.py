@@ -11,7 +11,9 @@ from hybridkv.host.kernels.quantized import to_float8
 from hybridkv.host.kernels.registry import replaces
 
 _OPS = "vllm.v1.attention.ops"
-_TYPES = {"kv_cache_dtype": ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")}
+CACHE_TYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")
+_TYPES = {"kv_cache_dtype": CACHE_TYPES}
+_GATHERED_AT_ONCE = 1 << 22
 
 replaces(f"{_OPS}.triton_merge_attn_states.merge_attn_states")(_merge_attn_states_torch)
 
@@ -74,9 +76,30 @@ def attend_latents(
         o[row], lse[row] = scores.softmax(-1) @ latents[:, : o.shape[-1]], scores.logsumexp(-1)
 
 
+def attend_chosen_latents(
+    q: Tensor, cache: Tensor, tables: Tensor, chosen: Tensor, scale: Tensor, sinks: Tensor | None
+) -> Tensor:
+    """Each query, already scaled, has its own row of `tables`, and of tokens padded with -1."""
+    out = torch.empty_like(q)
+    step = max(_GATHERED_AT_ONCE // (chosen.shape[1] * cache.shape[2]), 1)
+    for start in range(0, len(q), step):
+        rows = slice(start, start + step)
+        tokens, is_padding = chosen[rows].clamp(min=0).long(), chosen[rows] < 0
+        latents = _read_tokens(cache, tables[rows], tokens, scale)
+        scores = (q[rows] @ latents.mT).masked_fill_(is_padding[:, None], -torch.inf)
+        out[rows] = scores.softmax(-1) @ latents.masked_fill_(is_padding[..., None], 0)
+        if sinks is not None:
+            out[rows] *= (scores.logsumexp(-1) - sinks).sigmoid()[..., None]
+    return out
+
+
 def _read(cache: Tensor, blocks: Tensor, start: int, stop: int, scale: Tensor) -> Tensor:
-    tokens = torch.arange(start, stop)
-    rows = _typed(cache)[blocks[tokens // cache.shape[1]], tokens % cache.shape[1]].float()
+    return _read_tokens(cache, blocks, torch.arange(start, stop), scale)
+
+
+def _read_tokens(cache: Tensor, blocks: Tensor, tokens: Tensor, scale: Tensor) -> Tensor:
+    size = cache.shape[1]
+    rows = _typed(cache)[blocks.gather(-1, tokens // size), tokens % size].float()
     return rows * scale if cache.element_size() == 1 else rows
 
 

@@ -19,6 +19,8 @@ def features_of(engine: EnginePlan, model: Model, *, on_host: bool, probe: bool)
         yield "host"
         if model.text_config(engine.flags).get("kv_lora_rank"):
             yield "host-mla"
+        if model.text_config(engine.flags).get("index_topk"):
+            yield "host-sparse-mla"
         if CONNECTORS["offload"] in kinds:
             yield "host-offloading"
         if CONNECTORS["simple-offload"] in kinds:

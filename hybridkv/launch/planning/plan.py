@@ -15,6 +15,7 @@ from hybridkv.compat.releases import installed_vllm, is_tested, refuse_if_too_ol
 from hybridkv.connector_table import NO_OFFLOADER, connector_name, members
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.host import host_environment, platform_plugin
+from hybridkv.host.limits import refuse_what_needs_a_gpu
 from hybridkv.launch.planning import connector_limits, devices
 from hybridkv.launch.planning.command import Command
 from hybridkv.launch.planning.config import LOOPBACK, PairConfig
@@ -207,6 +208,9 @@ def plan_pair(config: PairConfig) -> PairPlan:
 
     gpus = _assign_gpus(config, flags)
     device = "cuda" if gpus else "cpu"
+    if not gpus:
+        architectures = model.config.get("architectures") or ()
+        refuse_what_needs_a_gpu(architectures, model.text_config(flags[names[0]]))
     in_use = [gpu for assigned in gpus.values() for gpu in assigned]
     if shares_gpus := len(set(in_use)) < len(in_use):
         flags = _sharing_memory(flags)

@@ -7,6 +7,7 @@ import msgspec
 import torch
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.models.utils import extract_layer_index
+from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,
     KVCacheConfig,
@@ -22,7 +23,10 @@ from hybridkv.compat.differences import state_offsets
 from hybridkv.probe.cache_plan.records import Page, PagePart
 
 # These backends keep K and then V in the last axis. Others pack the same shape differently.
-_K_THEN_V = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLASH_ATTN_DIFFKV", "TRITON_ATTN_DIFFKV")
+_K_THEN_V = (
+    *("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"),
+    *("FLASH_ATTN_DIFFKV", "TRITON_ATTN_DIFFKV", "MINIMAX_M3_SPARSE"),
+)
 # By class, since layers with quite different state share a `mamba_type`.
 _FAMILIES = {
     "MambaMixer2": "Mamba2",
@@ -36,6 +40,7 @@ _FAMILIES = {
     "Qwen4ExpPLELayer": "dilated conv",
     "ZayaCCA": "compressed conv",
 }
+_INDEXER = "DEEPSEEK_V32_INDEXER"
 _PLAIN = (
     *(KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR),
     *(KVQuantMode.INT8_PER_TOKEN_HEAD, KVQuantMode.FP8_PER_TOKEN_HEAD),
@@ -69,6 +74,7 @@ def describe_page(
             opaque = str(reason)
     elif isinstance(spec, AttentionSpec):
         family = "MLA" if isinstance(spec, MLAAttentionSpec) else "attention"
+        family = "index" if backend_name.endswith("_INDEXER") else family
         parts = [_cells(cache, spec, kernel_block_size)]
         try:
             parts = _token_parts(config, layer, spec, parts[0], backend_name)
@@ -150,15 +156,22 @@ def _token_parts(
     heads = {"heads": spec.num_kv_heads, "total_heads": _total_heads(config, layer, spec)}
     parts, offset = [], 0
     for name, lanes, dtype, item_bytes in fields:
-        typed = msgspec.structs.replace(
-            cells, dtype=dtype, item_bytes=item_bytes, strides=(*cells.strides[:-1], item_bytes)
-        )
+        strides, size = (*cells.strides[:-1], item_bytes), lanes * item_bytes
+        if backend == _INDEXER:
+            # All the scales of a kernel block follow all its keys.
+            strides, size = (*cells.strides[:-2], size, item_bytes), size * cells.shape[-2]
+        typed = msgspec.structs.replace(cells, dtype=dtype, item_bytes=item_bytes, strides=strides)
         parts.append(_resized(typed, -1, lanes, name=name, offset=offset, **heads))
-        offset += lanes * item_bytes
+        offset += size
     return parts
 
 
 def _fields(layer: Any, spec: AttentionSpec, backend: str, dtype: str, item: int) -> list[_Field]:
+    if backend == _INDEXER and not current_platform.is_rocm():
+        scale = "ue8m0x4" if current_platform.is_device_capability_family(100) else "float32"
+        return [("index", 128, "fp8", 1), ("index.scale", 1, scale, 4)]
+    if backend == "MINIMAX_M3_SPARSE_INDEXER":
+        return [("index", layer.head_dim, dtype, item)]
     if isinstance(spec, MLAAttentionSpec):
         if not hasattr(layer, "kv_lora_rank"):
             raise _Opaque(f"the latent of a {type(layer).__name__} is not known")

@@ -30,10 +30,14 @@ _KINDS: dict[type, Kind] = {
     SlidingWindowManager: "window",
     MambaManager: "state",
 }
+_INDEXER = "DEEPSEEK_V32_INDEXER"
+_BLOCK_SPARSE = ("MINIMAX_M3_SPARSE", "MINIMAX_M3_SPARSE_INDEXER")
 # These backends' metadata has the kernel's table as `block_table`. FlashInfer's has page lists.
 _TABLE_BACKENDS = (
     *("FLASH_ATTN", "TRITON_ATTN", "FLASH_ATTN_DIFFKV", "TRITON_ATTN_DIFFKV"),
     *("TRITON_MLA", "FLASH_ATTN_MLA", "FLASHMLA", "FLASHINFER_MLA", "CUTLASS_MLA"),
+    *("HOST_MLA_SPARSE", "FLASH_ATTN_MLA_SPARSE", "FLASHINFER_MLA_SPARSE", "FLASHMLA_SPARSE"),
+    *(_INDEXER, *_BLOCK_SPARSE),
 )
 _STATE_BACKENDS = (
     "MAMBA2_ATTN",
@@ -105,6 +109,8 @@ def _describe(runner: Any, index: int, group: Any, attention: Any) -> tuple[Tabl
     stride = attention.kernel_block_stride or split
     if backend not in _TABLE_BACKENDS:
         unchecked["kernel"] = f"the {backend} backend keeps its own form of the table"
+    if backend == _INDEXER and attention.get_metadata_builder().use_flattening:
+        unchecked["kernel"] = "the indexer copies the table for each draft token"
     has_drafts = any(layer.is_draft_layer for layer in layers)
     if has_drafts and split > 1 and runner.vllm_config.num_speculative_tokens > 1:
         unchecked["kernel"] = "later draft passes make their own table of kernel blocks"
@@ -166,6 +172,11 @@ def _drafts_follow_the_target(speculator: Any) -> bool:
 
 def _floats(layer: Any, spec: Any) -> list[torch.Tensor]:
     """Views (kernel block, head, token, lane) of what can be NaN. Empty if that is not known."""
+    backend = layer.get_attn_backend().get_name()
+    if backend == _INDEXER:
+        return _index_floats(layer.kv_cache)
+    if backend in _BLOCK_SPARSE and layer.kv_cache.dtype in NOT_FINITE_BITS:
+        return [layer.kv_cache if layer.kv_cache.ndim == 4 else layer.kv_cache[:, None]]
     # Kimi has an MLA layer of its own, which only its models import.
     is_latent = (
         isinstance(layer, MLAAttention) or type(layer).__name__ == "MultiHeadLatentAttention"
@@ -193,3 +204,16 @@ def _floats(layer: Any, spec: Any) -> list[torch.Tensor]:
     elif layer.kv_cache_dtype == "fp8_e5m2":
         cache = cache.view(torch.float8_e5m2)
     return [cache] if cache.dtype in NOT_FINITE_BITS else []
+
+
+def _index_floats(cache: torch.Tensor) -> list[torch.Tensor]:
+    """A page has all its fp8 keys and then all its scales. Blackwell's scales are no floats."""
+    is_packed = current_platform.is_rocm() or current_platform.is_device_capability_family(100)
+    if is_packed or cache.ndim != 3 or cache.dtype != torch.uint8:
+        return []
+    blocks, tokens, width = cache.shape
+    planes = cache.view(blocks, 1, -1).tensor_split([tokens * (width - _SCALE_BYTES)], dim=2)
+    return [
+        plane.view(dtype).unflatten(2, (tokens, -1))
+        for plane, dtype in zip(planes, (torch.float8_e4m3fn, torch.float32), strict=True)
+    ]

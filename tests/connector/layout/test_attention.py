@@ -22,6 +22,7 @@ def rank_of(
     cache="auto",
     layout="LBHNC",
     scale=1.0,
+    head_size=8,
     layer_class=Bag,
     **spec,
 ):
@@ -38,7 +39,7 @@ def rank_of(
         BLOCK,
         num_kv_heads=max((heads or 1) // tp, 1),
         max_tp_shards=None if heads else 1,
-        head_size=8,
+        head_size=head_size,
         dtype=torch.bfloat16 if cache == "auto" else torch.uint8,
         kv_quant_mode=kv.get_kv_quant_mode(cache),
         **spec,
@@ -132,6 +133,18 @@ def test_an_opaque_block_is_covered_whole():
     (part,) = page.parts
     assert local.map.groups[0].live_tokens(0, BLOCK + 1) == range(2 * BLOCK)
     assert page.kernel_blocks * part.positions * part.cell == page.block_stride
+
+
+def test_an_indexers_scales_follow_its_keys_and_mean_something_else_on_blackwell(monkeypatch):
+    from vllm.platforms import current_platform
+
+    index = {"backend": "DEEPSEEK_V32_INDEXER", "heads": None, "head_size": 66}
+    ours = rank_of(**index)
+    parts = [(p.name, p.offset, p.position_stride) for p in ours.map.layers[0].page.parts]
+    assert parts == [("index", 0, 128), ("index.scale", 16 * 128, 4)]
+    assert refusal(ours, rank_of(**index, tp=2, rank=1)) is None
+    monkeypatch.setattr(current_platform, "is_device_capability_family", lambda family: True)
+    assert "index.scale dtype is float32 on P" in refusal(ours, rank_of(**index))
 
 
 def test_an_fp8_cache_whose_scales_vllm_has_renamed_is_refused():

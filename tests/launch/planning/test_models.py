@@ -167,3 +167,18 @@ def test_a_hub_model_is_checked_from_its_config_and_then_from_the_cache(plan_for
             plan_for(model="org/model", decode_tp=3)
         with pytest.raises(UsageError, match=r"org/other: .* not cached.*refused"):
             plan_for(model="org/other")
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"architectures": ["DeepseekV4ForCausalLM"]}, "compressed tokens"),
+        ({"architectures": ["InklingForConditionalGeneration"]}, "FlashAttention 4"),
+        ({"architectures": ["Glm5NextForCausalLM"], "text_config": {"index_topk": 8}}, "pools"),
+    ],
+)
+def test_a_model_that_the_host_cannot_run_is_refused_with_the_cause(
+    plan_for, config, cause, tmp_path
+):
+    with pytest.raises(UsageError, match=f"needs a GPU: .*{cause}"):
+        plan_for(model=str(write_model(tmp_path / "model", **config)))

@@ -1,0 +1,25 @@
+"""The architectures that the host platform cannot run, with the cause. Imports nothing heavy."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from hybridkv.errors import UsageError
+
+_POOLED = "its indexer pools several tokens into one key, and keeps the newest in a ring"
+# By the start of an architecture's name: the config's field that brings the cause, and the cause.
+_CAUSES = {
+    "DeepseekV4": (None, "its attention reads compressed tokens, with FlashMLA or FlashInfer"),
+    "Glm5Next": ("index_topk", _POOLED),
+    "HYV4Flash": (None, _POOLED),
+    "Inkling": (None, "its attention adds a relative bias, in a kernel of FlashAttention 4"),
+    "Step5": ("sparse_config", _POOLED),
+}
+
+
+def refuse_what_needs_a_gpu(architectures: Iterable[str], text_config: Mapping[str, Any]) -> None:
+    for architecture in architectures:
+        for start, (field, cause) in _CAUSES.items():
+            if architecture.startswith(start) and (field is None or text_config.get(field)):
+                raise UsageError(
+                    f"{architecture} needs a GPU: {cause}. The host has no kernels for that."
+                )
