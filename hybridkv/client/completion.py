@@ -38,7 +38,9 @@ class Completion:
                 Token(chosen, {_token_id(name): _number(value) for name, value in top.items()})
                 for chosen, top in zip(ids, tops, strict=False)
             ],
-            prompt_logprobs=choices[0].get("prompt_logprobs") or [],
+            prompt_logprobs=choices[0].get("prompt_logprobs")
+            or events[0].get("prompt_logprobs")
+            or [],
             kv_transfer_params=events[-1].get("kv_transfer_params"),
             cached_tokens=cached_tokens(events[-1]),
             reply=events[-1],
@@ -60,9 +62,12 @@ def cached_tokens(reply: Mapping[str, Any]) -> int | None:
 
 
 def _top_logprobs(logprobs: Mapping[str, Any]) -> list[Mapping[str, float | None]]:
-    """A chat lists its logprobs in another form than a completion."""
+    """A chat, and a request with images, list their logprobs in another form than a completion."""
     of_a_chat = [
-        {entry["token"]: entry["logprob"] for entry in (token, *token["top_logprobs"])}
+        {
+            entry["token"] if "token" in entry else str(entry["token_id"]): entry["logprob"]
+            for entry in (token, *token["top_logprobs"])
+        }
         for token in logprobs.get("content") or ()
     ]
     return [*of_a_chat, *logprobs.get("top_logprobs", ())]

@@ -14,7 +14,9 @@ import httpx
 from hybridkv.client import logs
 from hybridkv.client.completion import Completion
 from hybridkv.client.deployment import Deployment, Endpoint
+from hybridkv.client.images import Image, generate_body
 from hybridkv.errors import EngineError, UsageError
+from hybridkv.probe.protocol import IMAGES_ROUTE, TOKEN_HEADER
 from hybridkv.roles import ENGINE_ROLES
 
 Prompt = Sequence[int] | str | Sequence[Mapping[str, Any]]
@@ -96,9 +98,9 @@ class EngineClient:
         self._senders.shutdown(wait=False)
         self._http.close()
 
-    def tokenize(self, prompt: str | Sequence[Any]) -> list[int]:
+    def tokenize(self, prompt: str | Sequence[Any], **fields: Any) -> list[int]:
         """Text, or chat messages, as the engine's own endpoints would encode them."""
-        body = {"prompt" if isinstance(prompt, str) else "messages": prompt}
+        body = {"prompt" if isinstance(prompt, str) else "messages": prompt, **fields}
         with self._understanding():
             return list(json.loads(self.post("/tokenize", self._encode(body)))["tokens"])
 
@@ -108,7 +110,18 @@ class EngineClient:
             cards = json.loads(self.get("/v1/models"))["data"]
             return [card["id"] for card in cards if card.get("parent")]
 
-    def completion_body(self, tokens: Prompt, max_tokens: int, **fields: Any) -> bytes:
+    def expand(self, tokens: list[int], image: Image, salt: str) -> tuple[list[int], range]:
+        """Runs a prompt with an image's marker. Returns its real tokens, and the image's place."""
+        body = self.completion_body(tokens, 1, images=[image], cache_salt=salt)
+        with self._understanding():
+            reply = json.loads(self.post(IMAGES_ROUTE, body, self._headers([image])))
+            (place,) = reply["mm_placeholders"]["image"]
+            start = place["offset"]
+            return list(reply["prompt_token_ids"]), range(start, start + place["length"])
+
+    def completion_body(
+        self, tokens: Prompt, max_tokens: int, images: Sequence[Image] = (), **fields: Any
+    ) -> bytes:
         """Asks for a greedy completion of exactly `max_tokens`, with `fields` on top."""
         body = {
             "messages" if _path(tokens) == _CHAT else "prompt": tokens,
@@ -120,7 +133,7 @@ class EngineClient:
         }
         if _path(tokens) == _CHAT and "logprobs" in fields:
             fields |= {"logprobs": True, "top_logprobs": fields["logprobs"]}
-        return self._encode(body | fields)
+        return self._encode(generate_body(body | fields, images) if images else body | fields)
 
     def complete(
         self,
@@ -128,19 +141,24 @@ class EngineClient:
         max_tokens: int = 1,
         *,
         on_first_token: Callable[[], None] | None = None,
+        images: Sequence[Image] = (),
         **fields: Any,
     ) -> Completion:
         """A greedy completion of exactly `max_tokens`. `fields` go into the request's body.
 
-        With `on_first_token`, the answer is streamed.
+        With `on_first_token`, the answer is streamed. `images` need the probe.
         """
+        path, headers = IMAGES_ROUTE if images else _path(tokens), self._headers(images)
         with self._understanding():
             if on_first_token is None:
-                body = self.completion_body(tokens, max_tokens, **fields)
-                return Completion.of([json.loads(self.post(_path(tokens), body))])
-            body = self.completion_body(tokens, max_tokens, stream=True, **fields)
+                body = self.completion_body(tokens, max_tokens, images, **fields)
+                reply = json.loads(self.post(path, body, headers))
+                if images and reply["prompt_token_ids"] != list(tokens):
+                    raise EngineError(f"The {self._title} made other tokens of an image this time.")
+                return Completion.of([reply])
+            body = self.completion_body(tokens, max_tokens, images, stream=True, **fields)
             send = functools.partial(self._post_for_stream, on_first_token)
-            lines = self._request(send, _path(tokens), content=body, headers=_JSON).splitlines()
+            lines = self._request(send, path, content=body, headers=headers).splitlines()
             events = [json.loads(line[5:]) for line in lines if line.startswith(b"data: {")]
             for error in filter(None, (event.get("error") for event in events)):
                 message = f"The {self._title} answered HTTP {error['code']}: {error['message']}"
@@ -229,6 +247,9 @@ class EngineClient:
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             message = f"The {self._title} did not reply as vLLM does: {error!r}."
             raise MalformedReply(message) from None
+
+    def _headers(self, images: Sequence[Image]) -> dict[str, str]:
+        return _JSON | {TOKEN_HEADER: self._pair.required_token()} if images else _JSON
 
     def _encode(self, body: dict[str, Any]) -> bytes:
         return json.dumps({"model": self._pair.served_model_name, **body}).encode()

@@ -361,6 +361,15 @@ _PLANNER = (
 _MODEL_INSPECTION = of("model_executor.models.registry", "_run_in_subprocess(fn)")
 _GPU_FORKS = of("utils.system_utils", "cuda_is_initialized(...)", "get_mp_context(...)")
 
+_TOKENS_API = "entrypoints.scale_out.token_in_token_out"
+_PROBE_IMAGES: Needs = (
+    *of(f"{_TOKENS_API}.api_router", "generate(request, raw_request)"),
+    *of(f"{_TOKENS_API}.protocol", "GenerateRequest"),
+    *of(f"{_TOKENS_API}.protocol:GenerateRequest", "token_ids", "content_parts"),
+    *of("entrypoints.serve.exception_handling.error_response", "create_error_response"),
+    *of("model_executor.model_loader", "get_model_architecture"),
+)
+
 FEATURES: dict[str, Feature] = {
     "host": Feature("The CPU platform", HOST, essential=True),
     "connector": Feature("The bundled connector", _CONNECTOR, essential=True),
@@ -371,6 +380,7 @@ FEATURES: dict[str, Feature] = {
     "host-simple-offloading": Feature("The simple offloader on the CPU", HOST_SIMPLE_OFFLOADING),
     "probe-port": Feature("The probe's own port", _PROBE_PORT),
     "probe-members": Feature("The probe beside a MultiConnector", _PROBE_MEMBERS),
+    "probe-images": Feature("Checking images", _PROBE_IMAGES),
     "watch": Feature("--watch", _WATCH),
     "verify-cache": Feature("verify-cache", _VERIFY_CACHE),
     "scan-tables": Feature("scan-tables", _SCAN_TABLES),

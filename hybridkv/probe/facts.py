@@ -7,6 +7,7 @@ import msgspec
 
 from hybridkv.compat.differences import cache_dtype_flag
 from hybridkv.host.environment import platform_plugin, selected_kernels
+from hybridkv.probe.images import ImageSupport, image_support
 
 _TRANSFER_SETTINGS = (
     "kv_connector",
@@ -45,6 +46,7 @@ class EngineFacts(msgspec.Struct, kw_only=True):
     has_experts: bool
     is_quantized: bool
     """Whether its weights are."""
+    images: ImageSupport | None = None
 
 
 def _name(model: str) -> str:
@@ -102,4 +104,5 @@ def describe_engine(config: Any) -> EngineFacts:
         # A config may give a number of experts though no layer has any.
         has_experts=bool(config.compilation_config.static_all_moe_layers),
         is_quantized=bool(model.quantization),
+        images=image_support(config),
     )

@@ -15,6 +15,7 @@ ROUTE = "/hybridkv/probe/v1"
 TABLES_ROUTE = "/hybridkv/tables/v1"
 SAMPLES_ROUTE = "/hybridkv/samples/v1"
 CACHES_ROUTE = "/hybridkv/caches/v1"
+IMAGES_ROUTE = "/hybridkv/images/v1"
 TOKEN_HEADER = "x-hybridkv-probe-token"
 MAX_CALL_BYTES = 1 << 20
 # The method that the probe gives the engine core.

@@ -13,9 +13,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from hybridkv.probe.caches.calls import PrepareCaches
 from hybridkv.probe.capture.messages import Call
 from hybridkv.probe.guard import Refusal
+from hybridkv.probe.images import generate
 from hybridkv.probe.protocol import (
     CACHES_ROUTE,
     CORE_METHOD,
+    IMAGES_ROUTE,
     MAX_CALL_BYTES,
     ROUTE,
     SAMPLES_ROUTE,
@@ -50,7 +52,7 @@ class ProbeRoute:
             cores = scope["app"].state.engine_client.engine_core
             return await cores.call_utility_all_async(CORE_METHOD, route, call)
 
-        is_ours = scope["type"] == "http" and scope["path"] in CALLS
+        is_ours = scope["type"] == "http" and scope["path"] in (*CALLS, IMAGES_ROUTE)
         responder = await respond(Request(scope, receive), ask) if is_ours else self._app
         await responder(scope, receive, send)
 
@@ -68,6 +70,8 @@ async def respond(request: Request, ask: AskCores) -> Response:
         if (body := await _read(request)) is None:
             message = f"A call may have {MAX_CALL_BYTES:,} bytes at most."
             return PlainTextResponse(message, 413, {"Connection": "close"})
+        if path == IMAGES_ROUTE:
+            return await generate(bytes(body), request)
         call = msgspec.json.encode(msgspec.json.decode(body, type=CALLS[path])).decode()
     except (msgspec.DecodeError, UnicodeError, RecursionError, ClientDisconnect) as error:
         return PlainTextResponse(f"Not a call to the probe: {str(error)[:200]}", 400)

@@ -21,6 +21,7 @@ TOY_NAMES = (
     "granite-moe",
     "deepseek-v3",
     "gemma4",
+    "qwen3.5-vision",
 )
 
 

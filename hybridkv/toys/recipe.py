@@ -4,7 +4,7 @@ Weights are scaled so that every branch adds about as much to the residual strea
 embedding does. With the usual small initialisation, state would hardly reach the output.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from hybridkv.toys import tokenizer
@@ -57,6 +57,13 @@ class Weight:
     seed: str | None = None
 
 
+@dataclass(frozen=True)
+class Marked(Weight):
+    """A tensor with some values added, each at its index in the flat tensor."""
+
+    marks: tuple[tuple[int, float], ...] = ()
+
+
 Weights = dict[str, Weight]
 
 
@@ -66,6 +73,8 @@ class Recipe:
     weights: Weights
     serve_args: tuple[str, ...] = COMMON_SERVE_ARGS
     gpu_args: tuple[str, ...] = ()
+    files: dict[str, str] = field(default_factory=dict)
+    """These join the tokenizer's files, or replace them."""
 
 
 def under(prefix: str, weights: Weights) -> Weights:

@@ -32,8 +32,13 @@ UNPRINTABLE_IDS = (
 )
 
 
-def tokenizer_files() -> dict[str, str]:
-    """The text of each file that `transformers` loads the tokenizer from, by name."""
+def tokenizer_files(
+    more_specials: tuple[str, ...] = (), chat_template: str = _CHAT_TEMPLATE
+) -> dict[str, str]:
+    """The text of each file that `transformers` loads the tokenizer from, by name.
+
+    `more_specials` get the ids from `VOCAB_SIZE` on.
+    """
     byte_level = {
         "type": "ByteLevel",
         "add_prefix_space": False,
@@ -45,7 +50,7 @@ def tokenizer_files() -> dict[str, str]:
         "version": "1.0",
         "added_tokens": [
             {"id": index, "content": token, "special": True, **flags}
-            for index, token in enumerate(_SPECIALS)
+            for index, token in (*enumerate(_SPECIALS), *enumerate(more_specials, VOCAB_SIZE))
         ],
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
@@ -61,7 +66,7 @@ def tokenizer_files() -> dict[str, str]:
         "bos_token": _SPECIALS[BOS_ID],
         "eos_token": _SPECIALS[EOS_ID],
         "clean_up_tokenization_spaces": False,
-        "chat_template": _CHAT_TEMPLATE,
+        "chat_template": chat_template,
     }
     return {
         "tokenizer.json": json.dumps(tokenizer),

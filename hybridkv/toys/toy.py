@@ -10,7 +10,7 @@ from typing import Any
 
 from hybridkv.files import cache_folder
 from hybridkv.toys.folder import build_once, is_whole
-from hybridkv.toys.recipe import Recipe, Weights
+from hybridkv.toys.recipe import Marked, Recipe, Weights
 from hybridkv.toys.tokenizer import tokenizer_files
 
 # Raise this when the same recipe would give other files.
@@ -58,7 +58,8 @@ class Toy:
 
     @cached_property
     def _text_files(self) -> dict[str, str]:
-        return {"config.json": json.dumps(self._recipe.config, indent=2), **tokenizer_files()}
+        config = json.dumps(self._recipe.config, indent=2)
+        return {"config.json": config, **tokenizer_files(), **self._recipe.files}
 
     @cached_property
     def _recipe_hash(self) -> str:
@@ -90,4 +91,6 @@ def _draw(weights: Weights) -> bytes:
         tensors[name][list(weight.faint_rows)] *= 0.1
         if weight.diagonal:
             np.fill_diagonal(tensors[name], weight.diagonal)
+        for index, value in weight.marks if isinstance(weight, Marked) else ():
+            tensors[name].flat[index] += value
     return safetensors.numpy.save(tensors, metadata={"format": "pt"})

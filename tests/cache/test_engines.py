@@ -39,7 +39,7 @@ def test_a_healthy_engine_passes_and_takes_every_path(engine):
     assert outcome(report) == ("pass", []), explained(report)
     assert [path for path, count in report.evidence["paths"].items() if not count] == []
     assert all(tier["due"] > 10 for tier in report.evidence["hits"].values())
-    assert list(report.evidence["scenarios_not_sent"]) == ["adapters"]
+    assert list(report.evidence["scenarios_not_sent"]) == ["adapters", "images"]
 
 
 def test_a_running_engine_loads_with_no_flood_and_keeps_other_users_blocks(

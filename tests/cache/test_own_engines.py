@@ -21,17 +21,17 @@ def test_the_example_for_connector_authors_passes_in_another_project(tmp_path):
     shutil.copytree(ROOT / "examples/offloader", tmp_path, dirs_exist_ok=True)
     argv = [sys.executable, "-m", "pytest", "-q"]
     run = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0 and "12 passed, 1 skipped" in run.stdout, run.stdout + run.stderr
+    assert run.returncode == 0 and "12 passed, 2 skipped" in run.stdout, run.stdout + run.stderr
 
 
-def write_adapter(folder, model):
+def write_adapter(folder, model, seed=0):
     from safetensors.torch import load_file, save_file
     from torch import manual_seed, randn
 
-    manual_seed(0)
+    manual_seed(seed)
     tensors = {}
     for name, weight in load_file(Path(model, "model.safetensors")).items():
-        if name.endswith("o_proj.weight"):
+        if name.endswith("o_proj.weight") and not name.startswith("mtp"):
             stem = f"base_model.model.{name.removesuffix('weight')}"
             tensors[f"{stem}lora_A.weight"] = randn(8, weight.shape[1]) / 8
             tensors[f"{stem}lora_B.weight"] = randn(weight.shape[0], 8) / 8

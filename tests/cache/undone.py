@@ -1,4 +1,4 @@
-"""vLLM's OffloadingConnector, in an engine where a file names one of vLLM's fixes to undo."""
+"""Two connectors, each in an engine where a file names one of vLLM's fixes to undo."""
 
 import functools
 import os
@@ -13,7 +13,9 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
-__all__ = ["OffloadingConnector"]
+from hybridkv.connector.connector import HybridKVConnector
+
+__all__ = ["HybridKVConnector", "OffloadingConnector"]
 
 
 def undoes(fix, owner, name):
@@ -70,3 +72,8 @@ def _reuse_blocks_before_their_store(handle, worker, metadata):
 @undoes("adapters' keys", kv_cache_utils, "_gen_lora_extra_hash_keys")
 def _hash_no_adapter(*_):
     return []
+
+
+@undoes("images' keys", kv_cache_utils, "_gen_mm_extra_hash_keys")
+def _hash_no_image(_, request, start, end, first_item):
+    return [], first_item

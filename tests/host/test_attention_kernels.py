@@ -23,11 +23,10 @@ def attend(q, k, v, table, queries, lengths, window, softcap=0, **options):
     vllm("v1.attention.ops.triton_unified_attention.unified_attention")(
         *(q, k, v, out, starts_of(*queries), max(queries), ints(*lengths), max(lengths)),
         softmax_scale=SIZE**-0.5,
-        causal=True,
         window_size=(window - 1, 0) if window else (-1, -1),
         block_table=table,
         softcap=softcap,
-        **dict.fromkeys(("q_descale", "k_descale", "v_descale")) | options,
+        **dict.fromkeys(("q_descale", "k_descale", "v_descale")) | {"causal": True} | options,
     )
     return out
 
@@ -79,6 +78,22 @@ def test_attention_reads_only_what_is_in_sight():
 
     variants = [(0, 0, False, False), (17, 0, True, True), (12, 1.5, False, False)]
     assert_twins(case, dtype=[torch.float32, torch.bfloat16], variant=variants)
+
+
+@on_host
+def test_queries_that_see_each_other():
+    import torch
+
+    from tests.host.twins import assert_twins, ints
+
+    def case(window):
+        pool, k, v = empty_cache(torch.float32, False)
+        pool.normal_()
+        q, table = torch.randn(9, HEADS, SIZE), ints([3, 1], [2, 5])
+        return {"out": attend(q, k, v, table, (4, 5), (18, 5), window, causal=False)}
+
+    # Under a window narrower than the queries, vLLM's kernel drops values that it has weighed.
+    assert_twins(case, window=[0, 6])
 
 
 @on_host

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from tests.host.forking import on_host
+from tests.host.forking import on_host, use_torch_kernels
 
 GPU = "v1.worker.gpu"
 SAMPLE = f"{GPU}.spec_decode.rejection_sampler_utils.rejection_sample"
@@ -103,3 +103,59 @@ def test_the_drafters_inputs():
         return results | {"drafts": drafts, "hidden": hidden, "rope": positions}
 
     assert_twins(case, limit=[12, 100])
+
+
+@on_host
+def test_the_inputs_of_masked_drafts():
+    import torch
+
+    from tests.host.twins import assert_twins, ints, starts_of, vllm
+
+    def case(anchored):
+        def filled(length, dtype=torch.int64):
+            return torch.full((length,), 77, dtype=dtype)
+
+        small = {"input_ids": 24, "query_start_loc": 5, "seq_lens": 4}
+        buffers = {name: filled(length, torch.int32) for name, length in small.items()}
+        buffers |= {"positions": filled(24), "is_padding": torch.rand(24) < 0.5}
+        lengths = {"slots": 24, "context": 24, "context slots": 24, "at": 8, "pos": 8, "of": 8}
+        outputs = {name: filled(length) for name, length in lengths.items()}
+        outputs |= {"temperature": torch.zeros(4), "seeds": filled(4)}
+        # A chunk that begins in the null block, rejected drafts, and the end of the context.
+        batch = SimpleNamespace(
+            num_reqs=3,
+            num_scheduled_tokens=ints(5, 3, 1).numpy(),
+            positions=torch.tensor([2, 3, 4, 5, 6, 6, 7, 8, 10]),
+            query_start_loc=starts_of(5, 3, 1),
+            idx_mapping=ints(2, 0, 3),
+        )
+        vllm(f"{GPU}.spec_decode.dflash.speculator.prepare_dflash_inputs")(
+            *(SimpleNamespace(**buffers), *outputs.values(), batch, ints(0, 2, 1), ints(0, 1, 0)),
+            *(torch.arange(40, 44), ints(50, 51, 52, 53), torch.rand(4), torch.arange(4)),
+            *(ints([0, 4, 9], [1, 2, 3], [7, 6, 5]), 4, 6, 0, 1, 1, 99, 3 - anchored, 2, 4, 24, 12),
+            anchored,
+        )
+        return buffers | outputs
+
+    assert_twins(case, anchored=[False, True])
+
+
+@on_host
+def test_the_norm_and_rotation_of_a_drafters_context():
+    import torch
+    from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+
+    from tests.host.twins import vllm
+
+    use_torch_kernels()
+    keys, weights = torch.randn(2, 5, 3, 8), torch.randn(2, 8)
+    vllm("_custom_ops.rms_norm")(normed := torch.empty_like(keys), keys, weights, 1e-6)
+    for ours, layer, weight in zip(normed, keys, weights, strict=True):
+        torch.testing.assert_close(ours, torch.rms_norm(layer, [8], weight, 1e-6))
+    positions, angles, flat = torch.tensor([4, 0, 2, 2, 1]), torch.randn(5, 4), keys[0].flatten(1)
+    for is_neox in (True, False):
+        expected, _ = RotaryEmbedding.forward_static(positions, flat, None, 8, 4, angles, is_neox)
+        vllm("_custom_ops.rotary_embedding")(
+            positions, ours := flat.clone(), None, 8, angles, is_neox
+        )
+        torch.testing.assert_close(ours, expected)

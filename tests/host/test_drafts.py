@@ -5,7 +5,8 @@ import json
 import pytest
 
 from hybridkv.toys import get_toy
-from tests.host.forking import on_host, use_torch_kernels
+from hybridkv.toys.drafters import get_drafter
+from tests.host.forking import on_host, opt_in, use_torch_kernels
 from tests.host.test_models import FLOAT32_ERROR
 
 
@@ -69,3 +70,32 @@ def test_acceptance_depends_on_the_draft_layers_cache():
     assert answers == same_answers
     assert 0.3 < healthy < 0.7
     assert lost < healthy / 2
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        ("nemotron-h", "eagle3"),
+        ("qwen3.5", "dflash"),
+        opt_in("qwen3", "eagle3"),
+        opt_in("nemotron-h", "dflash"),
+    ],
+)
+@on_host
+def test_some_of_a_toy_drafters_drafts_are_accepted(name, method):
+    from tests.host import engines
+
+    use_torch_kernels()
+    target = get_toy(name).config
+    drafter = get_drafter(method, target.get("text_config", target)).build()
+    config = json.dumps({"method": method, "model": str(drafter), "num_speculative_tokens": 2})
+    engine = engines.start_toy(name, "--speculative-config", config)
+    prompts = [engines.prompt_of(length) for length in (*range(2, 14), 60, 64, 150)]
+    outputs = engines.generate(engine, prompts, max_tokens=30)
+    accepted, made = first_drafts(engine)
+
+    print(f"{accepted} of {made} first drafts accepted")
+    # A guess at random would be right once in 350 times.
+    assert accepted / made > 0.015
+    reference = engines.reference_model(get_toy(name).path)
+    assert engines.largest_logprob_error(outputs, reference) < FLOAT32_ERROR

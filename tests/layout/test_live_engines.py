@@ -40,6 +40,7 @@ WIDER = {
     "qwen3": {"prefill_tp": 2},
     "qwen3.5": {"prefill_tp": 2},
     "qwen3.5/mtp-no-cache": {"vllm_args": (*drafting(2), "--no-enable-prefix-caching")},
+    "qwen3.5-vision": {"decode_tp": 2},
     "lfm2": {"decode_tp": 2},
     "mamba2": {"prefill_tp": 2},
     "mamba2/no-cache": {"vllm_args": ("--no-enable-prefix-caching",)},

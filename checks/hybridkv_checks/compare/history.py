@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hybridkv.client.images import Image, keyed
 from hybridkv.client.probe import Trace
 from hybridkv.client.stages import through_all_stages
 from hybridkv.probe.capture.messages import RankInfo
@@ -90,13 +91,15 @@ class ComputedState:
         self.is_whole = True
         """Once a request has gone unseen, it may have computed any state that is unknown."""
 
-    def add(self, leg: Leg, namespace: str = "") -> None:
+    def add(self, leg: Leg, namespace: str = "", images: Sequence[Image] = ()) -> None:
         self.is_whole &= bool(leg.stints) or not leg.trace.steps
         for index in range(len(leg.stints)):
             for rank, history, stint in leg.by_rank(index):
-                self._computations.append(_computation(stint, rank, history, namespace))
+                self._computations.append(_computation(stint, rank, history, namespace, images))
 
-    def judge_restored(self, legs: Sequence[Leg], namespace: str = "") -> RuleCheck | None:
+    def judge_restored(
+        self, legs: Sequence[Leg], namespace: str = "", images: Sequence[Image] = ()
+    ) -> RuleCheck | None:
         """Add every request that was sent so far first. Returns None if nothing was restored."""
         check = RuleCheck()
         for leg in legs:
@@ -104,7 +107,7 @@ class ComputedState:
                 places = [
                     (place, rank, own)
                     for rank, history, stint in leg.by_rank(index)
-                    for own in [_computation(stint, rank, history, namespace)]
+                    for own in [_computation(stint, rank, history, namespace, images)]
                     for place in self._unmatched(own, check)
                 ]
                 if places and not self.is_whole:
@@ -177,9 +180,11 @@ def _candidates(
                     yield part, start, values[start - rows.start : stop - rows.start]
 
 
-def _computation(stint: Stint, rank: RankInfo, history: History, namespace: str) -> Computation:
+def _computation(
+    stint: Stint, rank: RankInfo, history: History, namespace: str, images: Sequence[Image]
+) -> Computation:
     bundles = [[rank.parts[index] for index in indices] for indices in history.bundles]
-    return Computation(np.array(stint.tokens), stint, bundles, namespace)
+    return Computation(np.array(keyed(stint.tokens, images)), stint, bundles, namespace)
 
 
 def _split(bundles: list[list[Part]], rows: Rows) -> list[np.ndarray]:

@@ -15,6 +15,7 @@ class Computation(NamedTuple):
     """Holds all that one rank restored and wrote in one stint."""
 
     tokens: np.ndarray
+    """An image's content has an id of its own here, unlike in the stint."""
     stint: Stint
     bundles: list[list[Part]]
     namespace: str
@@ -63,6 +64,11 @@ def _other_tokens(place: WrongHeads, own: Computation, other: Computation, token
         if other.namespace != own.namespace:
             return Origin("other-tokens", "It was computed under another cache salt or adapter.")
         return Origin("other-tokens", "It is another head's state.")
+    if (
+        token == place.tokens[0]
+        and own.stint.tokens[: token + 1] == other.stint.tokens[: token + 1]
+    ):
+        return Origin("other-tokens", "It was computed for the same tokens with another image.")
     whose = "this prompt" if is_same_text else "another prompt"
     if place.part.is_recurrent:
         return Origin("other-tokens", f"It is the state of {whose} after {token + 1:,} tokens.")

@@ -6,7 +6,7 @@ from typing import Literal
 from hybridkv.probe.capture.messages import RankInfo
 from hybridkv_checks.compare.cache_settings import CacheSettings
 from hybridkv_checks.compare.history import Leg
-from hybridkv_checks.scenario.records import Request
+from hybridkv_checks.scenario.records import Edges, Request
 
 Path = Literal[
     "transfer",
@@ -23,6 +23,10 @@ Path = Literal[
     "rejected draft",
     "preemption",
     "abort",
+    "another adapter",
+    "image",
+    "hit on an image",
+    "transfer that ends inside an image",
     # One engine alone takes these too.
     "prefix hit",
     "hit inside a block",
@@ -33,7 +37,6 @@ Path = Literal[
     "abort during a store",
     "abort during a load",
     "another salt",
-    "another adapter",
 ]
 OFFLOADER_PATHS: tuple[Path, ...] = (
     *("offloader's load", "hit and load together", "return after an eviction"),
@@ -63,9 +66,17 @@ def possible_paths(prefill: RankInfo, decode: RankInfo) -> list[Path]:
     return [path for path, is_possible in has.items() if is_possible]
 
 
-def possible_cache_paths(
-    rank: RankInfo, caches: CacheSettings, adapters: Sequence[str]
-) -> list[Path]:
+def possible_input_paths(edges: Edges, *, prefix_caching: bool) -> list[Path]:
+    """Returns the paths that need adapters or images."""
+    has: dict[Path, object] = {
+        "another adapter": edges.adapters,
+        "image": edges.images,
+        "hit on an image": edges.images and prefix_caching,
+    }
+    return [path for path, is_possible in has.items() if is_possible]
+
+
+def possible_cache_paths(rank: RankInfo, caches: CacheSettings) -> list[Path]:
     """Returns the paths that one engine with these settings has."""
     is_on, offloader = caches.prefix_caching, caches.offloader
     has: dict[Path, object] = {
@@ -76,7 +87,6 @@ def possible_cache_paths(
         "hit and load together": is_on and offloader,
         "return after an eviction": is_on or offloader,
         "another salt": True,
-        "another adapter": adapters,
         "preemption": True,
         "resumption by a load": offloader,
         "abort": True,
@@ -136,7 +146,6 @@ def cache_paths_taken(leg: Leg, request: Request, answer_began_at: int | None) -
         "offloader's load": offloaded,
         "hit and load together": start > offloaded > 0,
         "another salt": request.salt,
-        "another adapter": request.adapter,
         "preemption": resumed,
         "resumption by a load": any(stint.admission.offloaded for stint in resumed),
         "abort": request.hangs_up,
@@ -144,6 +153,22 @@ def cache_paths_taken(leg: Leg, request: Request, answer_began_at: int | None) -
     }
     yield from (path for path, is_taken in has.items() if is_taken)
     yield from _while_decoding(leg)
+
+
+def input_paths_taken(legs: Sequence[Leg], request: Request) -> Iterator[Path]:
+    if request.adapter and legs[-1].stints:
+        yield "another adapter"
+    for image in request.images:
+        for leg in (leg for leg in legs if leg.stints):
+            yield "image"
+            first, load = leg.stints[0], leg.trace.load
+            hit = first.steps[0].start
+            if leg.source_of(first) == "load" and load:
+                if hit in image.content[1:]:
+                    yield "transfer that ends inside an image"
+                hit = load.local_hit
+            if hit > image.content.start:
+                yield "hit on an image"
 
 
 def _while_decoding(leg: Leg) -> Iterator[Path]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from hybridkv_checks.compare.cache_settings import LONG_PROMPT, CacheSettings
-from hybridkv_checks.scenario.default import LONG_ANSWER, SHORT_ANSWER, TAIL, Writer
+from hybridkv_checks.scenario.default import LONG_ANSWER, SHORT_ANSWER, TAIL, Writer, again
 from hybridkv_checks.scenario.records import Conversation, Edges, Request, Round, longest_of
 
 _IN_FLIGHT = 4
@@ -26,11 +26,9 @@ class CacheScenario:
 
 
 class CacheWriter(Writer):
-    def __init__(
-        self, edges: Edges, rng: random.Random, caches: CacheSettings, adapters: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, edges: Edges, rng: random.Random, caches: CacheSettings) -> None:
         super().__init__(edges, rng)
-        self._caches, self._adapters = caches, adapters
+        self._caches = caches
         # With prefix caching off, a recurrent state's block is the whole context.
         self._chunk = caches.chunk if caches.rules.block < edges.max_model_len else self._block
         self.too_long: dict[str, None] = {}
@@ -73,8 +71,8 @@ class CacheWriter(Writer):
         stem = self._draw(3 * self._chunk)
         first = [Request("a prompt of whole blocks", stem[: n * self._chunk]) for n in (1, 3)]
         longer = [self._to_store(stem[: len(one.prompt)]) for one in first]
-        again = [replace(one, label="whole blocks, again") for one in first]
-        rounds = [Round([[*pair] for pair in zip(first, longer, again, strict=True)])]
+        repeats = [replace(one, label="whole blocks, again") for one in first]
+        rounds = [Round([[*pair] for pair in zip(first, longer, repeats, strict=True)])]
         return CacheScenario([*rounds, *self._returns(first)])
 
     def generated_answer(self) -> CacheScenario:
@@ -114,16 +112,24 @@ class CacheWriter(Writer):
     def salts(self) -> CacheScenario:
         one = self._to_store(self._draw(2 * self._chunk))
         other = replace(one, label="the same prompt under another salt", salt="other")
-        return CacheScenario([Round([[one, other, self._again(one), self._again(other)]])])
+        return CacheScenario([Round([[one, other, again(one), again(other)]])])
 
     def adapters(self) -> CacheScenario:
         plain = self._to_store(self._draw(2 * self._chunk))
         adapted = [
             replace(plain, label="the same prompt under an adapter", adapter=name)
-            for name in self._adapters[:2]
+            for name in self._edges.adapters
         ]
-        requests = [plain, *adapted, *map(self._again, [plain, *adapted])]
+        requests = [plain, *adapted, *map(again, [plain, *adapted])]
         return CacheScenario([Round([requests])] if adapted else [])
+
+    def images(self) -> CacheScenario:
+        if not (placed := self.placed_images()):
+            return CacheScenario([])
+        repeated: list[Conversation] = [[one, again(one)] for one in placed]
+        shared = self.shared_images()
+        rounds = [Round([*repeated, *shared], _IN_FLIGHT), Round(self.preempted_image())]
+        return CacheScenario([*rounds, *self._returns(shared[-1][:2])])
 
     def offloaded(self) -> CacheScenario:
         if not self._caches.offloader:
@@ -167,9 +173,9 @@ class CacheWriter(Writer):
         late = [self._to_store(self._draw(2 * self._chunk)) for _ in range(_CROWD)]
         late = [replace(one, label="a prompt that meets a crowd") for one in late]
         both = [[one] for pair in zip(first, late, strict=True) for one in pair]
-        again = [[self._again(one)] for (one,) in both]
+        repeats = [[again(one)] for (one,) in both]
         pool = 2 * self._caches.most_blocks(len(late[0].prompt) + 2 * SHORT_ANSWER)
-        return CacheScenario([Round(both, len(both)), Round(again, _IN_FLIGHT)], pool)
+        return CacheScenario([Round(both, len(both)), Round(repeats, _IN_FLIGHT)], pool)
 
     def preemption(self) -> CacheScenario:
         conversations = [self.preempted()]
@@ -217,9 +223,6 @@ class CacheWriter(Writer):
         """Returns the shortest request that leaves a checkpoint at the end of these blocks."""
         return Request("a prompt to cache", blocks + self._draw(1 + self._caches.rules.lookahead))
 
-    def _again(self, request: Request) -> Request:
-        return replace(request, label=f"{request.label}, again")
-
     def _returning(self, request: Request) -> Request:
         return replace(request, keep_cached=0)
 
@@ -246,13 +249,23 @@ SCENARIOS: dict[str, Callable[[CacheWriter], CacheScenario]] = {
     "busy-batch": CacheWriter.busy_batch,
     "salts": CacheWriter.salts,
     "adapters": CacheWriter.adapters,
+    "images": CacheWriter.images,
     "offloaded": CacheWriter.offloaded,
     "preemption": CacheWriter.preemption,
     "aborts": CacheWriter.aborts,
     "eviction": CacheWriter.eviction,
     "crowd": CacheWriter.crowd,
 }
-WITH_HITS = ("block-edges", "whole-blocks", "branches", "twins", "busy-batch", "salts", "adapters")
+WITH_HITS = (
+    "block-edges",
+    "whole-blocks",
+    "branches",
+    "twins",
+    "busy-batch",
+    "salts",
+    "adapters",
+    "images",
+)
 """Any prefix cache that works must serve something in each of these."""
 OF_OFFLOADERS = ("whole-blocks", "offloaded", "preemption", "aborts", "eviction")
 """A check of a pair sends these to each engine that has an offloader."""

@@ -1,8 +1,9 @@
 """The default scenario: the traffic under which engines have been seen to break."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from hybridkv.client.images import Image, ImageForm
 from hybridkv_checks.scenario.records import (
     Conversation,
     Edges,
@@ -32,7 +33,7 @@ class DefaultScenario:
 
 def default_scenario(edges: Edges, rng: random.Random) -> DefaultScenario:
     writer, limit = Writer(edges, rng), edges.max_model_len
-    singles = writer.singles()
+    singles = [*writer.singles(), *writer.adapted(), *writer.placed_images()]
     too_long = [request.label for request in singles if len(request.prompt) >= limit]
 
     def fitting(conversations: list[Conversation]) -> list[Conversation]:
@@ -46,12 +47,19 @@ def default_scenario(edges: Edges, rng: random.Random) -> DefaultScenario:
         Round([*leaders, *joiners], len(leaders) + _IN_FLIGHT, len(leaders)),
         # vLLM preempts the newest request, and alone this one is that.
         Round(fitting([writer.preempted()])),
+        Round(fitting([[one, again(one)] for one in writer.adapted(first_step=False)]), _IN_FLIGHT),
+        Round(fitting(writer.shared_images()), _IN_FLIGHT),
+        Round(fitting(writer.preempted_image())),
     ]
     return DefaultScenario(
         [request for request in singles if len(request.prompt) < limit],
         [one for one in rounds if one.conversations],
         list(dict.fromkeys(too_long)),
     )
+
+
+def again(request: Request) -> Request:
+    return replace(request, label=f"{request.label}, again")
 
 
 class Writer:
@@ -139,6 +147,70 @@ class Writer:
     def preempted(self) -> Conversation:
         prompt = self._short_of(self._block)
         return [Request("a preempted request", prompt, 2 * SHORT_ANSWER, preempt_at=SHORT_ANSWER)]
+
+    def adapted(self, *, first_step: bool = True) -> list[Request]:
+        """One prompt goes to the model and to each adapter, and none may get another's state."""
+        if not self._edges.adapters:
+            return []
+        plain = Request("a prompt to adapt", self._draw(2 * self._block + TAIL))
+        label = "the same prompt under an adapter"
+        adapted = [replace(plain, label=label, adapter=name) for name in self._edges.adapters]
+        return [replace(one, first_step=first_step) for one in (plain, *adapted)]
+
+    def placed_images(self) -> list[Request]:
+        """Each image is new, so that it is encoded alone, as that of its reference will be."""
+        if not (forms := self._edges.images):
+            return []
+        requests = [
+            self._with_image(f"an image that ends {side} a block's edge", forms[0], shift, TAIL)
+            for shift, side in ((-1, "before"), (0, "at"), (1, "after"))
+        ]
+        requests.append(self._with_image("an image that ends the prompt", forms[0], TAIL, 0))
+        if unclosed := self._edges.unclosed_image:
+            label = "an image whose own token ends the prompt"
+            requests += [self._with_image(label, unclosed, shift, 0) for shift in (1, TAIL)]
+        requests += [self._with_image("a large image", form, TAIL, TAIL) for form in forms[1:]]
+        return [replace(one, first_step=True) for one in requests]
+
+    def shared_images(self) -> list[Conversation]:
+        """vLLM's key of a block must tell images apart, wherever in the block they lie."""
+        if not (forms := self._edges.images):
+            return []
+        conversations = []
+        for shift, tail in ((0, TAIL), (TAIL, TAIL), (TAIL, self._block)):
+            first = self._with_image("an image to share", forms[0], shift, tail)
+            (image,) = first.images
+            other = replace(
+                first,
+                label="another image under the same tokens",
+                images=(replace(image, seed=self._image_seed()),),
+            )
+            conversations.append([first, other, again(first), again(other)])
+        if self._edges.most_images > 1:
+            # A conversation that gains an image in each turn must hit what it had.
+            added = Image(forms[0], len(first.prompt), self._image_seed())
+            prompt = [*first.prompt, *added.form.tokens, *self._draw(self._block)]
+            conversations[-1].append(Request("one more image", prompt, images=(image, added)))
+        return [*conversations]
+
+    def preempted_image(self) -> list[Conversation]:
+        requests = [
+            self._with_image("a preempted request with an image", form, TAIL, TAIL)
+            for form in self._edges.images[:1]
+        ]
+        return [
+            [replace(r, new_tokens=2 * SHORT_ANSWER, preempt_at=SHORT_ANSWER)] for r in requests
+        ]
+
+    def _with_image(self, label: str, form: ImageForm, shift: int, tail: int) -> Request:
+        """The image's content ends `shift` tokens after the first edge that has room for it."""
+        edge = -(-(form.content.stop + 2 - shift) // self._block) * self._block
+        image = Image(form, edge + shift - form.content.stop, self._image_seed())
+        prompt = [*self._draw(image.start), *form.tokens, *self._draw(tail)]
+        return Request(label, prompt, images=(image,))
+
+    def _image_seed(self) -> int:
+        return self._rng.getrandbits(48)
 
     def _edge_labels(self) -> dict[int, str]:
         edges, block = self._edges, self._block

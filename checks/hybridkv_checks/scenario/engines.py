@@ -4,11 +4,12 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from hybridkv.client.completion import Token
 from hybridkv.client.engine import EngineClient, RequestFailed
+from hybridkv.client.images import Image
 from hybridkv.client.probe import ProbeClient, Trace
 from hybridkv.errors import EngineError
 from hybridkv.launch import Deployment
@@ -16,7 +17,7 @@ from hybridkv.probe.capture.watch import Stage, Watch
 from hybridkv.roles import ENGINE_ROLES
 from hybridkv.state import Snapshot
 from hybridkv_checks.compare.paths import block_sizes
-from hybridkv_checks.scenario.records import Edges
+from hybridkv_checks.scenario.records import Edges, Request
 from hybridkv_checks.scenario.replicas import Replicas
 from hybridkv_checks.scenario.runner import Way, predict
 
@@ -123,8 +124,8 @@ class Engines:
         prefill, decode = (probe.model for probe in self.probes.values())
         self.rounds_otherwise = prefill.arithmetic != decode.arithmetic
         """P and D differ in TP, in device or in kernels."""
-        self.adapter = ""
-        """References run under this LoRA adapter."""
+        self.request = Request("", [])
+        """References run under its adapter, and with those of its images that their tokens have."""
         self.is_data_parallel = bool(self._replicas)
         self.has_recurrent_state = any(part.is_recurrent for part in decode.parts)
         self.edges = edges_of([*self.probes.values()])
@@ -145,21 +146,29 @@ class Engines:
 
     def prefill_afresh(self, way: Replicas, tokens: list[int], cuts: Sequence[int]) -> Run:
         """Returns P's state at the end of `tokens`, with nothing taken from a cache."""
-        return self._afresh("prefill", way, tokens, ("prefilled",), cuts=tuple(cuts))
+        if (stop := len(self._uncut(tokens))) == len(tokens):
+            return self._afresh("prefill", way, tokens, ("prefilled",), cuts=tuple(cuts))
+        run = self.replay("prefill", way, self._uncut(tokens), cuts, range(len(tokens), stop))
+        steps = [step for step in run.trace.steps if step.start < len(tokens)]
+        snapshots: dict[Stage, Snapshot] = {"prefilled": run.snapshot("resumed")}
+        return Run("prefill", replace(run.trace, steps=steps, snapshots=snapshots))
 
     def replay(
         self, role: str, way: Replicas, tokens: list[int], cuts: Sequence[int], step: range
     ) -> Run:
         """Returns an engine's state before and after `step`, with no transfer and no cache."""
-        return self._afresh(
+        earlier = [cut for cut in self._allowed(role, tokens, cuts) if cut < step.start]
+        run = self._afresh(
             role,
             way,
-            tokens[: step.stop],
+            self._uncut(tokens[: step.stop]),
             ("resumed", "stepped"),
-            cuts=(*(cut for cut in cuts if cut < step.start), step.start),
+            cuts=(*earlier, step.start, step.stop),
             resume_at=step.start,
             step_to=step.stop,
         )
+        steps = [one for one in run.trace.steps if one.start < step.stop]
+        return Run(role, replace(run.trace, steps=steps))
 
     def finish(
         self,
@@ -175,8 +184,9 @@ class Engines:
         The final state is that after `end` tokens.
         """
         tag = secrets.token_hex(8)
+        cuts = self._allowed(role, tokens, cuts)
         plan = {"cuts": (*cuts, end), "step_to": end, "answer_from": start - 1}
-        watch = self._watch(role, tag, ("finished",), **plan)
+        watch = self._watch(role, tag, tokens, ("finished",), **plan)
         predicted = predict(self._engine(role, way), tokens, start, **watch)
         return Ending(predicted, Run(role, self.probes[role].trace(tag)).snapshot("finished"))
 
@@ -187,13 +197,34 @@ class Engines:
         self, role: str, way: Replicas, tokens: list[int], stages: tuple[Stage, ...], **plan: Any
     ) -> Run:
         tag = secrets.token_hex(8)
-        watch = self._watch(role, tag, stages, **plan)
+        watch = self._watch(role, tag, tokens, stages, **plan)
         self._engine(role, way).complete(tokens, cache_salt=tag, **watch)
         return Run(role, self.probes[role].trace(tag))
 
-    def _watch(self, role: str, tag: str, stages: tuple[Stage, ...], **plan: Any) -> dict[str, Any]:
+    def _images_in(self, tokens: list[int]) -> list[Image]:
+        return [image for image in self.request.images if image.is_in(tokens)]
+
+    def _uncut(self, tokens: list[int]) -> list[int]:
+        """No request can hold a part of an image, so a reference runs on to that image's end."""
+        for image in self._images_in(tokens):
+            if len(tokens) < image.stop:
+                return [*tokens[: image.start], *image.form.tokens]
+        return tokens
+
+    def _allowed(self, role: str, tokens: list[int], cuts: Sequence[int]) -> list[int]:
+        """A cut in an image that must be computed whole would pass its damage off as noise."""
+        support = self.probes[role].facts.images
+        whole = self._images_in(tokens) if support and support.is_whole else []
+        return [cut for cut in cuts if not any(cut in image.content[1:] for image in whole)]
+
+    def _watch(
+        self, role: str, tag: str, tokens: list[int], stages: tuple[Stage, ...], **plan: Any
+    ) -> dict[str, Any]:
         probe = self.probes[role]
         self._scopes[-1][role].append(tag)
         budget = self._memory_budget // len(probe.ranks)
         fields = probe.arguments(Watch(tag=tag, stages=stages, memory_budget=budget, **plan))
-        return fields | {"model": self.adapter} if self.adapter else fields
+        # Under a new name an image is encoded afresh, whatever the encoder's cache holds.
+        images = [replace(one, uuid=f"{tag}-{one.seed}") for one in self._images_in(tokens)]
+        fields["images"] = images
+        return fields | {"model": self.request.adapter} if self.request.adapter else fields

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from hybridkv.client.engine import Prompt
+from hybridkv.client.images import Image, ImageForm
 
 # Toys and most real vocabularies keep special tokens at one end or the other.
 _SPECIAL_SHARE = 0.05
@@ -40,6 +41,8 @@ class Request:
     salt: str = ""
     """This is added to the round's salt."""
     adapter: str = ""
+    images: tuple[Image, ...] = ()
+    """The prompt has their tokens. A request with any neither follows, is followed nor hangs up."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """These fields override the runner's own, in the leg that answers."""
 
@@ -83,7 +86,7 @@ class Round:
 
 @dataclass(frozen=True, kw_only=True)
 class Edges:
-    """A pair's behaviour changes at these sizes."""
+    """A pair's behaviour changes at these sizes, and with these inputs."""
 
     block_sizes: frozenset[int]
     windows: frozenset[int]
@@ -91,6 +94,12 @@ class Edges:
     max_model_len: int
     vocab_size: int
     draft_counts: frozenset[int] = frozenset()
+    adapters: tuple[str, ...] = ()
+    images: tuple[ImageForm, ...] = ()
+    """These are the forms of image that the engines take, the shortest first."""
+    unclosed_image: ImageForm | None = None
+    """With this form, a prompt's last token can be the image's own."""
+    most_images: int = 0
 
 
 def longest_of(conversation: Conversation) -> list[int]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 from hybridkv.client.completion import Completion, Token
 from hybridkv.client.engine import EngineClient, Prompt, RequestFailed
 from hybridkv.client.handoff import Ticket, hand_over
+from hybridkv.client.images import keyed
 from hybridkv_checks.scenario.records import Conversation, Request, Round
 
 TOP_LOGPROBS = 5
@@ -49,6 +50,11 @@ class Sent:
     def tokens(self) -> list[int]:
         """Call only where the scenario has token ids. Text goes only through a router."""
         return cast(list[int], self.prompt)
+
+    @property
+    def keys(self) -> list[int]:
+        """These are its tokens, with an id for each image in the place of that image's content."""
+        return keyed(self.tokens, self.request.images)
 
 
 Fields = Callable[[Request, str], Mapping[str, Any]]
@@ -107,6 +113,8 @@ def send(
     prompt, fields = request.prompt, {**fields, "request_id": tag}
     if request.adapter:
         fields["model"] = request.adapter
+    if request.images:
+        fields["images"] = request.images
     first_leg, answer_at = dict(fields), len(last_turn.prompt) if last_turn else None
     if last_turn and (earlier := last_turn.completion):
         answer = earlier.token_ids[request.dropped :]

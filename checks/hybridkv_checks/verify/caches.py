@@ -15,11 +15,12 @@ from hybridkv_checks.compare.due_hits import Served, due_from_prefix_cache
 from hybridkv_checks.compare.evidence import RequestEvidence
 from hybridkv_checks.compare.hits import Due, HitLedger, Tier, due_hits, has_room
 from hybridkv_checks.compare.ledger import Ledger
-from hybridkv_checks.compare.paths import possible_cache_paths
+from hybridkv_checks.compare.paths import possible_cache_paths, possible_input_paths
 from hybridkv_checks.report.catalogue import Level
 from hybridkv_checks.report.records import Finding
-from hybridkv_checks.scenario.caches import WITH_HITS, CacheScenario, CacheWriter
+from hybridkv_checks.scenario.caches import SCENARIOS, WITH_HITS, CacheScenario, CacheWriter
 from hybridkv_checks.scenario.engines import Engines, Probes
+from hybridkv_checks.scenario.inputs import with_adapters, with_images
 from hybridkv_checks.scenario.plans import read_plans
 from hybridkv_checks.scenario.runner import Way
 from hybridkv_checks.verify.driver import Route, RunSettings
@@ -52,19 +53,27 @@ class CacheTrial:
             offloader = offloader or (transfer if transfer["kv_connector"] != MULTI else None)
         plan = read_plans(probes.deployment, [name])[name]
         self.caches = caches = CacheSettings.of(probe.prepare_caches(), plan, offloader)
-        self._adapters = probe.engine.adapters()
         self.hits = HitLedger(caches, "" if is_alone else name)
-        self.possible_paths = possible_cache_paths(probe.model, caches, self._adapters)
         self.tiers: list[Tier] = []
         """These are the tiers that the scenarios so far were to hit."""
         self.remarks: list[Finding] = []
+        edges, asked = self.audit.edges, settings.workload.scenarios or SCENARIOS
+        if is_alone and "adapters" in asked:
+            edges = with_adapters(edges, [probe.engine], self.remarks)
+        if is_alone and "images" in asked:
+            edges = with_images(edges, [probe], self.remarks, is_attached=self._is_attached)
+        self._edges = edges
+        self.possible_paths = [
+            *possible_cache_paths(probe.model, caches),
+            *possible_input_paths(edges, prefix_caching=caches.prefix_caching),
+        ]
         self.skipped: dict[str, str] = {}
         """This says, by scenario, why it was not sent."""
         self._rng, self._is_alone = random.Random(settings.workload.seed), is_alone
 
     def lap(self, names: Sequence[str]) -> Iterator[None]:
         """Sends each scenario to each replica, and yields whenever nothing is in flight or held."""
-        writer = CacheWriter(self.audit.edges, self._rng, self.caches, self._adapters)
+        writer = CacheWriter(self._edges, self._rng, self.caches)
         for name in names:
             for engine in self._replicas:
                 scenario = writer.write(name)
@@ -157,7 +166,7 @@ class CacheTrial:
             number=evidence.number,
             label=evidence.label,
             namespace=sent.request.namespace,
-            prompt=sent.tokens,
+            prompt=sent.keys,
             answer=sent.completion.token_ids if sent.completion and is_whole else (),
             turn=sent.turn,
             began_at=stints[0].steps[0].start,

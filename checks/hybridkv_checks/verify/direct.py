@@ -7,16 +7,18 @@ from typing import Any
 import xxhash
 
 from hybridkv.connector_table import offloaders_in
+from hybridkv.launch import Attached
 from hybridkv.state import Snapshot
 from hybridkv.state.capture_file import save_capture
 from hybridkv_checks.compare.audit import TransferAudit
 from hybridkv_checks.compare.delivery import Save
-from hybridkv_checks.compare.paths import OFFLOADER_PATHS
+from hybridkv_checks.compare.paths import OFFLOADER_PATHS, possible_input_paths
 from hybridkv_checks.report.evidence import Evidence
 from hybridkv_checks.report.records import Report
 from hybridkv_checks.scenario.caches import OF_OFFLOADERS
 from hybridkv_checks.scenario.engines import Engines, Probes
-from hybridkv_checks.scenario.records import Conversation, Round
+from hybridkv_checks.scenario.inputs import with_adapters, with_images
+from hybridkv_checks.scenario.records import Conversation, Edges, Round
 from hybridkv_checks.scenario.replicas import Replicas, turns
 from hybridkv_checks.scenario.runner import Way
 from hybridkv_checks.verify.caches import CacheTrial
@@ -62,7 +64,7 @@ class DirectDriver(Driver):
             with witness.watching(round_, way_of=way_of) as requests:
                 for seen in requests:
                     number = next(settings.numbers)
-                    save = self._saver(number, seen.sent.tokens)
+                    save = self._saver(number, seen.sent.keys)
                     evidence = witness.evidence(seen, number, save)
                     examiner.examine(evidence, seen, save)
                     settings.tell(self._route, evidence, ledger.add(evidence))
@@ -83,10 +85,23 @@ class DirectDriver(Driver):
                 ledger.possible_paths = [*ledger.possible_paths, *OFFLOADER_PATHS]
                 yield from trial.lap(OF_OFFLOADERS)
 
+    def _with_inputs(self, engines: Engines) -> Edges:
+        """Only the default scenario has adapters and images."""
+        workload, probes = self.settings.workload, [*engines.probes.values()]
+        if workload.lengths or workload.prompts:
+            return engines.edges
+        is_attached = isinstance(self._probes.deployment, Attached)
+        edges = with_adapters(engines.edges, [probe.engine for probe in probes], self.remarks)
+        edges = with_images(edges, probes, self.remarks, is_attached=is_attached)
+        caches = any(probe.facts.prefix_caching for probe in probes)
+        paths = possible_input_paths(edges, prefix_caching=caches)
+        self._ledger.possible_paths = [*self._ledger.possible_paths, *paths]
+        return edges
+
     def _rounds_and_ways(
         self, engines: Engines, audit: TransferAudit
     ) -> Iterator[tuple[Round, Callable[[Conversation], Way]]]:
-        edges, prefill = engines.edges, engines.probes["prefill"].engine
+        edges, prefill = self._with_inputs(engines), engines.probes["prefill"].engine
         prompts = self.settings.workload.prompts
         given = TokenizedPrompts(prompts, prefill, edges.max_model_len, edges.vocab_size)
         next_replicas = turns(*(probe.replicas for probe in engines.probes.values())).__next__

@@ -55,7 +55,7 @@ class Examiner:
         assert seen.legs is not None
         sent, (prefill, decode) = seen.sent, seen.legs
         self._replicas = prefill.trace.replica, decode.trace.replica
-        self._engines.adapter = sent.request.adapter
+        self._engines.request = sent.request
         if evidence.first_query is None or (evidence.load_failure and not sent.completion):
             return
         evidence.not_due += ["recompute", "continuation", "computed", "outputs"]

@@ -49,12 +49,13 @@ class HttpOutputs:
         *,
         calibrates: bool,
         salt: str = "",
+        adapter: str = "",
     ) -> None:
         """Once a fault is known, noise measured beside it would mean nothing: no `calibrates`.
 
         A retry under the request's own `salt` hits what the request hit.
         """
-        errors = self._errors(prompt, reply)
+        errors = self._errors(prompt, reply, adapter)
         if max(errors) > self.noise.limit and calibrates:
             self._calibrate(len(prompt), len(errors))
         limit, evidence.logprob_error = self.noise.limit, max(errors)
@@ -64,17 +65,18 @@ class HttpOutputs:
         if check.status == "pass" or is_beyond_doubt:
             return
         # An error that does not repeat may be noise from other traffic, or a rare fault.
-        again = Request(evidence.label, prompt, len(errors))
+        again = Request(evidence.label, prompt, len(errors), adapter=adapter)
         for _ in range(_RETRIES):
             tag = secrets.token_hex(8)
             retry = send(self._way, again, tag, {"cache_salt": salt or tag}).completion
-            if not retry or max(self._errors(prompt, retry)) <= limit:
+            if not retry or max(self._errors(prompt, retry, adapter)) <= limit:
                 check.status = "not-checked"
                 return
 
-    def _errors(self, prompt: list[int], reply: Completion) -> list[float]:
+    def _errors(self, prompt: list[int], reply: Completion, adapter: str) -> list[float]:
         tokens = prompt + reply.token_ids[:-1]
-        reference = predict(self._reference, tokens, len(prompt), **self._no_transfer)
+        fields = self._no_transfer | ({"model": adapter} if adapter else {})
+        reference = predict(self._reference, tokens, len(prompt), **fields)
         return token_errors(reference, reply.answer) or [math.inf]
 
     def _calibrate(self, length: int, new_tokens: int) -> None:

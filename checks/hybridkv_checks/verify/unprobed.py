@@ -21,6 +21,7 @@ from hybridkv_checks.compare.logprobs import (
 from hybridkv_checks.report.builder import CheckBuilder
 from hybridkv_checks.report.evidence import Evidence
 from hybridkv_checks.report.records import Report, Status
+from hybridkv_checks.scenario.inputs import with_adapters
 from hybridkv_checks.scenario.records import Edges, Round
 from hybridkv_checks.scenario.runner import Sent, Way, predict, run_round
 from hybridkv_checks.verify.driver import Driver, Route, RunSettings, TokenizedPrompts
@@ -77,6 +78,8 @@ class UnprobedDriver(Driver):
             self._outputs = HttpOutputs(self._way, self._decode, others, edges)
             self._noise = self._outputs.noise
             prompts = self.settings.workload.prompts
+            if not (self._route.via_router or prompts or self.settings.workload.lengths):
+                edges = with_adapters(edges, clients, self.remarks)
             given = TokenizedPrompts(prompts, prefill, edges.max_model_len, None)
             for round_ in self.workload_rounds(edges, given):
                 for sent, moved in self._send(round_):
@@ -118,6 +121,7 @@ class UnprobedDriver(Driver):
             prefilled=0,
             counted=moved,
             edited_history=bool(sent.request.dropped),
+            paths=["another adapter"] if sent.request.adapter else [],
         )
         if sent.failure:
             # A prompt that fails with no transfer too is no fault of the transfer.
@@ -128,7 +132,12 @@ class UnprobedDriver(Driver):
             evidence.load_failure = sent.failure.message
         elif sent.completion:
             self._outputs.examine(
-                evidence, sent.tokens, sent.completion, calibrates=not self.failed, salt=salt
+                evidence,
+                sent.tokens,
+                sent.completion,
+                calibrates=not self.failed,
+                salt=salt,
+                adapter=sent.request.adapter,
             )
         return evidence
 

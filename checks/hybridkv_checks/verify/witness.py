@@ -13,7 +13,7 @@ from hybridkv_checks.compare.audit import TransferAudit
 from hybridkv_checks.compare.delivery import Save
 from hybridkv_checks.compare.evidence import RequestEvidence
 from hybridkv_checks.compare.history import ComputedState, Leg, judge_kept
-from hybridkv_checks.compare.paths import cache_paths_taken, paths_taken
+from hybridkv_checks.compare.paths import cache_paths_taken, input_paths_taken, paths_taken
 from hybridkv_checks.scenario.budget import fitting_values
 from hybridkv_checks.scenario.records import Conversation, Request, Round
 from hybridkv_checks.scenario.runner import Sent, Way, run_round
@@ -76,7 +76,7 @@ class Witness:
             for one in seen:
                 self._computed.is_whole &= one.legs is not None
                 for leg in self._distinct(one):
-                    self._computed.add(leg, one.sent.request.namespace)
+                    self._computed.add(leg, one.sent.request.namespace, one.sent.request.images)
             yield seen
         finally:
             audit.release(list(has_values))
@@ -95,7 +95,9 @@ class Witness:
         answer = sent.completion.token_ids if sent.completion else []
         ends_at = evidence.prompt_tokens + len(answer) - 1 if answer else 0
         evidence.kept = judge_kept(self._distinct(seen), ends_at)
-        evidence.restored = self._computed.judge_restored(self._distinct(seen), request.namespace)
+        evidence.restored = self._computed.judge_restored(
+            self._distinct(seen), request.namespace, request.images
+        )
         evidence.not_due += ["restored", "kept"]
         if not seen.has_values:
             evidence.not_due.append("transfer")
@@ -105,6 +107,7 @@ class Witness:
         else:
             paths = paths_taken(prefill, decode, answer_began_at=sent.earlier_answer_at)
             evidence.paths = [*paths, *(["abort"] if request.hangs_up and decode.stints else [])]
+        evidence.paths += dict.fromkeys(input_paths_taken(self._distinct(seen), request))
         if decode.stints:
             evidence.tokens = decode.stints[-1].tokens
             opening = decode.stints[0].tokens[: min(self._audit.edges.block_sizes)]

@@ -25,6 +25,7 @@ from hybridkv.host.kernels import (  # noqa: F401
     state_rows,
     tables,
     tiles,
+    vision,
 )
 from hybridkv.host.kernels.registry import install
 

@@ -63,8 +63,8 @@ def write_cache_of_two_sizes(
     write_cache(key, value, key_cache, value_cache, slot_mapping, k_scale, v_scale)
 
 
-@replaces(ATTENTION, ignoring=_TUNING, assuming={"causal": True}, only={"kv_quant_mode": MODES})
-@replaces(ATTENTION_OF_TWO_SIZES, ignoring=_TUNING, assuming={"causal": True})
+@replaces(ATTENTION, ignoring=_TUNING, only={"kv_quant_mode": MODES})
+@replaces(ATTENTION_OF_TWO_SIZES, ignoring=_TUNING)
 def paged_attention(
     q: Tensor,
     k: Tensor,
@@ -73,6 +73,7 @@ def paged_attention(
     cu_seqlens_q: Tensor,
     seqused_k: Tensor,
     softmax_scale: float,
+    causal: bool | Tensor,
     window_size: tuple[int, int],
     block_table: Tensor,
     softcap: float,
@@ -82,16 +83,19 @@ def paged_attention(
     k_scale_cache: Tensor | None = None,
     v_scale_cache: Tensor | None = None,
 ) -> None:
-    """Causal attention. For a toy it goes a sequence at a time, so no result depends on its batch.
+    """For a toy it goes a sequence at a time, so no result depends on its batch.
 
     Only the tokens that some query sees are read, from whichever block the table names.
     """
     block_size = k.shape[1]
 
-    def attend(row: int, start: int, stop: int, position: int) -> Tensor:
-        """Queries [start, stop) of a row, of which the first is at `position`."""
-        reach = window_size[0] if window_size[0] >= 0 else position + stop - start
-        first, end = max(position - reach, 0), position + stop - start
+    def attend(row: int, start: int, stop: int, position: int, ahead: int = 0) -> Tensor:
+        """Queries [start, stop) of a row, of which the first is at `position`.
+
+        A lone query may also see some tokens `ahead` of it, as far as its window reaches.
+        """
+        reach = window_size[0] if window_size[0] >= 0 else position + stop - start + ahead
+        first, end = max(position - reach, 0), position + stop - start + min(ahead, reach)
         blocks = block_table[row, first // block_size : (end - 1) // block_size + 1]
         seen = slice(first % block_size, first % block_size + end - first)
         keys = _read(k, blocks, seen, k_descale, k_scale_cache)
@@ -116,6 +120,10 @@ def paged_attention(
             where = block_table.numpy()[rows], seqused_k.numpy()[rows]
             out[tokens] = attend_batch(q[tokens].float() * softmax_scale, k, v, *where).to(q.dtype)
     for row, ((start, stop), length) in sequences.items():
+        if not (causal[row] if isinstance(causal, Tensor) else causal):
+            for at in range(start, stop):
+                out[at] = attend(row, at, at + 1, length - (stop - at), stop - at - 1)
+            continue
         for tile in range(start, stop, _QUERIES_PER_TILE):
             tile_stop = min(tile + _QUERIES_PER_TILE, stop)
             out[tile:tile_stop] = attend(row, tile, tile_stop, length - (stop - tile))

@@ -1,4 +1,9 @@
-"""The inputs of a draft model that follows the target's hidden states, as MTP and EAGLE do."""
+"""The inputs of a draft model that follows the target's hidden states, as MTP and EAGLE do.
+
+DFlash's come last.
+"""
+
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -7,6 +12,9 @@ from hybridkv.host.kernels.batch import spans
 from hybridkv.host.kernels.registry import replaces
 
 _MODULE = "vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator"
+_DFLASH = "vllm.v1.worker.gpu.spec_decode.dflash.speculator"
+_COMPILED = "vllm._custom_ops"
+_NO_SLOT = -1
 
 
 @replaces(f"{_MODULE}._prepare_prefill_inputs_kernel", ignoring="BLOCK_SIZE")
@@ -109,3 +117,107 @@ def _advance(rows: int, positions: Tensor, noise_keys: Tensor, lengths: Tensor, 
     noise_keys[:rows].add_(1)
     positions[:rows].add_(1).clamp_(max=limit - 1)
     lengths[:rows].add_(1).clamp_(max=limit)
+
+
+@replaces(
+    f"{_DFLASH}.prepare_dflash_inputs",
+    ignoring="cp_interleave",
+    assuming={"cp_rank": 0, "cp_size": 1},
+)
+def prepare_masked_drafts(
+    input_buffers: Any,
+    query_slot_mapping: Tensor,
+    context_positions: Tensor,
+    context_slot_mapping: Tensor,
+    sample_indices: Tensor,
+    sample_pos: Tensor,
+    sample_idx_mapping: Tensor,
+    temperature: Tensor,
+    seeds: Tensor,
+    input_batch: Any,
+    num_sampled: Tensor,
+    num_rejected: Tensor,
+    last_sampled: Tensor,
+    next_prefill_tokens: Tensor,
+    input_temperature: Tensor,
+    input_seeds: Tensor,
+    block_table: Tensor,
+    block_size: int,
+    block_stride: int,
+    parallel_drafting_token_id: int,
+    num_query_per_req: int,
+    num_speculative_steps: int,
+    max_num_reqs: int,
+    max_num_tokens: int,
+    max_model_len: int,
+    sample_from_anchor: bool,
+    num_reqs_override: int | None,
+) -> None:
+    """DFlash stores the accepted tokens as context, and asks with the next token and masks."""
+    rows, width, drafts = (
+        num_reqs_override or input_batch.num_reqs,
+        num_query_per_req,
+        num_speculative_steps,
+    )
+
+    def slots_at(row: int, positions: np.ndarray) -> np.ndarray:
+        columns = (positions // block_size).clip(max=block_table.stride(0) - 1)
+        blocks = block_table.numpy()[row, columns].astype(np.int64)
+        return np.where(blocks == 0, _NO_SLOT, blocks * block_stride + positions % block_size)
+
+    padding, unused = (
+        slice(rows * width, max_num_tokens),
+        slice(rows * drafts, max_num_reqs * drafts),
+    )
+    input_buffers.input_ids[padding] = input_buffers.positions[padding] = 0
+    input_buffers.is_padding[: padding.start], input_buffers.is_padding[padding] = False, True
+    query_slot_mapping[padding] = _NO_SLOT
+    sample_indices[unused], sample_pos[unused], sample_idx_mapping[unused] = 0, 0, -1
+    starts = np.arange(max_num_reqs + 1).clip(max=rows) * width
+    input_buffers.query_start_loc.numpy()[: max_num_reqs + 1] = starts
+    input_buffers.seq_lens[rows:max_num_reqs] = 0
+    sampled, rejected = num_sampled.tolist(), num_rejected.tolist()
+    batch = spans(input_batch.idx_mapping[:rows], input_batch.query_start_loc)
+    for row, (slot, start, stop) in enumerate(batch):
+        kept = stop - rejected[row]
+        context = input_batch.positions.numpy()[start:kept]
+        context_positions.numpy()[start:kept], context_positions[kept:stop] = context, 0
+        context_slot_mapping.numpy()[start:kept] = slots_at(row, context)
+        context_slot_mapping[kept:stop] = _NO_SLOT
+
+        asked, own = context[-1] + 1 + np.arange(width), slice(starts[row], starts[row + 1])
+        following = last_sampled if sampled[row] > 0 else next_prefill_tokens
+        input_buffers.input_ids[own] = parallel_drafting_token_id
+        input_buffers.input_ids[own.start] = int(following.numpy().flat[slot])
+        input_buffers.positions.numpy()[own] = asked.clip(max=max_model_len - 1)
+        input_buffers.seq_lens[row] = min(int(asked[-1]) + 1, max_model_len)
+        slots = np.where(asked < max_model_len, slots_at(row, asked), _NO_SLOT)
+        query_slot_mapping.numpy()[own] = slots
+
+        # A mask stands for the token at its own position, unless the anchor predicts too.
+        drafted = slice(row * drafts, (row + 1) * drafts)
+        sample_indices.numpy()[drafted] = np.arange(own.stop - drafts, own.stop)
+        sample_pos.numpy()[drafted] = asked[-drafts:] + sample_from_anchor
+        sample_idx_mapping[drafted] = slot
+        temperature[slot], seeds[slot] = input_temperature[slot], input_seeds[slot]
+
+
+@replaces(f"{_COMPILED}.rms_norm", always=True)
+def norm_context(out: Tensor, input: Tensor, weight: Tensor | None, epsilon: float) -> None:
+    """DFlash calls the compiled operation itself. A weight may have a row for each layer."""
+    values = input.float()
+    normed = (values * (values.square().mean(-1, keepdim=True) + epsilon).rsqrt()).to(out.dtype)
+    if weight is not None and weight.ndim == 2:
+        weight = weight.view(len(weight), *[1] * (input.ndim - 2), -1)
+    out.copy_(normed if weight is None else normed * weight)
+
+
+@replaces(f"{_COMPILED}.rotary_embedding", always=True)
+def rotate_context(
+    positions: Tensor, query: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool
+) -> None:
+    """Turns each pair of lanes in place. DFlash gives its keys as the query."""
+    cos, sin = cos_sin_cache[positions, None].float().chunk(2, -1)
+    turned = query.view(len(positions), -1, head_size)[..., : cos_sin_cache.shape[-1]]
+    first, second = turned.chunk(2, -1) if is_neox else (turned[..., ::2], turned[..., 1::2])
+    first[:], second[:] = first * cos - second * sin, second * cos + first * sin

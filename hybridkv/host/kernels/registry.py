@@ -8,6 +8,7 @@ with a default is one that vLLM need not have.
 import functools
 import inspect
 import pkgutil
+import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping
@@ -128,8 +129,9 @@ def _python_function(original: Any) -> Any:
 
 
 def _is_of_an_unused_model(target: str) -> bool:
-    """Looking up a kernel under `vllm.models` imports its whole model, which takes seconds."""
-    return target.startswith("vllm.models.") and ".".join(target.split(".")[:3]) not in sys.modules
+    """Looking up a kernel in a model's package imports the whole model, which takes seconds."""
+    model = re.match(r"vllm\.(model_executor\.)?models\.\w+", target)
+    return model is not None and model[0] not in sys.modules
 
 
 def install(everything: bool = True) -> None:

@@ -65,7 +65,7 @@ def choose() -> None:
     if os.environ.get(WHOLE_TILES_VARIABLE):
         for target in (ATTENTION, ATTENTION_OF_TWO_SIZES):
             exact = REPLACEMENTS[target]
-            REPLACEMENTS[target] = Replacement(tiled_attention, exact.ignoring, exact.assuming)
+            REPLACEMENTS[target] = Replacement(tiled_attention, exact.ignoring, {"causal": True})
     if size := int(os.environ.get(KERNEL_BLOCK_VARIABLE) or 0):
         from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 

@@ -20,6 +20,7 @@ from hybridkv.launch.planning import connector_limits, devices
 from hybridkv.launch.planning.command import Command
 from hybridkv.launch.planning.config import LOOPBACK, PairConfig
 from hybridkv.launch.planning.confinement import Confinement, confine
+from hybridkv.launch.planning.drafters import with_toy_drafter
 from hybridkv.launch.planning.engine import (
     TP_FLAG,
     EnginePlan,
@@ -196,6 +197,7 @@ def plan_pair(config: PairConfig) -> PairPlan:
     names = config.engines
     given = {name: user_flags(config, name) for name in names}
     model = find_model(config.model, given[names[0]])
+    given = {name: with_toy_drafter(model, given[name]) for name in names}
     defaults = Flags.parse(["--served-model-name", config.model, *model.default_args])
     flags = {name: defaults | given[name] for name in names}
     tp = {name: flags[name].count(TP_FLAG) or 1 for name in names}

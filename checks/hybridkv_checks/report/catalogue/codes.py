@@ -28,6 +28,7 @@ Code = Literal[
     "drafts-not-counted",
     "earlier-error",
     "edge-not-tried",
+    "input-not-tried",
     "engine-died",
     "engine-error",
     "engine-unhealthy",

@@ -252,6 +252,12 @@ VERIFY_TRANSFER: dict[Code, Entry] = {
         meaning="A draft layer's last slot was compared only with P's.",
         causes="It depends on the token that P sampled.",
     ),
+    "input-not-tried": Entry(
+        levels=("warning",),
+        meaning="An engine serves adapters or takes images that the scenario left out.",
+        causes="P and D differ in their adapters or their settings for images, or an image is "
+        "too long for the context.",
+    ),
     "edge-not-tried": Entry(
         levels=("note",),
         meaning="The context is too short for a default prompt.",

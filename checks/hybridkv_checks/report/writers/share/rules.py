@@ -13,6 +13,7 @@ from hybridkv.connector_table import CARRIERS, CLASS_NAMES, OFFLOAD_SUFFIX, OFFL
 from hybridkv.faults import FAULTS
 from hybridkv.launch.planning.models import TOY_PREFIX
 from hybridkv.toys import TOY_NAMES
+from hybridkv.toys.drafters import DRAFTER_NAMES
 from hybridkv.twins.records import TWIN_PREFIX
 
 Rule = Callable[[Any], Any]
@@ -88,7 +89,7 @@ def model(value: Any) -> str | None:
     if not isinstance(value, str):
         return None
     if value.startswith(TOY_PREFIX):
-        return value if value.removeprefix(TOY_PREFIX) in TOY_NAMES else None
+        return value if value.removeprefix(TOY_PREFIX) in (*TOY_NAMES, *DRAFTER_NAMES) else None
     if value.startswith(TWIN_PREFIX):
         # Of a private model, the reader learns only that this was a twin.
         return TWIN_PREFIX + (model(value.removeprefix(TWIN_PREFIX)) or "MODEL")
