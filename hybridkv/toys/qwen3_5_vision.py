@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from typing import Any
 
 from hybridkv.toys import qwen3_5, tokenizer
 from hybridkv.toys import recipe as parts
@@ -38,7 +39,7 @@ _CHAT_TEMPLATE = (
 
 def recipe() -> parts.Recipe:
     text, vocabulary = qwen3_5.recipe(), _MARK_IDS[-1] + 1
-    config = text.config | dict(zip(_MARKS, _MARK_IDS, strict=True))
+    config: dict[str, Any] = text.config | dict(zip(_MARKS, _MARK_IDS, strict=True))
     config["text_config"] |= {"vocab_size": vocabulary}
     config["vision_config"] |= {
         "hidden_size": _WIDTH,

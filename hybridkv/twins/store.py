@@ -64,8 +64,8 @@ def build_twin(name: str, config: Mapping[str, Any], flags: Sequence[str] = ()) 
         return build_once(name, folder, write)
     except CannotTwin as refusal:
         log = folder.with_suffix(".log")
-        hint = f"vLLM's output is in {log}." if log.exists() else None
-        reason = log.exists() and absence(config["architectures"])
+        hint = f"vLLM's output is in {log}." if log.exists() else ""
+        reason = absence(config["architectures"]) if log.exists() else None
         raise UsageError(f"Cannot build {name}: {reason or refusal}", hint) from None
 
 

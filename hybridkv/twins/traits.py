@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from hybridkv.probe.cache_plan.records import CachePlan
@@ -48,22 +48,22 @@ class Survey:
 
 def compare(original: Survey, twin: Survey, kept: Sequence[int]) -> list[Trait]:
     """Leaves out each trait that neither has."""
-    both = (original, twin)
     same_order = [original.layers[i].state for i in kept] == [layer.state for layer in twin.layers]
+
+    def trait(name: str, describe: Callable[[Survey], str], kept: bool | None = None) -> Trait:
+        theirs, ours = describe(original), describe(twin)
+        return Trait(name, theirs, ours, kept=theirs == ours if kept is None else kept)
+
     traits = [
-        _equal(KINDS, *map(_kinds, both)),
-        Trait("order of layers", *map(_order, both), kept=same_order),
-        _equal("cache groups", *map(_groups, both)),
-        _equal("cache types", *map(_types, both)),
-        _equal("heads at each TP", *map(_sharding, both)),
-        Trait("window against block", *map(_window, both), _edge(original) == _edge(twin)),
-        Trait(STATE_PAGE, *map(_state_page, both), original.grows_blocks == twin.grows_blocks),
-        _equal("shared K/V", *map(_sharing, both)),
-        Trait(
-            "experts",
-            *(str(survey.experts or "") for survey in both),
-            kept=bool(original.experts) == bool(twin.experts),
-        ),
+        trait(KINDS, _kinds),
+        trait("order of layers", _order, same_order),
+        trait("cache groups", _groups),
+        trait("cache types", _types),
+        trait("heads at each TP", _sharding),
+        trait("window against block", _window, _edge(original) == _edge(twin)),
+        trait(STATE_PAGE, _state_page, original.grows_blocks == twin.grows_blocks),
+        trait("shared K/V", _sharing),
+        trait("experts", _experts, bool(original.experts) == bool(twin.experts)),
     ]
     return [
         Trait(trait.name, trait.original or "none", trait.twin or "none", trait.kept)
@@ -72,8 +72,8 @@ def compare(original: Survey, twin: Survey, kept: Sequence[int]) -> list[Trait]:
     ]
 
 
-def _equal(name: str, original: str, twin: str) -> Trait:
-    return Trait(name, original, twin, kept=original == twin)
+def _experts(survey: Survey) -> str:
+    return str(survey.experts or "")
 
 
 def _joined(words: Iterable[str]) -> str:

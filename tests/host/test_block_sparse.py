@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 
-from tests.host import shrunk
+from hybridkv.toys.recipe import COMMON_SERVE_ARGS
 from tests.host.forking import on_host, use_torch_kernels
 
 pytestmark = pytest.mark.matrix
@@ -22,7 +22,7 @@ def test_it_agrees_with_transformers():
     with tempfile.TemporaryDirectory() as folder:
         ours, theirs = sparse.build_block_sparse(folder)
         prompts = [engines.prompt_of(length) for length in (1, 128, 253, 400, 520)]
-        outputs = engines.generate(engines.start(ours, *shrunk.FLAGS), prompts, max_tokens=8)
+        outputs = engines.generate(engines.start(ours, *COMMON_SERVE_ARGS), prompts, max_tokens=8)
         reference = sparse.round_the_index(engines.reference_model(theirs))
         assert engines.largest_logprob_error(outputs, reference) < 1e-3
 

@@ -5,6 +5,7 @@ import tempfile
 
 import pytest
 
+from hybridkv.toys.recipe import COMMON_SERVE_ARGS
 from tests.host import shrunk
 from tests.host.forking import on_host, opt_in, use_torch_kernels
 
@@ -27,7 +28,7 @@ def test_it_agrees_with_transformers(model_type, flags):
     use_torch_kernels()
     with tempfile.TemporaryDirectory() as folder:
         path = sparse.build(model_type, folder)
-        engine = engines.start(path, *shrunk.FLAGS, *flags.split())
+        engine = engines.start(path, *COMMON_SERVE_ARGS, *flags.split())
         prompts = [engines.prompt_of(length) for length in (1, 50, 64, 65, 80, 100, 129, 150, 260)]
         outputs = engines.generate(engine, prompts, max_tokens=8)
         outputs += engines.generate(engine, [prompts[-2] + engines.prompt_of(20)])
@@ -49,7 +50,9 @@ def test_plain_mla_runs_at_a_width_that_no_gpu_kernel_has():
     use_torch_kernels()
     with tempfile.TemporaryDirectory() as folder:
         path = shrunk.build("deepseek_v3", folder, **sparse.DENSE_MLA)
-        outputs = engines.generate(engines.start(path, *shrunk.FLAGS), [engines.prompt_of(200)])
+        outputs = engines.generate(
+            engines.start(path, *COMMON_SERVE_ARGS), [engines.prompt_of(200)]
+        )
         assert engines.largest_logprob_error(outputs, engines.reference_model(path)) < 1e-4
 
 

@@ -54,7 +54,7 @@ def judge(hit, fresh, rechunked=None, *, restored=7, kept=True, **model):
         return Run(role, trace_of(state, 0))
 
     engines = SimpleNamespace(
-        probes=dict.fromkeys(ENGINE_ROLES, SimpleNamespace(facts=rank.engine, ranks=[rank])),
+        probes=dict.fromkeys(ENGINE_ROLES, SimpleNamespace(facts=rank.engine, model=rank)),
         edges=SimpleNamespace(max_model_len=100, vocab_size=100),
         rounds_otherwise=False,
         holding=nullcontext,

@@ -3,13 +3,14 @@
 import pytest
 
 from hybridkv.state import open_capture
+from hybridkv.toys.recipe import COMMON_SERVE_ARGS
 from hybridkv_checks import Prompt, Workload, verify_transfer
-from tests.host import shrunk, sparse
+from tests.host import sparse
 from tests.transfer.support import outcome, probed_pair
 
 pytestmark = pytest.mark.slow
 
-FLAGS = (*shrunk.FLAGS, "--dtype", "bfloat16")
+FLAGS = (*COMMON_SERVE_ARGS, "--dtype", "bfloat16")
 PARTS = {"deepseek_v32": "index index.scale latent rope", "minimax_m3": "index k v"}
 # Rounding sends some tokens to other experts, and has some attend to other tokens.
 COARSE = "tolerance-at-ceiling"

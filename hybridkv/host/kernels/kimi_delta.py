@@ -134,9 +134,9 @@ def kimi_steps(
     num_accepted_tokens: Tensor | None,
     out: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    gates = _gate(raw_g, A_log, dt_bias, lower_bound), raw_beta.float().sigmoid()
+    gate, beta = _gate(raw_g, A_log, dt_bias, lower_bound), raw_beta.float().sigmoid()
     where = initial_state, cu_seqlens, ssm_state_indices, num_accepted_tokens
-    mixed, _ = steps(q, k, v, *gates, k.shape[-1] ** -0.5, *where)
+    mixed, _ = steps(q, k, v, gate, beta, k.shape[-1] ** -0.5, *where)
     return _into(out, mixed), initial_state
 
 

@@ -24,7 +24,7 @@ def split(layer: Layer) -> tuple[str, list[PagedPart]]:
 @cache
 def _families() -> dict[str, ModuleType]:
     names = (f"{__name__}.{found.name}" for found in pkgutil.iter_modules(__path__))
-    found = {}
+    found: dict[str, ModuleType] = {}
     for family in map(importlib.import_module, names):
         classes = family.LAYER_CLASS
         found |= dict.fromkeys([classes] if isinstance(classes, str) else classes, family)

@@ -155,8 +155,10 @@ def _fit(
 
 
 def _never_kept(config: Config, original: Survey, twin: Survey) -> Iterator[Trait]:
-    sizes = (f"{sum(survey.parameters.values()) / 1e6:,.0f} M" for survey in (original, twin))
-    yield Trait("widths, weights and tokenizer", *(f"{size} parameters" for size in sizes), False)
+    theirs, ours = (
+        f"{sum(survey.parameters.values()) / 1e6:,.0f} M parameters" for survey in (original, twin)
+    )
+    yield Trait("widths, weights and tokenizer", theirs, ours, kept=False)
     if any(part.get("quantization_config") for part in (config, language_section(config))):
         yield Trait("quantized weights", "yes", "none", kept=False)
     if original.is_multimodal:

@@ -69,7 +69,7 @@ def _kinds(engine: Any, plan: CachePlan) -> dict[str, list[_Place]]:
 
 def _tensors(engine: Any, name: str) -> Sequence[torch.Tensor]:
     cache = engine.vllm_config.compilation_config.static_forward_context[name].kv_cache
-    return [cache] if isinstance(cache, torch.Tensor) else cache  # type: ignore[no-any-return]
+    return [cache] if isinstance(cache, torch.Tensor) else cache
 
 
 def _second_logprobs(engine: Any, prompt: list[int], erased: Sequence[_Place]) -> torch.Tensor:
