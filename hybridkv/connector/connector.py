@@ -33,6 +33,7 @@ from hybridkv.connector.control.prompts import (
     cut_prompt,
     identity_of,
     ignore_position_delta,
+    outside_media,
     sample_the_next_token,
 )
 from hybridkv.connector.layout import geometry
@@ -174,7 +175,7 @@ class HybridKVConnector(WorkerHalf, SupportsHMA):
             self._decode.add(request, self._identity_of(request))
         elif self._prefill and asks_for(request, "do_remote_decode"):
             identity = self._identity_of(request)
-            length = request.num_prompt_tokens - self._decode_tokens
+            length = outside_media(request, request.num_prompt_tokens - self._decode_tokens)
             # For prompt logprobs D must compute the prompt, so there is nothing to hand over.
             if length > 0 and not request.skip_reading_external_kv and not request.resumable:
                 lookahead = self._vllm_config.num_hash_lookahead_tokens

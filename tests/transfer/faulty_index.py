@@ -24,12 +24,16 @@ Digester.finish = lambda *args: None if planted("scales-left-behind") else _fini
 
 
 class FaultyIndex(HybridKVConnector):
-    steps = 0
+    has_run = False
+
+    def start_load_kv(self, forward_context, **kwargs):
+        super().start_load_kv(forward_context, **kwargs)
+        self.has_run = bool(forward_context.attn_metadata)
 
     def wait_for_save(self):
         super().wait_for_save()
-        self.steps = self.steps + 1 if planted("old-key-changed") else 0
-        if self._kv_transfer_config.is_kv_consumer and self.steps % 8 == 7:
+        has_run, self.has_run = self.has_run, False
+        if planted("old-key-changed") and has_run and self._kv_transfer_config.is_kv_consumer:
             layers = self._vllm_config.compilation_config.static_forward_context
             last = [name for name in layers if "index" in name][-1]
             layers[last].kv_cache[1:, 0, 5] += 1

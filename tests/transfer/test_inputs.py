@@ -13,7 +13,7 @@ from tests.transfer.support import assert_clean, outcome, probed_pair
 pytestmark = pytest.mark.slow
 
 TOY = "qwen3.5-vision"
-INSIDE = "transfer that ends inside an image"
+INSIDE = "transfer of a prompt that an image ends"
 
 
 @contextmanager

@@ -40,11 +40,13 @@ def test_it_moves_as_transformers_has_it_and_a_fault_is_caught(
 
     switch = FaultSwitch(tmp_path / "fault")
     sizes = {"prefill_tp": tps[0], "decode_tp": tps[1]}
-    with pair_of(model_type, tmp_path, connector, wire=switch.wire, **sizes) as pair:
+    # A chunk of one block would have no two blocks to mix up.
+    blocks = ("--block-size", "16")
+    with pair_of(model_type, tmp_path, connector, *blocks, wire=switch.wire, **sizes) as pair:
         assert_clean(verify_transfer(pair, Workload(lengths=lengths)))
         checked = check_against_transformers(pair, tmp_path)
         switch.plant("block-list-mispair" if connector == "bundled" else "push-before-final")
-        broken = verify_transfer(pair, Workload(lengths=[150], seed=1))
+        broken = verify_transfer(pair, Workload(lengths=[190], seed=1))
     assert checked["decode"] == {(name, rank) for name in "kv" for rank in range(tps[1])}
     assert broken.verdict == "fail"
     assert (broken.findings[0].code, broken.findings[0].where["layer"]) == (

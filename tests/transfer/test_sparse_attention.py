@@ -105,5 +105,5 @@ def test_a_fault_in_the_index_is_located(pair, kind, switch, fault, code, place)
         pytest.skip("this index has no scales")
     switch.write_text(fault)
     report = verify_transfer(pair, Workload(lengths=[150]))
-    assert codes(report) == ("fail", [code])
+    assert codes(report) == ("fail", [code]), [f.text() for f in report.findings]
     assert {key: report.findings[0].where[key] for key in place} == place

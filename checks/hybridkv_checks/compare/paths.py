@@ -26,7 +26,7 @@ Path = Literal[
     "another adapter",
     "image",
     "hit on an image",
-    "transfer that ends inside an image",
+    "transfer of a prompt that an image ends",
     # One engine alone takes these too.
     "prefix hit",
     "hit inside a block",
@@ -164,8 +164,8 @@ def input_paths_taken(legs: Sequence[Leg], request: Request) -> Iterator[Path]:
             first, load = leg.stints[0], leg.trace.load
             hit = first.steps[0].start
             if leg.source_of(first) == "load" and load:
-                if hit in image.content[1:]:
-                    yield "transfer that ends inside an image"
+                if image.content.stop == len(request.prompt):
+                    yield "transfer of a prompt that an image ends"
                 hit = load.local_hit
             if hit > image.content.start:
                 yield "hit on an image"

@@ -33,6 +33,17 @@ def identity_of(request: "Request", *, numbers_media: bool = False) -> str:
     )
 
 
+def outside_media(request: "Request", length: int) -> int:
+    """Moves a cut that lies inside an image back to its start, so that D computes that image.
+
+    M-RoPE's positions crash the engine on a part of an image, and some models attend across one.
+    """
+    for item in request.mm_features:
+        if item.mm_position.offset < length < item.mm_position.offset + item.mm_position.length:
+            return int(item.mm_position.offset)
+    return length
+
+
 def sample_the_next_token(request: "Request", length: int, vocab_size: int) -> None:
     """Have P sample the prompt's own token after `length`. Call before `cut_prompt`.
 
@@ -63,6 +74,7 @@ def cut_prompt(request: "Request", length: int, hash_block_size: int, lookahead:
             del tokens[length:]
     if request.prompt_embeds is not None:
         request.prompt_embeds = request.prompt_embeds[:length]
+    request.mm_features = [item for item in request.mm_features if item.mm_position.offset < length]
     request.num_prompt_tokens = length
     # A second step would fold the sampled token into the recurrent state.
     request.max_tokens = 1
