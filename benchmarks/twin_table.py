@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from hybridkv.errors import HybridKVError
-from hybridkv.launch import PairConfig, launch_pair, plan_pair
+from hybridkv.launch import PairConfig, keep_imports, launch_pair, plan_pair
 from hybridkv_checks import Report, verify_cache, verify_transfer, write_report
 
 CHECKS: dict[str, tuple[Callable[..., Report], dict[str, Any]]] = {
@@ -110,8 +110,9 @@ def main() -> None:
     parser.add_argument("--print", action="store_true", help="print what OUT has, and run nothing")
     options = parser.parse_args()
     names = sorted(folder.name for folder in options.configs.iterdir())
-    for name in () if options.print else options.only or names:
-        measure(options.configs.absolute() / name, options.out / name)
+    with keep_imports():
+        for name in () if options.print else options.only or names:
+            measure(options.configs.absolute() / name, options.out / name)
     print_table(names, options.out)
 
 

@@ -28,7 +28,7 @@ class FaultyIndex(HybridKVConnector):
 
     def start_load_kv(self, forward_context, **kwargs):
         super().start_load_kv(forward_context, **kwargs)
-        self.has_run = bool(forward_context.attn_metadata)
+        self.has_run = bool(kwargs.get("num_tokens"))
 
     def wait_for_save(self):
         super().wait_for_save()

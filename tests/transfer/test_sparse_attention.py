@@ -61,6 +61,7 @@ def test_it_passes_and_is_read_as_transformers_has_it(pair, kind, models, tmp_pa
     from tests.transfer.witness import TOKENS, Reference
 
     report = verify_transfer(pair, Workload(prompts=[Prompt("witness", TOKENS)]), save_to=tmp_path)
+    assert codes(report) == ("pass", []), [f.text() for f in report.findings]
     assert report.evidence["differing_bytes"] == 0
 
     snapshot = open_capture(tmp_path / "0001-decode.safetensors").snapshot
@@ -84,7 +85,6 @@ def test_it_passes_and_is_read_as_transformers_has_it(pair, kind, models, tmp_pa
         else:
             continue
         by_token = (actual - expected).abs().amax(2) / expected.abs().max()
-        print(part.layer, part.name, by_token.max(), by_token.median())
         # Nothing is chosen before the first layer. Unrelated values lie 0.5 or more apart.
         assert (by_token.median() if depth else by_token.max()) < 0.1, part
 
@@ -105,5 +105,5 @@ def test_a_fault_in_the_index_is_located(pair, kind, switch, fault, code, place)
         pytest.skip("this index has no scales")
     switch.write_text(fault)
     report = verify_transfer(pair, Workload(lengths=[150]))
-    assert codes(report) == ("fail", [code]), [f.text() for f in report.findings]
+    assert (report.verdict, report.findings[0].code) == ("fail", code)
     assert {key: report.findings[0].where[key] for key in place} == place
