@@ -27,16 +27,34 @@ LINEAR, FULL, WINDOWED = "linear_attention", "full_attention", "sliding_attentio
 NEMOTRON = "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"
 LFM2 = ["conv", "conv", FULL, "conv"] * 8
 KIMI_FULL = [4, 8, 12, 16, 20, 24, 28, 32]
+MOSTLY_WINDOWED = [WINDOWED, WINDOWED, WINDOWED, FULL]
+LONG = {"max_position_embeddings": 65536}
 EXPERTS = {"n_group": 1, "topk_group": 1}
 # By the language model's `model_type`.
 FILLED: dict[str, dict[str, Any]] = {
     "afmoe": EXPERTS | {"score_func": "sigmoid", "route_norm": True},
+    "bailing_hybrid": {
+        "use_bias": False,
+        "moe_shared_expert_intermediate_size": 768,
+        "n_group": 8,
+        "norm_topk_prob": True,
+        "use_qkv_bias": False,
+        "num_experts_per_tok": 8,
+        "max_position_embeddings": 32768,
+        "no_kda_lora": True,
+        "gated_attention_proj_granularity_type": "head_wise",
+    },
+    "beam": {"layer_types": MOSTLY_WINDOWED * 6},
+    "cohere_compass_text": {"tie_word_embeddings": True, "layer_types": MOSTLY_WINDOWED * 10},
+    "exaone4": LONG,
+    "exaone_moe": LONG,
     "gemma4_text": {"num_kv_shared_layers": 12},
     "granitemoehybrid": {
         "layer_types": ([LINEAR] * 5 + [FULL] + [LINEAR] * 4) * 4,
         "num_hidden_layers": 40,
         "num_key_value_heads": 8,
     },
+    "hy_v4": {"layer_types": ["indexed_attention"] * 34},
     "kimi_linear": {
         "linear_attn_config": {
             "full_attn_layers": KIMI_FULL,
@@ -52,9 +70,9 @@ FILLED: dict[str, dict[str, Any]] = {
         "mla_use_nope": True,
     },
     "laguna": {"layer_types": [FULL, WINDOWED, WINDOWED, WINDOWED] * 10},
-    "lfm2": {"layer_types": LFM2, "full_attn_idxs": None},
+    "lfm2": {"layer_types": LFM2, "full_attn_idxs": None, "conv_dim": 2560, "block_dim": 2560},
     "lfm2_moe": {"layer_types": LFM2},
-    "mellum": {"layer_types": [WINDOWED, WINDOWED, WINDOWED, FULL] * 7},
+    "mellum": {"layer_types": MOSTLY_WINDOWED * 7},
     "mimo_v2_flash": {
         "hybrid_layer_pattern": [0, 1, 1, 1, 1, 1] * 8,
         "moe_layer_freq": [0] + [1] * 47,
@@ -65,6 +83,7 @@ FILLED: dict[str, dict[str, Any]] = {
         "swa_num_attention_heads": 64,
         "swa_num_key_value_heads": 8,
     },
+    "minimax_m3_vl_text": {"layer_types": [FULL] * 3 + ["minimax_m3_sparse"] * 57},
     "nemotron_h": {
         "layers_block_type": [{"M": LINEAR, "*": FULL, "E": "moe"}[kind] for kind in NEMOTRON],
         "hidden_size": 2688,
@@ -73,9 +92,37 @@ FILLED: dict[str, dict[str, Any]] = {
         "n_routed_experts": 128,
         "num_nextn_predict_layers": 1,
     },
-    "olmo3": {"max_position_embeddings": 65536},
+    "olmo3": LONG,
     "qwen3_5_text": {"mtp_num_hidden_layers": 1},
     "qwen3_5_moe_text": {"mtp_num_hidden_layers": 1},
+    "qwen4_exp_text": {"indexer_budget": 2048, "indexer_compress_ratio": 4},
+}
+# The same for the outermost config, by architecture.
+FILLED_OUTSIDE: dict[str, dict[str, Any]] = {
+    "AliceAIForCausalLM": {
+        "model_type": "alice_ai",
+        "linear_num_key_heads": 32,
+        "block_attn_res_block_size": 4,
+        "kda_allow_negative_eigenvalues": False,
+        "router_score_function": "sigmoid",
+        "router_bias_correction": True,
+    },
+    "BailingMoeV2_5ForCausalLM": {"group_norm_size": 4, "use_qk_norm": True},
+    "CohereCompassForConditionalGeneration": {"tie_word_embeddings": True},
+    "Gemma4ForConditionalGeneration": {"vision_config": {"model_type": "gemma4_vision"}},
+    "Gemma4UnifiedForConditionalGeneration": {
+        "vision_config": {"model_type": "gemma4_unified_vision"}
+    },
+}
+# These have no class of config under their own name, and start from that of a near relative.
+RELATIVES = {
+    "AliceAIForCausalLM": "qwen3_next",
+    "BailingMoeV2_5ForCausalLM": "bailing_hybrid",
+    "BailingMoeV3ForCausalLM": "bailing_hybrid",
+    "Nemotron4ForConditionalGeneration": "nemotron_h",
+    "NemotronHPuzzleForCausalLM": "nemotron_h",
+    "Qwen4MoeForConditionalGeneration": "qwen4_exp",
+    "UnlimitedOCRForCausalLM": "unlimited_ocr",
 }
 MIXED_CLASS = re.compile(r"class \w+\([^)]*\b(IsHybrid|IsAttentionFree)\b")
 MIXED_FIELD = re.compile("mamba|linear_attn|conv_|index_|state_size|sliding_window")
@@ -94,7 +141,9 @@ def architectures() -> Iterator[tuple[str, dict[str, Any] | None]]:
         text = language_section(config)
         kinds = set(map(str, text.get("layer_types") or ())) - {FULL}
         fields = (key for key, value in text.items() if value and key != "use_sliding_window")
-        if (kinds or any(map(MIXED_FIELD.match, fields))) and not config["is_encoder_decoder"]:
+        if (name in RELATIVES or kinds or any(map(MIXED_FIELD.match, fields))) and not config[
+            "is_encoder_decoder"
+        ]:
             yield name, config
 
 
@@ -105,7 +154,8 @@ def default_config(name: str) -> dict[str, Any] | None:
     known = sorted({*_CONFIG_REGISTRY, *CONFIG_MAPPING.keys()})
     stem = flat(name.rpartition("For")[0])
     tables = (getattr(modeling_auto, n) for n in dir(modeling_auto) if n.endswith("MAPPING_NAMES"))
-    types = [kind for kind in known if flat(kind) == f"{stem}text" and "Causal" in name]
+    types = [RELATIVES[name]] if name in RELATIVES else []
+    types += [kind for kind in known if flat(kind) == f"{stem}text" and "Causal" in name]
     types += [kind for table in tables for kind, model in table.items() if model == name]
     types += [kind for kind in known if flat(kind) == stem]
     # Some classes have no defaults, and say so in their own ways.
@@ -114,7 +164,9 @@ def default_config(name: str) -> dict[str, Any] | None:
         config: dict[str, Any] = json.loads(classes[types[0]]().to_json_string(use_diff=False))
         text: Any = language_section(config)
         text.update(FILLED.get(text["model_type"], {}))
-        return config | {"architectures": [name], "dtype": "bfloat16"}
+        return (
+            config | FILLED_OUTSIDE.get(name, {}) | {"architectures": [name], "dtype": "bfloat16"}
+        )
     return None
 
 

@@ -1,9 +1,11 @@
 """Checks a twin of each architecture that has mixed state, and prints a table of the verdicts.
 
 python benchmarks/full_size_configs.py CONFIGS
-python benchmarks/twin_table.py CONFIGS OUT [--only ARCHITECTURE...] [--print]
+python benchmarks/twin_table.py CONFIGS OUT [--only ARCHITECTURE...] [--checks NAME...] [--short]
 
 Each result is kept in OUT beside its report and logs, so a run that was stopped goes on from there.
+With --short a check sends only a few requests. The table has the default scenario's result where
+there is one, and marks the others.
 """
 
 import argparse
@@ -18,28 +20,35 @@ from typing import Any
 
 from hybridkv.errors import HybridKVError
 from hybridkv.launch import PairConfig, keep_imports, launch_pair, plan_pair
-from hybridkv_checks import Report, verify_cache, verify_transfer, write_report
+from hybridkv.twins.records import Scale
+from hybridkv_checks import Report, Workload, verify_cache, verify_transfer, write_report
 
 CHECKS: dict[str, tuple[Callable[..., Report], dict[str, Any]]] = {
     "bundled": (verify_transfer, {"connector": "bundled"}),
     "nixl": (verify_transfer, {"connector": "nixl"}),
     "cache": (verify_cache, {"one_engine": True}),
 }
-NO_CONFIG = "Neither `transformers` nor vLLM has a class of config with defaults."
+SHORT_SCENARIOS = ("whole-blocks", "generated-answer")
 
 
-def build(config: PairConfig, source: Path) -> dict[str, Any]:
-    if not (source / "config.json").exists():
-        return {"verdict": "no config", "cause": NO_CONFIG}
+def build(config: PairConfig) -> dict[str, Any]:
     twin = plan_pair(config).twin
     assert twin
     return {"verdict": "built", "state": twin.traits[0].twin}
 
 
-def check(config: PairConfig, name: str, folder: Path) -> dict[str, Any]:
+def short_workload(name: str, scale: Scale) -> Workload:
+    if name == "cache":
+        return Workload(scenarios=SHORT_SCENARIOS)
+    return Workload(lengths=[scale.block + 1, (scale.window or scale.block) + scale.block - 1])
+
+
+def check(config: PairConfig, name: str, folder: Path, is_short: bool) -> dict[str, Any]:
     run, settings = CHECKS[name]
-    with launch_pair(plan_pair(replace(config, **settings)), folder) as engines:
-        report = run(engines)
+    plan = plan_pair(replace(config, **settings))
+    assert plan.twin
+    with launch_pair(plan, folder) as engines:
+        report = run(engines, short_workload(name, plan.twin.scale) if is_short else Workload())
     write_report(report, folder)
     if report.verdict == "pass":
         return {"verdict": "pass"}
@@ -63,25 +72,34 @@ def remembered(folder: Path, measure: Callable[..., dict[str, Any]], *args: Any)
     return dict(json.loads(file.read_text()))
 
 
-def measure(source: Path, out: Path) -> None:
+def measure(source: Path, out: Path, checks: list[str], is_short: bool) -> None:
     config = PairConfig(model=f"twin:{source}", device="cpu", probe=True, router=False)
-    if remembered(out / "twin", build, config, source)["verdict"] == "built":
-        for name in CHECKS:
-            remembered(out / name, check, config, name, out / name)
+    if remembered(out / "twin", build, config)["verdict"] == "built":
+        for name in checks:
+            folder = out / (f"{name}-short" if is_short else name)
+            remembered(folder, check, config, name, folder, is_short)
+
+
+def result_of(out: Path, step: str) -> dict[str, Any] | None:
+    for folder, mark in ((step, ""), (f"{step}-short", "*")):
+        if (file := out / folder / "result.json").exists():
+            return dict(json.loads(file.read_text()), mark=mark)
+    return None
 
 
 def cell(result: dict[str, Any] | None) -> str:
     if result is None:
         return "not run"
     cause = " ".join(result.get("cause", "").replace("|", "/").split())
-    return result.get("state") or result["verdict"] + (f": {cause}" if cause else "")
+    return result.get("state") or result["verdict"] + result["mark"] + (
+        f": {cause}" if cause else ""
+    )
 
 
 def print_table(names: list[str], out: Path) -> None:
     rows, tally, untried = [], Counter[str](), []
     for name in names:
-        files = [out / name / step / "result.json" for step in ("twin", *CHECKS)]
-        twin, *results = [json.loads(file.read_text()) if file.exists() else None for file in files]
+        twin, *results = (result_of(out / name, step) for step in ("twin", *CHECKS))
         if twin is None:
             untried.append(name)
             continue
@@ -107,12 +125,14 @@ def main() -> None:
     parser.add_argument("configs", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--only", nargs="*", metavar="ARCHITECTURE")
-    parser.add_argument("--print", action="store_true", help="print what OUT has, and run nothing")
+    parser.add_argument("--checks", nargs="*", choices=CHECKS, default=list(CHECKS))
+    parser.add_argument("--short", action="store_true")
     options = parser.parse_args()
     names = sorted(folder.name for folder in options.configs.iterdir())
     with keep_imports():
-        for name in () if options.print else options.only or names:
-            measure(options.configs.absolute() / name, options.out / name)
+        for name in names if options.only is None else options.only:
+            source = options.configs.absolute() / name
+            measure(source, options.out / name, options.checks, options.short)
     print_table(names, options.out)
 
 

@@ -9,9 +9,14 @@ _POOLED = "its indexer pools several tokens into one key, and keeps the newest i
 # By the start of an architecture's name: the config's field that brings the cause, and the cause.
 _CAUSES = {
     "DeepseekV4": (None, "its attention reads compressed tokens, with FlashMLA or FlashInfer"),
+    "Dots3Note": (None, "its attention imports FlashAttention's extension for CUDA"),
+    "Flint": (None, "its attention calls FlashInfer directly"),
     "Glm5Next": ("index_topk", _POOLED),
     "HYV4Flash": (None, _POOLED),
     "Inkling": (None, "its attention adds a relative bias, in a kernel of FlashAttention 4"),
+    "MistralLarge4": (None, "vLLM imports it only on CUDA and ROCm"),
+    "Nemotron4": (None, "its gated delta product and its sparse attention have CUDA kernels"),
+    "Qwen4": ("indexer_budget", _POOLED),
     "Step5": ("sparse_config", _POOLED),
 }
 

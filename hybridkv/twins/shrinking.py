@@ -101,7 +101,9 @@ class _Shrinker:
         self._is_latent = bool(text.get("kv_lora_rank"))
         implied = self._hidden // self._heads if self._heads else 0
         self._head = self._field("v_head_dim" if self._is_latent else "head_dim") or implied
-        self._narrowing = _halvings(self._head, target.head_width)
+        # One kernel may take an indexer's heads, which keep their width, beside the others.
+        is_fused = not self._is_latent and self._field("index_head_dim") == self._head
+        self._narrowing = 1 if is_fused else _halvings(self._head, target.head_width)
         self._mamba_heads = self._field("mamba_(n|num)_heads|n_mamba_heads|num_heads")
         self._mamba_head = self._field("mamba_(d_head|head_?dim)") or self._head
         self._new_hidden, self._new_mamba_head = self._widths()
@@ -124,6 +126,10 @@ class _Shrinker:
             return hidden, expand * hidden // mamba_heads if expands else mamba_head
         if expands:
             return mamba_heads * mamba_head // expand, mamba_head
+        if self._heads and hidden % self._heads == 0:
+            # Some classes of config insist on this, though they have a `head_dim`.
+            unit = lcm(self._fewer(self._heads, _HEADS), 16)
+            return min(hidden, -(-_HIDDEN // unit) * unit), mamba_head
         return min(hidden, _HIDDEN), mamba_head
 
     def _rule_table(self) -> list[tuple[str, Callable[[Any], Any]]]:
@@ -149,6 +155,7 @@ class _Shrinker:
             r"mamba_(n|num)_heads|n_mamba_heads|(linear_)?num_heads|linear_num_value_heads": (
                 lambda count: self._fewer(count, _RECURRENT_HEADS)
             ),
+            r"linear_num_key_heads": self._key_heads,
             r"\w*_heads(_per_layer)?|n_head|num_query_groups|n_groups|mamba_n_?groups": (
                 lambda count: self._fewer(count, _HEADS)
             ),
@@ -162,6 +169,7 @@ class _Shrinker:
             ),
             r"(moe_)?num_(local_)?experts|n_routed_experts": lambda count: min(count, _EXPERTS),
             r"n_group|num_expert_group": lambda count: min(count, 2),
+            r"index_topk_blocks": lambda count: min(count, 2),
             r"topk_group": lambda count: min(count, 1),
             r"(?!make)\w*vocab_size\w*": lambda size: size and tokenizer.VOCAB_SIZE,
             r"\w*pad_(token_)?id": lambda _: tokenizer.PAD_ID,
@@ -232,6 +240,10 @@ class _Shrinker:
         while count and count % (2 * multiple) == 0:
             count //= 2
         return count
+
+    def _key_heads(self, count: int) -> int:
+        has_one_for_each = count == self._field("linear_num_value_heads")
+        return self._fewer(count, _RECURRENT_HEADS if has_one_for_each else _HEADS)
 
     def _head_width(self, width: int) -> int:
         if not self._heads:

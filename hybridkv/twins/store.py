@@ -23,9 +23,10 @@ from hybridkv.compat.inspection import require
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.files import cache_folder
 from hybridkv.host import host_environment
+from hybridkv.host.limits import refuse_what_needs_a_gpu
 from hybridkv.toys.folder import build_once
 from hybridkv.twins.records import CannotTwin, Job, Twin
-from hybridkv.twins.shrinking import check_twinnable
+from hybridkv.twins.shrinking import check_twinnable, language_section
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +62,7 @@ def build_twin(name: str, config: Mapping[str, Any], flags: Sequence[str] = ()) 
         check_twinnable(config)
         if reason := dropped(config["architectures"]):
             raise CannotTwin(reason)
+        refuse_what_needs_a_gpu(config["architectures"], language_section(config))
         return build_once(name, folder, write)
     except CannotTwin as refusal:
         log = folder.with_suffix(".log")

@@ -4,6 +4,7 @@
 from hybridkv.host.kernels import (  # noqa: F401
     attention,
     batch,
+    beam,
     block_sparse,
     checkpoints,
     compressed_conv,

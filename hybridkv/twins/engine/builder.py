@@ -18,7 +18,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace as replace_fields
 
+from hybridkv.compat.config_names import as_published
 from hybridkv.host import preload
 from hybridkv.toys.tokenizer import tokenizer_files
 from hybridkv.twins import RECORD_FILE, traits
@@ -54,6 +56,25 @@ def main() -> None:
 def build(job: Job) -> None:
     from hybridkv.twins.engine import models
 
+    try:
+        _build_whole(replace_fields(job, config=as_published(job.config)), ())
+    except CannotTwin as refusal:
+        # Some wrappers build their towers, or look for a processor, even where none is used.
+        if not (inner := models.language_model(job.config)):
+            raise
+        print(refusal, flush=True)
+        names = job.config["architectures"][0], inner["architectures"][0]
+        try:
+            lost = [Trait("the class around the language model", *names, kept=False)]
+            _build_whole(replace_fields(job, config=as_published(inner)), lost)
+        except CannotTwin as other:
+            print(other, flush=True)
+            raise refusal from None
+
+
+def _build_whole(job: Job, lost: Sequence[Trait]) -> None:
+    from hybridkv.twins.engine import models
+
     with tempfile.TemporaryDirectory() as scratch:
         source, config = Path(scratch), without_code(job.config)
         _write(source, config)
@@ -65,10 +86,14 @@ def build(job: Job) -> None:
     refusals = []
     for target in _targets(original):
         try:
-            return _build_at(job, config, flags, original, target)
+            twin = _build_at(job, config, flags, original, target)
         except CannotTwin as refusal:
             print(f"{target}: {refusal}", flush=True)
             refusals.append(refusal)
+        else:
+            twin = replace_fields(twin, traits=(*twin.traits, *lost))
+            Path(job.folder, RECORD_FILE).write_bytes(msgspec.json.encode(twin))
+            return
     raise refusals[0]
 
 
@@ -83,7 +108,7 @@ def _targets(original: Survey) -> Iterator[Target]:
 
 def _build_at(
     job: Job, config: Config, flags: Sequence[str], original: Survey, target: Target
-) -> None:
+) -> Twin:
     from hybridkv.twins.engine import models, proof
 
     folder = Path(job.folder)
@@ -117,14 +142,13 @@ def _build_at(
     (folder / RECORD_FILE).touch()
     doing = "the CPU platform cannot run it"
     effects = _apart(doing, config, proof.effects_of_state, folder, both, twin.plan, twin.scale)
-    record = Twin(
+    return Twin(
         serve_args=serve_args,
         traits=(*found, *_never_kept(job.config, original, twin)),
         scale=twin.scale,
         original_scale=original.scale,
         effects=effects,
     )
-    (folder / RECORD_FILE).write_bytes(msgspec.json.encode(record))
 
 
 def _fit(

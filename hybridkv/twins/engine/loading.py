@@ -5,6 +5,7 @@ twin's weights go by the names of vLLM's parameters, whole, and each rank takes 
 """
 
 import functools
+import inspect
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
 from hybridkv.twins.engine.plugin import is_twin
 
 DRAFT_PREFIX = "hybridkv_draft."
+PARTS_SUFFIX = ".hybridkv_parts"
+"""After a fused matrix's name, this names the count of rows in each of its parts."""
 
 
 class PlainConfig(PreTrainedConfig):
@@ -58,26 +62,31 @@ def _load(model: nn.Module, prefix: str, weights: Iterable[tuple[str, Tensor]]) 
     """vLLM refuses to start if a parameter is missing from what this returns."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     loaded = set()
-    for stored, whole in weights:
+    tensors = dict(weights)
+    for stored, whole in tensors.items():
         name = stored.removeprefix(prefix)
         if stored.startswith(prefix) and name in parameters:
             owner = model.get_submodule(name.rpartition(".")[0])
+            sizes = tensors.get(stored + PARTS_SUFFIX, torch.empty(0)).tolist()
             with torch.no_grad():
-                _load_share(name, owner, parameters[name], whole)
+                _load_share(name, owner, parameters[name], whole, sizes)
             loaded.add(id(parameters[name]))
     return {name for name, parameter in parameters.items() if id(parameter) in loaded}
 
 
-def _load_share(name: str, owner: Any, parameter: Any, whole: Tensor) -> None:
+def _load_share(name: str, owner: Any, parameter: Any, whole: Tensor, sizes: list[int]) -> None:
     loader = getattr(parameter, "weight_loader", None)
     if hasattr(owner, "w13_weight") and name.rpartition(".")[2].startswith(("w13_", "w2_")):
         _load_experts(name, owner, parameter, whole)
+    elif loader and sizes and "loaded_shard_id" in inspect.signature(loader).parameters:
+        # Ranks may divide one part of a fused matrix and copy another.
+        names = getattr(owner, "shard_ids", ())
+        for index, weight in enumerate(whole.split(sizes)):
+            loader(parameter, weight, names[index] if names else index)
     elif loader:
         loader(parameter, whole)
     else:
         # The model's own `load_weights` would have cut this by head, as it does attention sinks.
-        from vllm.distributed import get_tensor_model_parallel_rank
-
         for axis, size in enumerate(parameter.shape):
             if size != whole.shape[axis]:
                 whole = whole.narrow(axis, get_tensor_model_parallel_rank() * size, size)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from transformers import CONFIG_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.models import ModelRegistry
 from vllm.plugins import load_general_plugins
@@ -54,6 +55,22 @@ def complete(folder: Path, given: Mapping[str, Any]) -> tuple[Config, tuple[str,
         if name in ModelRegistry.models:
             ModelRegistry.models[name].load_model_cls()
     return config, flags
+
+
+def language_model(config: Mapping[str, Any]) -> Config | None:
+    """Returns the config of the language model inside a wrapper, if vLLM can serve that alone."""
+    if (text := language_section(config)) is config:
+        return None
+    by_type = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(text.get("model_type")))
+    names = [*(text.get("architectures") or ()), by_type]
+    if not (name := next((name for name in names if name in ModelRegistry.models), None)):
+        return None
+    outer = ("dtype", "torch_dtype", "quantization_config")
+    inherited = {key: config[key] for key in outer if config.get(key) and not text.get(key)}
+    if isinstance(rope := text.get("rope_parameters"), dict):
+        # Over text alone, M-RoPE is plain RoPE, and only the wrapper works its positions out.
+        inherited["rope_parameters"] = {k: v for k, v in rope.items() if not k.startswith("mrope")}
+    return {**text, **inherited, "architectures": [name]}
 
 
 def _cache_dtype(quantization: Mapping[str, Any]) -> str:

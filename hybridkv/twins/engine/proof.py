@@ -18,6 +18,7 @@ from hybridkv.twins.records import CannotTwin, Scale
 
 # This is more than one rounding of a logit in bfloat16 can explain.
 _LEAST_EFFECT = 0.1
+_SHORT_PROMPT = 3
 _FLAGS = ("--no-enable-prefix-caching", "--no-async-scheduling", "--max-logprobs", str(VOCAB_SIZE))
 
 # A layer's name, and the index of one of its tensors.
@@ -34,22 +35,32 @@ def effects_of_state(
     # The prompt passes the window, and ends in the middle of a chunk.
     length = 5 * max(scale.window or 0, min(2 * scale.block, 128), 64) // 2 + 3
     length = min(length, engine.model_config.max_model_len - 3)
-    prompt = random.Random(0).choices(printable, k=length)
-    healthy = _second_logprobs(engine, prompt, [])
-    if not healthy.isfinite().all():
-        raise CannotTwin("with seeded weights its logprobs are not finite.")
-    if not torch.equal(healthy, _second_logprobs(engine, prompt, [])):
-        raise CannotTwin("it answers one prompt in two ways, with no transfer and no cache.")
-    effects = {}
-    for kind, places in _kinds(engine, plan).items():
-        change = (_second_logprobs(engine, prompt, places) - healthy).nan_to_num(_LEAST_EFFECT)
-        effects[kind] = effect = float(change.abs().max())
+    long = random.Random(0).choices(printable, k=length)
+    kinds, effects = _kinds(engine, plan), dict[str, float]()
+    # State that reaches only the newest token's K/V is drowned by a long prompt.
+    for prompt in (long, long[:_SHORT_PROMPT]):
+        if not (weak := [kind for kind in kinds if effects.get(kind, 0) < _LEAST_EFFECT]):
+            break
+        healthy = _healthy_logprobs(engine, prompt)
+        for kind in weak:
+            change = _second_logprobs(engine, prompt, kinds[kind]) - healthy
+            effects[kind] = float(change.nan_to_num(_LEAST_EFFECT).abs().max())
+    for kind, effect in effects.items():
         if effect < _LEAST_EFFECT:
             raise CannotTwin(
                 f"erasing its {kind} state moves the logprobs by only {effect:.2g}, so a pass "
                 "would mean nothing."
             )
     return effects
+
+
+def _healthy_logprobs(engine: Any, prompt: list[int]) -> torch.Tensor:
+    healthy = _second_logprobs(engine, prompt, [])
+    if not healthy.isfinite().all():
+        raise CannotTwin("with seeded weights its logprobs are not finite.")
+    if not torch.equal(healthy, _second_logprobs(engine, prompt, [])):
+        raise CannotTwin("it answers one prompt in two ways, with no transfer and no cache.")
+    return healthy
 
 
 def _kinds(engine: Any, plan: CachePlan) -> dict[str, list[_Place]]:

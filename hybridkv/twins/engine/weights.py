@@ -4,6 +4,7 @@ Each branch adds about half as much to the residual stream as the embedding does
 small initialisation state would hardly reach the output, and with more, rounding would swamp it.
 """
 
+import inspect
 import re
 import zlib
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from hybridkv.toys.tokenizer import UNPRINTABLE_IDS, VOCAB_SIZE
+from hybridkv.twins.engine.loading import PARTS_SUFFIX
 from hybridkv.twins.layers import layer_index
 
 _BRANCH, _SHARPNESS, _LOGIT_SPREAD = 0.5, 1.4, 2.0
@@ -67,7 +69,17 @@ def draw_weights(model: nn.Module, target: Ends | None = None) -> tuple[dict[str
         else:
             weight = _weight(name, parameter)
         weights[name] = weight.to(parameter.dtype, copy=True).contiguous()
+        if len(sizes := _fused_sizes(owners[name], parameter)) > 1:
+            weights[name + PARTS_SUFFIX] = torch.tensor(sizes)
     return weights, ends
+
+
+def _fused_sizes(owner: nn.Module, parameter: Tensor) -> list[int]:
+    loader = getattr(parameter, "weight_loader", None)
+    # Only its loader knows the parts of the conv of Kimi's delta attention.
+    closure = inspect.getclosurevars(loader).nonlocals if inspect.isfunction(loader) else {}
+    sizes = closure.get("sharded_dims") or getattr(owner, "output_sizes", ())
+    return list(sizes) if (sum(sizes),) == parameter.shape[:1] else []
 
 
 def _ends(model: nn.Module, tables: list[nn.Parameter]) -> Ends:
@@ -96,6 +108,9 @@ def _weight(name: str, parameter: Tensor) -> Tensor:
         return torch.linspace(-4, 0, parameter.numel()).view(shape)
     if last == "dt_bias":
         return 0.2 * _noise(name, shape) - 2.5
+    if last == "temp":
+        # This scales normalised keys, and at 0 attention would be even.
+        return torch.full(shape, _SHARPNESS**2)
     if re.search(r"conv\w*\.bias$", name):
         # SiLU has a positive mean, which the slow heads would add up into a constant.
         return 0.1 * _noise(name, shape) - 0.5
