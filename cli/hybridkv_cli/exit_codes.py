@@ -9,4 +9,6 @@ class ExitCode(IntEnum):
     FAIL = 1
     USAGE = 2
     INCONCLUSIVE = 3
+    # `replay --bisect` gives this for INCONCLUSIVE, since `git bisect run` then skips the commit.
+    SKIP = 125
     INTERRUPTED = 130

@@ -19,7 +19,9 @@ from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.secrecy import hide_secrets_in_title, masked
 from hybridkv_cli.commands.diff import diff
 from hybridkv_cli.commands.doctor import doctor
+from hybridkv_cli.commands.hunt import hunt
 from hybridkv_cli.commands.layout import layout
+from hybridkv_cli.commands.replay import replay
 from hybridkv_cli.commands.scan_tables import scan_tables
 from hybridkv_cli.commands.selftest import selftest
 from hybridkv_cli.commands.serve import serve
@@ -42,6 +44,8 @@ COMMANDS = (
     scan_tables,
     sweep,
     soak,
+    hunt,
+    replay,
     serve,
     layout,
     diff,
@@ -136,7 +140,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         print_error(error.message, error.hint)
         return ExitCode.USAGE
-    return code
+    is_bisecting = own[:1] == ["replay"] and "--bisect" in own
+    return ExitCode.SKIP if is_bisecting and code == ExitCode.INCONCLUSIVE else code
 
 
 def _invoke(words: list[str]) -> int:

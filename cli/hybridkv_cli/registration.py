@@ -6,14 +6,14 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
-from hybridkv_cli.options.engine import VLLM_ARGS_KEY, EngineOptions
+from hybridkv_cli.options.engine import VLLM_ARGS_KEY, PassesFlags
 from hybridkv_cli.options.groups import flattened, groups_of
 
 
 def add_command(app: typer.Typer, command: Callable[..., None]) -> None:
     """Registers `scan_tables` as `scan-tables`. The function's docstring is its help."""
     groups = [parameter.group for parameter in groups_of(command).values()]
-    starts_engines = any(issubclass(group, EngineOptions) for group in groups)
+    starts_engines = any(issubclass(group, PassesFlags) for group in groups)
     app.command(cls=_EngineCommand if starts_engines else _Command)(flattened(command))
 
 

@@ -192,7 +192,7 @@ class _Shrinker:
     def _value(self, key: str, value: Any, prefix: str) -> Any:
         if isinstance(value, dict):
             return self._subsection(key, value)
-        if key == "mrope_section" and value:
+        if key == "mrope_section" and value and not self._is_latent:
             return _apportioned(value, sum(value) // self._narrowing)
         if key in ("short_factor", "long_factor") and value:
             return value[: len(value) // self._narrowing]

@@ -147,3 +147,19 @@ def test_the_blocks_of_the_running_state():
         return {"found": found}
 
     assert_twins(case)
+
+
+@on_host
+def test_attention_over_residuals():
+    import torch
+
+    from tests.host.twins import assert_twins, vllm
+
+    def case(dtype, earlier):
+        prefix, delta = torch.randn(2, 3, LANES).to(dtype)
+        blocks, weights = torch.randn(3, 4, LANES).to(dtype), torch.randn(3, LANES).to(dtype)
+        attend = vllm("models.kimi_k3.nvidia.ops.attn_res")
+        out = attend(prefix, delta, blocks, *weights, earlier, earlier, 1e-6, 1e-5)
+        return {"out": out, "prefix": prefix, "blocks": blocks}
+
+    assert_twins(case, dtype=[torch.float32, torch.bfloat16], earlier=[0, 2])

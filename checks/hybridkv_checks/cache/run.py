@@ -55,6 +55,9 @@ class CacheDriver(Driver):
         if trial.coverage.opaque_blocks:
             ledger.note_blind(f"restored: {_OPAQUE.removesuffix('.')}")
         ledger.possible_paths = trial.possible_paths
+        if workload.rounds:
+            trial.send(workload.rounds, has_small_pool=workload.has_small_pool)
+            return
         for _ in itertools.count() if workload.repeats else [0]:
             sent = ledger.requests
             for _ in trial.lap(workload.scenarios or list(SCENARIOS)):
@@ -83,7 +86,8 @@ class CacheDriver(Driver):
             )
             return [Finding.of("attached-not-flooded", message)]
         workload = self.settings.workload
-        is_whole = not (workload.scenarios or workload.repeats or self.remarks or self.failed)
+        is_chosen = workload.scenarios or workload.rounds or workload.repeats
+        is_whole = not (is_chosen or self.remarks or self.failed)
         if is_whole and trial.caches.prefix_caching:
             path = "return after an eviction"
             if not self._ledger.paths[path]:

@@ -164,6 +164,11 @@ class Evidence(ComparedEvidence, TransferTotals, ScanCounts, total=False):
     rounds: list[AsDict]  # soak.records.Round
     ending: AsDict | None  # soak.records.Ending
     update: AsDict | None  # soak.records.Update
+    # `hunt` gives these.
+    launches: int
+    scenarios_judged: int
+    path_combinations: int
+    cases: list[str]
     # `selftest` gives these.
     allowed_bugs: dict[str, int]
     false_alarms: int

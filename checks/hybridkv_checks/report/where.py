@@ -150,6 +150,8 @@ class Where(ComparedWhere, total=False):
     overlaid_layer: str
     state_block_sizes: list[int]
     attention_block_sizes: list[int]
+    # `hunt` gives this.
+    case: str
     # `doctor` gives these.
     package: str
     area: str

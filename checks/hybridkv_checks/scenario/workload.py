@@ -13,6 +13,7 @@ from hybridkv.errors import UsageError
 from hybridkv.launch import PairPlan
 from hybridkv_checks.scenario.caches import SCENARIOS
 from hybridkv_checks.scenario.prompts import Prompt
+from hybridkv_checks.scenario.records import Round
 from hybridkv_checks.wording import listed
 
 # The probe's captures may take this many bytes in each engine.
@@ -38,6 +39,10 @@ class Workload:
     """These known bugs of vLLM are warnings, on the requests that meet their condition."""
     scenarios: Sequence[str] = ()
     """`verify_cache` sends only these of its scenarios."""
+    rounds: Sequence[Round] = ()
+    """These go in place of any other scenario, under one salt, to engines that carry the probe."""
+    has_small_pool: bool = False
+    """An engine alone then has so few blocks that the requests of `rounds` evict each other's."""
 
     def __post_init__(self) -> None:
         check_allowed(self.allow)
@@ -50,6 +55,10 @@ class Workload:
                 raise UsageError(f"--{name} must be 1 or more, not {count}.")
         if self.duration is not None and not 0 < self.duration < math.inf:
             raise UsageError(f"--duration must be more than 0 seconds, not {self.duration:g}.")
+
+    @property
+    def is_default(self) -> bool:
+        return not (self.lengths or self.prompts or self.rounds)
 
     @property
     def repeats(self) -> bool:

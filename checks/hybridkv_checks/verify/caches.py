@@ -22,6 +22,7 @@ from hybridkv_checks.scenario.caches import SCENARIOS, WITH_HITS, CacheScenario,
 from hybridkv_checks.scenario.engines import Engines, Probes
 from hybridkv_checks.scenario.inputs import with_adapters, with_images
 from hybridkv_checks.scenario.plans import read_plans
+from hybridkv_checks.scenario.records import Round, longest_of
 from hybridkv_checks.scenario.runner import Way
 from hybridkv_checks.verify.driver import Route, RunSettings
 from hybridkv_checks.verify.examine import Examiner
@@ -92,6 +93,12 @@ class CacheTrial:
             message = f"The context is too short to try {listed(writer.too_long)}."
             self._remark(Finding.of("edge-not-tried", message))
 
+    def send(self, rounds: Sequence[Round], *, has_small_pool: bool) -> None:
+        longest = max(max(longest_of(one)) for round_ in rounds for one in round_.conversations)
+        pool = 2 * self.caches.most_blocks(longest) if has_small_pool else None
+        for engine in self._replicas:
+            self._try(CacheScenario(rounds, pool), Way(None, engine), needs_a_hit=False)
+
     def _try(self, scenario: CacheScenario, way: Way, *, needs_a_hit: bool) -> None:
         served, dues = self._send(scenario, way, lists_blocks=False)
         if missed := {(due.tier, due.request.turn) for due in dues if due.is_missed}:
@@ -103,13 +110,18 @@ class CacheTrial:
         offloader = self.caches.offloader
         if offloader and (scenario.needs_a_load or offloader.switched_off_by):
             due_tiers.add("offloader")
-        if self._is_alone and (needs_a_hit or not self.caches.prefix_caching):
+        if self._is_alone and (needs_a_hit or self._misses_a_cache):
             due_tiers.add("prefix cache")
         self.tiers = sorted({*self.tiers, *due_tiers}, reverse=True)
         if offloader and not has_room(served, self.caches, "offloader"):
             self._note_no_room("offloader")
         if not scenario.pool_blocks and not has_room(served, self.caches, "prefix cache"):
             self._note_no_room("prefix cache")
+
+    @property
+    def _misses_a_cache(self) -> bool:
+        """Chosen rounds are about state, and only the scenarios about the cache itself."""
+        return not self.caches.prefix_caching and not self._settings.workload.rounds
 
     def _note_no_room(self, tier: Tier) -> None:
         message = f"The {tier} is too small for some scenarios, so no hit was due there."

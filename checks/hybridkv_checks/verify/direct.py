@@ -75,7 +75,7 @@ class DirectDriver(Driver):
     def _try_offloaders(self) -> Iterator[None]:
         """The default scenario evicts nothing, so it would never meet an offloader's load."""
         settings, ledger = self.settings, self._ledger
-        if settings.workload.lengths or settings.workload.prompts:
+        if not settings.workload.is_default:
             return
         for name in sorted(set(self._route[:2]) - settings.offloaders_tried, reverse=True):
             if offloaders_in(self._probes[name].facts.transfer):
@@ -88,7 +88,7 @@ class DirectDriver(Driver):
     def _with_inputs(self, engines: Engines) -> Edges:
         """Only the default scenario has adapters and images."""
         workload, probes = self.settings.workload, [*engines.probes.values()]
-        if workload.lengths or workload.prompts:
+        if not workload.is_default:
             return engines.edges
         is_attached = isinstance(self._probes.deployment, Attached)
         edges = with_adapters(engines.edges, [probe.engine for probe in probes], self.remarks)

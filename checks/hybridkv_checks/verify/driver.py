@@ -69,9 +69,12 @@ class RunSettings:
         self.numbers = itertools.count(1)
         self.names_routes = False
         self.offloaders_tried: set[str] = set()
+        self.observe: Callable[[RequestEvidence], None] = lambda _: None
+        """This is called with each request, once it has been judged."""
         self._progress, self._last_progress = progress, 0.0
 
     def tell(self, route: Route, evidence: RequestEvidence, fault: RequestFault | None) -> None:
+        self.observe(evidence)
         now, number = time.monotonic(), evidence.number
         if number <= _PROGRESS_REQUESTS or now > self._last_progress + _PROGRESS_SECONDS:
             self._last_progress = now
@@ -116,6 +119,9 @@ class Driver(ABC):
         budget_share: Callable[[int], float] = lambda _: 0,
     ) -> Iterator[Round]:
         """Yields the rounds of every lap, up to the number of requests that was asked for."""
+        if rounds := self.settings.workload.rounds:
+            salt = secrets.token_hex(8)
+            return (replace(one, salt=salt) for one in rounds)
         laps = self.laps(edges, given, budget_share)
         return limited(itertools.chain.from_iterable(laps), self.settings.workload.requests)
 

@@ -107,7 +107,7 @@ class RoutedDriver(Driver):
 
     def _rounds(self, audit: TransferAudit) -> Iterator[Round]:
         workload = self.settings.workload
-        is_default = not workload.lengths and not workload.prompts
+        is_default = workload.is_default
         lengths = [audit.edges.max_model_len] if is_default else workload.lengths
         self._longest_drawn = max(lengths, default=0)
         given = _Untokenized(workload.prompts)

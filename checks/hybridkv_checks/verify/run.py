@@ -9,6 +9,7 @@ from typing import Any
 from hybridkv.client.transports import UNKNOWN, transport_of
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.launch import Attached, Deployment
+from hybridkv_checks.compare.evidence import RequestEvidence
 from hybridkv_checks.compare.ledger import OF_ONE_ENGINE, Ledger
 from hybridkv_checks.report.records import Finding, Report, gap_for
 from hybridkv_checks.scenario.caches import SCENARIOS
@@ -46,6 +47,9 @@ class TransferRun:
             environment["allowed"] = list(workload.allow)
         self._drivers: list[Driver] = []
         self._gaps: list[Finding] = []
+
+    def observe(self, observer: Callable[[RequestEvidence], None]) -> None:
+        self._settings.observe = observer
 
     def send_through(self, deployment: Deployment) -> None:
         with closing(Probes(deployment)) as probes:

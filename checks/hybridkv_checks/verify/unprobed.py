@@ -78,7 +78,7 @@ class UnprobedDriver(Driver):
             self._outputs = HttpOutputs(self._way, self._decode, others, edges)
             self._noise = self._outputs.noise
             prompts = self.settings.workload.prompts
-            if not (self._route.via_router or prompts or self.settings.workload.lengths):
+            if self.settings.workload.is_default and not self._route.via_router:
                 edges = with_adapters(edges, clients, self.remarks)
             given = TokenizedPrompts(prompts, prefill, edges.max_model_len, None)
             for round_ in self.workload_rounds(edges, given):

@@ -31,7 +31,26 @@ Device = Annotated[
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineOptions(OptionGroup):
+class PassesFlags(OptionGroup):
+    """A command with such a group takes `vllm serve` flags after `--`."""
+
+    vllm_args: tuple[str, ...] = ()
+    """The words after `--`, which go to every engine."""
+
+    @classmethod
+    def from_command_line(cls, ctx: typer.Context, **values: Any) -> Self:
+        return cls(vllm_args=ctx.meta[VLLM_ARGS_KEY], **values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlagOptions(PassesFlags):
+    """These are for a command that chooses its engines itself."""
+
+    device: Device = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(PassesFlags):
     """Describes one prefill and one decode engine.
 
     With running engines, all of these but MODEL and --connector are refused. A command with such
@@ -83,12 +102,6 @@ class EngineOptions(OptionGroup):
     dry_run: Annotated[
         bool, engine_switch("--dry-run", "Print their commands, and start nothing.")
     ] = False
-    vllm_args: tuple[str, ...] = ()
-    """The words after `--`, which go to every engine."""
-
-    @classmethod
-    def from_command_line(cls, ctx: typer.Context, **values: Any) -> Self:
-        return cls(vllm_args=ctx.meta[VLLM_ARGS_KEY], **values)
 
     def config(self, **overrides: Any) -> PairConfig:
         """Returns the engines that the options describe, with no fault planted yet."""

@@ -20,6 +20,7 @@ from hybridkv.host.kernels import (  # noqa: F401
     mamba_pages,
     quantized,
     rejection,
+    residuals,
     routing,
     sampling,
     ssm,

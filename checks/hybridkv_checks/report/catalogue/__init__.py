@@ -11,6 +11,7 @@ from hybridkv_checks.report.catalogue.codes import Code
 from hybridkv_checks.report.catalogue.common import AGAINST, ANY_COMMAND
 from hybridkv_checks.report.catalogue.doctor import DOCTOR
 from hybridkv_checks.report.catalogue.entry import Entry, Level
+from hybridkv_checks.report.catalogue.hunt import HUNT
 from hybridkv_checks.report.catalogue.layout import LAYOUT
 from hybridkv_checks.report.catalogue.selftest import SELFTEST
 from hybridkv_checks.report.catalogue.soak import SOAK
@@ -28,6 +29,7 @@ SECTIONS = {
     "layout": LAYOUT,
     "sweep": SWEEP,
     "soak": SOAK,
+    "hunt": HUNT,
     "selftest": SELFTEST,
     "doctor": DOCTOR,
     "--against": AGAINST,

@@ -44,6 +44,9 @@ It also reports `transfer-mismatch` for any damage to a sampled transfer, `state
 step did not find that state as it was left, `engines-disagree` if P and D have different weights
 outside the update, `transfer-bypassed` and `nothing-compared` in a calm round, and
 `state-not-checked` if the probe could not compare some state or missed over 5% of its samples.""",
+    "hunt": """\
+`hunt` and `replay` also report the codes of `verify-transfer`, `verify-cache` and `scan-tables`,
+and `engine-died` and `request-hung`.""",
     "doctor": """\
 It also reports `probe-absent`. A difference in versions or settings is an error where the connector
 is [known to refuse it](known-bugs.md), inconclusive where it was last seen to, and otherwise a

@@ -43,7 +43,7 @@ SOAK: dict[Code, Entry] = {
     "engine-died": Entry(
         levels=("error",),
         meaning="An engine died.",
-        causes="The soak had not killed it.",
+        causes="hybridkv had not killed it.",
     ),
     "no-recovery": Entry(
         levels=("error",),

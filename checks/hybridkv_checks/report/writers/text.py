@@ -34,6 +34,8 @@ def setting(report: Report) -> str:
         words.append(f"matrix {given['matrix']}")
     elif report.command == "selftest":
         words.append("toy models")
+    elif report.command == "hunt":
+        words.append(f"models {listed(given.get('models') or ['none'])}")
     elif "model" in given:
         weights = " (random weights)" if given.get("toy") else ""
         words.append(f"{given['model']}{weights}")
@@ -122,6 +124,7 @@ def caveats(report: Report) -> list[str]:
 def _of_twins(report: Report) -> list[str]:
     given = report.environment
     models = [str(setup.get("model")) for setup in (given, *(given.get("rows") or {}).values())]
+    models += given.get("models") or ()
     names = dict.fromkeys(m.removeprefix(TWIN_PREFIX) for m in models if m.startswith(TWIN_PREFIX))
     if not names:
         return []
@@ -131,7 +134,8 @@ def _of_twins(report: Report) -> list[str]:
     twin = msgspec.convert(given["twin"], Twin)
     for words, kept in (("Kept", True), ("Not kept", False)):
         line += f" {words}: {'; '.join(t.name for t in twin.traits if t.kept == kept)}."
-    if report.verdict != "fail" or not any(f.severity == "error" for f in report.findings):
+    has_error = report.verdict == "fail" and any(f.severity == "error" for f in report.findings)
+    if not has_error or report.command == "replay":
         return [line]
     # The shared report is worded with this module.
     from hybridkv_checks.report.writers.share.reproducer import on_the_original

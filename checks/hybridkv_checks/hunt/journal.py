@@ -1,0 +1,229 @@
+"""What a hunt has done so far. It is enough to resume the hunt, to merge it and to report it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from hybridkv.errors import UsageError
+from hybridkv.files import write_together
+from hybridkv_checks.hunt.case import Case, read_versioned
+from hybridkv_checks.hunt.drafts import files_of
+from hybridkv_checks.hunt.setups import Setup
+from hybridkv_checks.report.builder import ReportBuilder
+from hybridkv_checks.report.known_bugs import left_out
+from hybridkv_checks.report.records import (
+    Check,
+    Finding,
+    Report,
+    base_environment,
+    vllm_environment,
+)
+from hybridkv_checks.wording import counted, listed
+
+VERSION = 1
+JOURNAL_FILE, CASES = "hunt.json", "cases"
+_MOST_BYTES = 64 << 20
+_MOST_REASONS = 10
+
+
+class Terms(msgspec.Struct, frozen=True, kw_only=True):
+    """Hunts on the same terms can be merged. Empty lists stand for the defaults."""
+
+    models: tuple[str, ...] = ()
+    connectors: tuple[str, ...] = ()
+    pinned: tuple[str, ...] = ()
+    allow: tuple[str, ...] = ()
+    seed: int = 0
+    shards: int = 1
+    base: str | None = None
+    device: str
+    vllm: str
+
+
+class Found(msgspec.Struct, kw_only=True):
+    case: Case
+    finding: Finding
+    sightings: int = 1
+    seconds: float
+    """The hunt had run for so long when it first saw this."""
+    is_settled: bool = False
+    """Shrinking and confirming have ended."""
+    fails_in_base: bool | None = None
+
+
+class Journal(msgspec.Struct, kw_only=True):
+    version: int = VERSION
+    terms: Terms
+    shard: int = 1
+    is_finished: bool = False
+    seconds: float = 0
+    setups: int = 0
+    launches: int = 0
+    requests: int = 0
+    bytes_compared: int = 0
+    judged: dict[str, int] = {}
+    """This counts the scenarios that got a pass or a fail, by "MODEL, CONNECTOR"."""
+    not_judged: dict[str, int] = {}
+    paths: dict[str, int] = {}
+    combinations: set[str] = set()
+    pairs_tried: set[str] = set()
+    allowed_met: dict[str, Finding] = {}
+    found: list[Found] = []
+
+    @classmethod
+    def read(cls, folder: Path) -> "Journal":
+        path = folder / JOURNAL_FILE
+        journal: Journal = read_versioned(path, cls, VERSION, "a hunt's journal", _MOST_BYTES)
+        return journal
+
+    def write(self, folder: Path) -> None:
+        write_together(folder, {JOURNAL_FILE: msgspec.json.encode(self).decode()})
+
+    def report(self, gaps: Sequence[Finding] = ()) -> Report:
+        terms, scenarios = self.terms, sum(self.judged.values())
+        # What is new comes first, since the first error is the report's summary.
+        found = sorted(self.found, key=lambda one: bool(one.case.known_bug))
+        findings = [*map(_finding_of, found), *gaps, *self._gaps(), *self.allowed_met.values()]
+        if self.not_judged:
+            reasons = Counter(self.not_judged).most_common(_MOST_REASONS)
+            count = sum(self.not_judged.values())
+            message = f"There was no verdict on {count:,} of the set-ups and scenarios."
+            details = [f"{count:,}: {reason}" for reason, count in reasons]
+            findings.append(Finding.of("scenarios-not-judged", message, details=details))
+        failed = {way_of(one.case.setup) for one in found if not one.fails_in_base}
+        checks = [
+            Check(
+                name=way, status="fail" if way in failed else "pass", summary=counted(n, "scenario")
+            )
+            for way, n in sorted(self.judged.items())
+        ]
+        builder = ReportBuilder(findings, checks)
+        builder.evidence = {
+            "seed": terms.seed,
+            "seconds": round(self.seconds, 1),
+            "launches": self.launches,
+            "scenarios_judged": scenarios,
+            "requests": self.requests,
+            "bytes_compared": self.bytes_compared,
+            "paths": self.paths,
+            "path_combinations": len(self.combinations),
+            "cases": [_path_of(one.case) for one in found],
+        }
+        passed = (
+            f"No {'new ' if found else ''}fault was found in {counted(self.requests, 'request')} "
+            f"of {counted(scenarios, 'scenario')}, which took "
+            f"{counted(len(self.combinations), 'combination')} of paths.{left_out(findings)}"
+        )
+        return builder.conclude("hunt", self._environment(), passed=passed)
+
+    def _ways(self) -> list[tuple[str, str]]:
+        return [(way.rpartition(", ")[0], way.rpartition(", ")[2]) for way in sorted(self.judged)]
+
+    def _environment(self) -> dict[str, Any]:
+        return base_environment() | {
+            "models": list(dict.fromkeys(model for model, _ in self._ways())),
+            "connectors": list(dict.fromkeys(connector for _, connector in self._ways())),
+            "device": self.terms.device,
+            **vllm_environment(self.terms.vllm),
+            **({"allowed": list(self.terms.allow)} if self.terms.allow else {}),
+        }
+
+    def _gaps(self) -> list[Finding]:
+        if not self.judged:
+            return [Finding.of("not-hunted", "No scenario was judged.")]
+        tried = {name for way in self._ways() for name in way}
+        named = (*self.terms.models, *self.terms.connectors)
+        if missing := [name for name in named if name not in tried]:
+            return [Finding.of("not-hunted", f"No scenario was judged with {listed(missing)}.")]
+        return []
+
+
+def way_of(setup: Setup) -> str:
+    return f"{setup.model}, {setup.connector}"
+
+
+def write_case(folder: Path, found: Found, replaced: Found | None = None) -> None:
+    files = files_of(found.case, found.finding)
+    write_together(folder / CASES, files)
+    for name in files_of(replaced.case, replaced.finding) if replaced else ():
+        if name not in files:
+            (folder / CASES / name).unlink(missing_ok=True)
+
+
+def merge(folders: Sequence[Path], out: Path) -> Report:
+    """Writes one case for each cause into `out`."""
+    journals = {folder: Journal.read(folder) for folder in dict.fromkeys(folders)}
+    (first_folder, first), *_ = journals.items()
+    whole, shards = Journal(terms=first.terms), dict[int, Path]()
+    for folder, journal in journals.items():
+        theirs, ours = map(msgspec.structs.asdict, (journal.terms, first.terms))
+        if differing := [name for name in ours if theirs[name] != ours[name] and name != "base"]:
+            raise UsageError(f"{first_folder} and {folder} differ in {listed(differing)}.")
+        if shards.setdefault(journal.shard, folder) != folder:
+            raise UsageError(
+                f"{shards[journal.shard]} and {folder} are both shard {journal.shard}."
+            )
+        _add(whole, journal)
+    for found in whole.found:
+        write_case(out, found)
+    gaps = [
+        Finding.of("hunt-unfinished", f"The hunt in {folder} was interrupted.")
+        for folder, journal in journals.items()
+        if not journal.is_finished
+    ]
+    if absent := first.terms.shards - len(shards):
+        message = (
+            f"{absent:,} of {counted(first.terms.shards, 'shard')} did not come with the rest."
+        )
+        gaps.append(Finding.of("hunt-unfinished", message))
+    return whole.report(gaps)
+
+
+def _add(whole: Journal, part: Journal) -> None:
+    for name in ("seconds", "setups", "launches", "requests", "bytes_compared"):
+        setattr(whole, name, getattr(whole, name) + getattr(part, name))
+    for name in ("judged", "not_judged", "paths"):
+        setattr(whole, name, dict(Counter(getattr(whole, name)) + Counter(getattr(part, name))))
+    whole.combinations |= part.combinations
+    whole.allowed_met |= part.allowed_met
+    for found in part.found:
+        for at, known in enumerate(whole.found):
+            is_alike = known.case.explains(found.case) or found.case.explains(known.case)
+            if is_alike and known.fails_in_base == found.fails_in_base:
+                smaller = known if known.case.explains(found.case) else found
+                whole.found[at] = replace(smaller, sightings=known.sightings + found.sightings)
+                break
+        else:
+            whole.found.append(found)
+
+
+def _path_of(case: Case) -> str:
+    return f"{CASES}/{case.name}.json"
+
+
+def _finding_of(found: Found) -> Finding:
+    case, finding = found.case, found.finding
+    state = "It failed again on fresh engines."
+    if not case.is_confirmed:
+        state = (
+            "It was not seen again on fresh engines."
+            if found.is_settled
+            else ("The hunt ended before it was confirmed on fresh engines.")
+        )
+    details = [
+        f"Set-up: {' '.join(case.setup.options())}",
+        f"First seen after {found.seconds:,.0f} s, and {counted(found.sightings, 'time')} in all. "
+        + state,
+        f"To see it again, in the report's folder: hybridkv replay {_path_of(case)}",
+        *finding.details,
+    ]
+    where = finding.where | {"case": _path_of(case), "check": way_of(case.setup)}
+    if found.fails_in_base:
+        where["found"] = [finding.code]
+        message = f"This fails without the patch too: {finding.message}"
+        return Finding.of("in-base-too", message, where=where, details=details)
+    return replace(finding, where=where, details=details)

@@ -1,0 +1,212 @@
+"""Chooses set-ups so that each pair of features meets as soon as it can."""
+
+import itertools
+import random
+import shlex
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+
+from hybridkv.compat.known_bugs import State
+from hybridkv.connector_table import (
+    DEFAULT_CONNECTOR,
+    NO_OFFLOADER,
+    OFFLOAD_SUFFIX,
+    OFFLOADERS,
+)
+from hybridkv.errors import UsageError
+from hybridkv.launch import PairConfig
+from hybridkv.launch.planning.flags import Flags
+from hybridkv.launch.planning.models import find_model
+from hybridkv_checks.hunt.script import Record
+
+DEFAULT_MODELS = tuple(
+    f"toy:{name}"
+    for name in (
+        *("nemotron-h", "qwen3.5", "gemma3", "falcon-h1", "granite"),
+        *("gemma4", "lfm2", "mamba2", "deepseek-v3"),
+    )
+)
+DEFAULT_CONNECTORS = ("nixl", "nixl-push", "bundled", NO_OFFLOADER, "offload", "simple-offload")
+_CANDIDATES = 30
+_BIDIRECTIONAL = "--kv-transfer-config.kv_connector_extra_config.bidirectional_kv_xfer=true"
+
+Words = Annotated[
+    tuple[Annotated[str, msgspec.Meta(max_length=4096)], ...], msgspec.Meta(max_length=128)
+]
+Tp = Annotated[int, msgspec.Meta(ge=1, le=8)]
+
+
+class Setup(Record, frozen=True, kw_only=True):
+    """With `one_engine`, `connector` is the offloader, and there is only decode."""
+
+    model: str
+    connector: str
+    one_engine: bool = False
+    prefill_tp: Tp = 1
+    decode_tp: Tp = 1
+    flags: Words = ()
+    prefill_flags: Words = ()
+    decode_flags: Words = ()
+
+    def config(self, device: str, more_flags: Sequence[str] = ()) -> PairConfig:
+        return PairConfig(
+            model=self.model,
+            connector=DEFAULT_CONNECTOR if self.one_engine else self.connector,
+            offloader=self.connector if self.one_engine else NO_OFFLOADER,
+            one_engine=self.one_engine,
+            prefill_tp=self.prefill_tp,
+            decode_tp=self.decode_tp,
+            vllm_args=(*self.flags, *more_flags),
+            prefill_args=self.prefill_flags,
+            decode_args=self.decode_flags,
+            device=device,
+            probe=True,
+            router=False,
+        )
+
+    def options(self) -> list[str]:
+        """Returns the words that give this set-up to `verify-transfer` or `verify-cache`."""
+        words = [self.model, "--connector", self.connector]
+        sizes = {"--prefill-tp": self.prefill_tp, "--decode-tp": self.decode_tp}
+        for option, size in ({"--tp": self.decode_tp} if self.one_engine else sizes).items():
+            words += [option, str(size)] if size > 1 else []
+        for role, own in (("prefill", self.prefill_flags), ("decode", self.decode_flags)):
+            words += [f"--{role}-args={shlex.join(own)}"] if own else []
+        return [*words, "--", *self.flags] if self.flags else words
+
+    def features(self) -> set[str]:
+        """Returns all that sets it apart from the default, but for its model."""
+        found = {f"connector {self.connector}", "one engine" if self.one_engine else "a pair"}
+        found |= {f"P at TP {self.prefill_tp}"} if self.prefill_tp > 1 else set()
+        found |= {f"D at TP {self.decode_tp}"} if self.decode_tp > 1 else set()
+        for side, words in (("", self.flags), ("P", self.prefill_flags), ("D", self.decode_flags)):
+            found |= {" ".join((side, *flag.words())) for flag in Flags.of_words(words)}
+        return found
+
+    def pairs(self) -> set[str]:
+        features = sorted({self.model, *self.features()})
+        return {" & ".join(two) for two in itertools.combinations(features, 2)}
+
+
+@dataclass(frozen=True)
+class Space:
+    """What the user leaves open. A flag in `pinned` is in every set-up, and is never varied."""
+
+    models: Sequence[str]
+    connectors: Sequence[str]
+    pinned: Sequence[str]
+
+    def check(self, device: str) -> None:
+        """Refuses a model, connector or flag that no launch could take."""
+        for model in self.models:
+            find_model(model, Flags.parse(self.pinned))
+            for connector, one_engine in self._ways():
+                Setup(model=model, connector=connector, one_engine=one_engine).config(device)
+
+    def choose(self, rng: random.Random, tried: Collection[str]) -> Setup:
+        """Returns a set-up that has a large share of pairs of features which are not `tried`."""
+
+        def novelty(setup: Setup) -> float:
+            pairs = setup.pairs()
+            # A model that meets a connector for the first time comes before any other pair.
+            is_first = (
+                " & ".join(sorted((setup.model, f"connector {setup.connector}"))) not in tried
+            )
+            return 2 * is_first + sum(pair not in tried for pair in pairs) / (len(pairs) + 4)
+
+        return max((self._draw(rng) for _ in range(_CANDIDATES)), key=novelty)
+
+    def _ways(self) -> Iterator[tuple[str, bool]]:
+        for name in self.connectors:
+            yield name, name in (NO_OFFLOADER, *OFFLOADERS)
+            if name.endswith(OFFLOAD_SUFFIX):
+                # Only on an engine alone can a script evict blocks, and so reach the offloader.
+                yield "offload", True
+
+    def _draw(self, rng: random.Random) -> Setup:
+        name, pinned = rng.choice(self.models), Flags.parse(self.pinned)
+        connector, one_engine = rng.choice(list(self._ways()))
+        model = find_model(name, pinned)
+        state = State.of(model.text_config(pinned))
+        has_drafter = True
+        try:
+            model.check_drafter(Flags.parse(_drafts(1)))
+        except UsageError:
+            has_drafter = False
+        settings = _settings(state, connector, one_engine, has_drafter)
+        taken = {flag.setting.partition(".")[0] for flag in pinned}
+        sides: list[list[str]] = [[], [], []]
+        for chance, choices in settings:
+            if rng.random() < chance:
+                chosen = [shlex.split(words) for words in rng.choice(choices)]
+                names = {f.setting.partition(".")[0] for w in chosen for f in Flags.of_words(w)}
+                if taken.isdisjoint(names):
+                    taken |= names
+                    for side, words in zip(sides, chosen, strict=False):
+                        side += words
+        sizes = rng.choices([(1, 1), (1, 2), (2, 1), (2, 2)], [12, 4, 3, 1])[0]
+        if "--tensor-parallel-size" in pinned:
+            sizes = 1, 1
+        return Setup(
+            model=name,
+            connector=connector,
+            one_engine=one_engine,
+            prefill_tp=1 if one_engine else sizes[0],
+            decode_tp=sizes[1],
+            flags=(*sides[0], *pinned.words()),
+            prefill_flags=tuple(sides[1]),
+            decode_flags=tuple(sides[2]),
+        )
+
+
+def _drafts(count: int) -> list[str]:
+    return [
+        "--speculative-config.method=mtp",
+        f"--speculative-config.num_speculative_tokens={count}",
+    ]
+
+
+def _settings(
+    state: State, connector: str, one_engine: bool, has_drafter: bool
+) -> list[tuple[float, list[tuple[str, ...]]]]:
+    """Gives each setting's chance and choices. A choice has flags for both engines, for P and D."""
+
+    def alike(*flags: str) -> list[tuple[str, ...]]:
+        return [(words,) for words in flags]
+
+    def apart(flag: str, *values: str) -> list[tuple[str, ...]]:
+        pairs = itertools.permutations(values, 2)
+        return [] if one_engine else [("", f"{flag}={p}", f"{flag}={d}") for p, d in pairs]
+
+    def when(condition: object, chance: float) -> float:
+        return chance if condition else 0
+
+    drafts = [shlex.join(_drafts(count)) for count in (1, 2, 3)]
+    unequal_drafts = [] if one_engine else [("", *two) for two in itertools.permutations(drafts, 2)]
+    has_checkpoints = state.recurrent and not state.without_attention
+    state_type = "--mamba-ssm-cache-dtype"
+    return [
+        (when(has_drafter, 0.6), [*alike(*drafts * 3), *unequal_drafts[:2]]),
+        (when(not one_engine, 0.2), alike("--no-enable-prefix-caching")),
+        (0.3, alike("--no-async-scheduling")),
+        (0.3, [*alike("--block-size=16", "--block-size=32"), *apart("--block-size", "16", "32")]),
+        (0.3, alike(*(f"--max-num-batched-tokens={count}" for count in (160, 256, 512)))),
+        (0.15, alike("--long-prefill-token-threshold=70")),
+        (0.1, alike("--max-num-seqs=2", "--max-num-seqs=3")),
+        (0.1, alike("--dtype=bfloat16")),
+        (when(not state.without_attention, 0.05), alike("--kv-cache-dtype=fp8")),
+        (when(has_checkpoints, 0.3), alike("--prefix-match-unit=16")),
+        (when(has_checkpoints, 0.2), alike("--enable-mamba-shared-prefix-checkpoint")),
+        (
+            when(state.recurrent or state.windows, 0.2),
+            alike("--prefix-cache-retention-interval=None"),
+        ),
+        (
+            when(state.recurrent and not state.short_conv, 0.15),
+            [*alike(f"{state_type}=float16"), *apart(state_type, "float16", "bfloat16")],
+        ),
+        (when(connector == "nixl", 0.35), alike(_BIDIRECTIONAL)),
+    ]

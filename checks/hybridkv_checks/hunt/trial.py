@@ -1,0 +1,189 @@
+"""Sends scripts to one set-up under the other commands' judges, and notices a crash or a hang."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from hybridkv.compat.known_bugs import matches
+from hybridkv.errors import EngineError, HybridKVError, UsageError
+from hybridkv.launch import Pair, PairConfig, launch_pair, plan_pair
+from hybridkv_checks.cache.run import CacheRun
+from hybridkv_checks.compare.evidence import RequestEvidence
+from hybridkv_checks.hunt.case import Scan
+from hybridkv_checks.hunt.script import Script
+from hybridkv_checks.report.builder import ReportBuilder
+from hybridkv_checks.report.records import Finding, Report, pair_environment
+from hybridkv_checks.scenario.engines import Probes, edges_of
+from hybridkv_checks.scenario.plans import read_pair_facts
+from hybridkv_checks.scenario.workload import DEFAULT_MEMORY_BUDGET, Workload
+from hybridkv_checks.tables.options import ScanOptions
+from hybridkv_checks.tables.run import Scan as TableScan
+from hybridkv_checks.verify.run import TransferRun
+
+PATIENCE_SECONDS = 120.0
+_POLL_SECONDS = 0.2
+# An engine answers with an error a moment before its process ends.
+_DYING_SECONDS = 3.0
+_SIGNS_OF_DEATH = ("engine-error", "load-failed", "connector-refused", "request-failed")
+
+
+class OutOfTime(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: Report
+    requests: Sequence[RequestEvidence] = ()
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.report.findings if finding.severity == "error"]
+
+
+@dataclass
+class Trial:
+    """Its engines start when they are first needed, and again after a crash or a hang."""
+
+    config: PairConfig
+    logs: Callable[[], Path]
+    """This gives a folder for each launch."""
+    deadline: float = float("inf")
+    patience: float = PATIENCE_SECONDS
+    _stack: ExitStack = field(default_factory=ExitStack)
+    _pair: Pair | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        self._pair = None
+        self._stack.close()
+
+    def start(self) -> Pair:
+        """Raises `HybridKVError` for a set-up that does not start, or that vLLM cannot carry."""
+        if self._pair:
+            return self._pair
+        if (left := self.deadline - time.monotonic()) <= 0:
+            raise OutOfTime
+        plan, is_late = plan_pair(self.config), threading.Event()
+        plan.check_weights()
+        timer = threading.Timer(min(left, threading.TIMEOUT_MAX), is_late.set)
+        timer.daemon = True
+        timer.start()
+        try:
+            pair = self._stack.enter_context(launch_pair(plan, self.logs(), stop=is_late))
+        except EngineError:
+            if is_late.is_set():
+                raise OutOfTime from None
+            raise
+        finally:
+            timer.cancel()
+        if not self.config.one_engine:
+            for match in matches(read_pair_facts(pair, pair.names())):
+                if match.bug.effect == "refused" and match.is_certain:
+                    raise UsageError(match.text)
+        with closing(Probes(pair)) as probes:
+            self.edges = edges_of([probes[name] for name in pair.names()])
+        self._pair = pair
+        return pair
+
+    def send(self, traffic: Script | Scan, allow: Sequence[str] = ()) -> Outcome:
+        pair = self.start()
+        if isinstance(traffic, Script) and traffic.longest() > self.edges.max_model_len:
+            raise UsageError(
+                f"A request of {traffic.longest():,} tokens does not fit the context of "
+                f"{self.edges.max_model_len:,}."
+            )
+        self._last_sign = time.monotonic()
+        outcome = self._watching(lambda: self._judged(pair, traffic, allow))
+        if outcome is None:
+            self.stop()
+            message = f"The engines answered no request for {self.patience:g} s."
+            return self._ended(pair, Finding.of("request-hung", message, ""))
+        if outcome.report.verdict != "pass" and (death := self._death(pair, outcome.report)):
+            self.stop()
+            return self._ended(pair, Finding.of("engine-died", death.message, death.hint))
+        return outcome
+
+    def _watching(self, work: Callable[[], Outcome]) -> Outcome | None:
+        """Returns None after a hang. Stopping the engines then ends the thread."""
+        future: Future[Outcome] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        while not wait([future], _POLL_SECONDS).done:
+            if time.monotonic() > self.deadline:
+                self.stop()
+                raise OutOfTime
+            if time.monotonic() > self._last_sign + self.patience:
+                return None
+        return future.result()
+
+    def _judged(self, pair: Pair, traffic: Script | Scan, allow: Sequence[str]) -> Outcome:
+        requests: list[RequestEvidence] = []
+
+        def is_alive(_: object) -> None:
+            self._last_sign = time.monotonic()
+
+        def observe(evidence: RequestEvidence) -> None:
+            is_alive(evidence)
+            requests.append(evidence)
+
+        if isinstance(traffic, Scan):
+            options = ScanOptions(traffic.requests, traffic.seed, allow=allow)
+            scan = TableScan(pair.plan, options, None, is_alive)
+            try:
+                scan.drive(pair)
+            except EngineError as error:
+                scan.cut_short(error)
+            return Outcome(scan.finish())
+        rounds = traffic.to_rounds(self.edges.vocab_size)
+        workload = Workload(rounds=rounds, has_small_pool=traffic.has_small_pool, allow=allow)
+        kind = CacheRun if self.config.one_engine else TransferRun
+        run = kind(pair_environment(pair.plan), workload, None, DEFAULT_MEMORY_BUDGET, None)
+        run.observe(observe)
+        try:
+            run.send_through(pair)
+        except EngineError as error:
+            run.cut_short(error)
+        return Outcome(_with_nothing_to_move(run.report()), requests)
+
+    def _death(self, pair: Pair, report: Report) -> HybridKVError | None:
+        is_suspect = any(finding.code in _SIGNS_OF_DEATH for finding in report.findings)
+        until = time.monotonic() + (_DYING_SECONDS if is_suspect else 0)
+        while True:
+            try:
+                pair.raise_if_dead()
+            except HybridKVError as death:
+                return death
+            if time.monotonic() >= until:
+                return None
+            time.sleep(_POLL_SECONDS)
+
+    def _ended(self, pair: Pair, finding: Finding) -> Outcome:
+        builder = ReportBuilder([finding], evidence={"bytes_compared": 0})
+        return Outcome(builder.conclude("hunt", pair_environment(pair.plan), passed=""))
+
+
+def _with_nothing_to_move(report: Report) -> Report:
+    """A script of one-token prompts moves no state, and is judged by its answers."""
+    if not report.evidence.get("answer_tokens") or report.verdict != "inconclusive":
+        return report
+    findings = [finding for finding in report.findings if finding.code != "nothing-compared"]
+    passed = "No state had to move, and the logprobs of every answer are right."
+    builder = ReportBuilder(findings, report.checks, report.evidence)
+    return builder.conclude(report.command, report.environment, passed=passed)

@@ -1,0 +1,28 @@
+"""These are the findings of `hunt`."""
+
+from hybridkv_checks.report.catalogue.codes import Code
+from hybridkv_checks.report.catalogue.entry import Entry
+
+HUNT: dict[Code, Entry] = {
+    "in-base-too": Entry(
+        levels=("warning",),
+        meaning="A case also fails in the environment of `--base`.",
+        causes="The patch did not bring it.",
+    ),
+    "not-hunted": Entry(
+        levels=("gap",),
+        meaning="No scenario was judged at all, or none of a model or connector that was named.",
+        causes="The budget was too short, or vLLM refused each set-up.",
+        hint="Raise --budget, or mend what the other findings name.",
+    ),
+    "hunt-unfinished": Entry(
+        levels=("gap",),
+        meaning="A merge lacks a shard, or has one that was interrupted.",
+        hint="Run that shard with its own --out, and merge again.",
+    ),
+    "scenarios-not-judged": Entry(
+        levels=("warning",),
+        meaning="Some set-ups did not start, or some scenarios were inconclusive.",
+        causes="They count for nothing. `logs/` has each launch's logs.",
+    ),
+}
