@@ -13,10 +13,11 @@ WORKFLOW, PYTEST = ROOT / "examples/github-actions.yml", ROOT / "examples/test_p
 JOB = yaml.safe_load(WORKFLOW.read_text())["jobs"]["check"]
 
 
-def test_the_workflow_passes_actionlint():
+@pytest.mark.parametrize("workflow", [WORKFLOW, ROOT / "examples/nightly-hunt.yml"])
+def test_the_workflow_passes_actionlint(workflow):
     if not shutil.which("actionlint"):
         pytest.skip("actionlint is not on PATH")
-    run = subprocess.run(["actionlint", WORKFLOW], capture_output=True, text=True)
+    run = subprocess.run(["actionlint", workflow], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
 
 

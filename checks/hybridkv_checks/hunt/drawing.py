@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from hybridkv.errors import UsageError
 from hybridkv_checks.compare.evidence import RequestEvidence
 from hybridkv_checks.hunt.script import Piece, Script, Talk, Turn, Wave
 from hybridkv_checks.scenario.default import LONG_ANSWER, SHORT_ANSWER, TAIL
 from hybridkv_checks.scenario.records import Edges
 
-_MOST_REQUESTS = 14
+_MOST_REQUESTS = 20
+_MOST_DRAWS = 200
 _STEMS = (0, 1)
 _LEADING_ANSWER = 32
 
@@ -40,7 +42,7 @@ class Drawer:
 
     def next(self) -> Script:
         """Each kind of traffic is drawn once before any script is changed."""
-        while True:
+        for _ in range(_MOST_DRAWS):
             if self.kept and not self._motifs and self.rng.random() < 0.7:
                 script = self._changed(self.rng.choice(self.kept))
             else:
@@ -48,6 +50,7 @@ class Drawer:
             is_small = len(script.turns) <= _MOST_REQUESTS
             if is_small and not any(script.flaws()) and script.longest() < self.edges.max_model_len:
                 return script
+        raise UsageError(f"No scenario fits a context of {self.edges.max_model_len} tokens.")
 
     def _fresh(self) -> Script:
         if not self._motifs:
@@ -58,18 +61,19 @@ class Drawer:
         is_tight = motif == self._evictions and self.rng.random() < 0.4
         return Script(rounds=tuple(motif()), has_small_pool=is_tight)
 
+    def _shuffled_lengths(self) -> list[int]:
+        edges = self.edges
+        ends = {n * size for size in edges.block_sizes for n in (1, 2, 3)} | {edges.chunk}
+        ends |= {w + size for w in edges.windows for size in (0, *edges.block_sizes)}
+        lengths = {end + shift for end in ends for shift in (-1, 0, 1)}
+        lengths |= {end + 1 + drafts for end in ends for drafts in edges.draft_counts}
+        lengths |= {7 * max(edges.block_sizes) + self.rng.randrange(TAIL)}
+        fitting = sorted(n for n in lengths if 0 < n < edges.max_model_len - LONG_ANSWER) or [1]
+        return self.rng.sample(fitting, len(fitting))
+
     def _length(self) -> int:
         """Lengths are dealt like cards, so that each edge comes before any comes again."""
-        if not self._deck:
-            edges = self.edges
-            ends = {n * size for size in edges.block_sizes for n in (1, 2, 3)} | {edges.chunk}
-            ends |= {w + size for w in edges.windows for size in (0, *edges.block_sizes)}
-            lengths = {end + shift for end in ends for shift in (-1, 0, 1)}
-            lengths |= {end + 1 + drafts for end in ends for drafts in edges.draft_counts}
-            lengths |= {7 * max(edges.block_sizes) + self.rng.randrange(TAIL)}
-            room = edges.max_model_len - LONG_ANSWER
-            self._deck = sorted(n for n in lengths if 0 < n < room) or [1]
-            self.rng.shuffle(self._deck)
+        self._deck = self._deck or self._shuffled_lengths()
         return self._deck.pop()
 
     def _short_length(self) -> int:
@@ -84,7 +88,7 @@ class Drawer:
         return Turn(prompt=(stem, self._new(tail)) if tail else (stem,))
 
     def _singles(self) -> list[Wave]:
-        lengths = [self._length() for _ in range(_MOST_REQUESTS - 2)]
+        lengths = self._shuffled_lengths()[:_MOST_REQUESTS]
         return [Wave(conversations=tuple((Turn(prompt=(self._new(n),)),) for n in lengths))]
 
     def _branches(self) -> list[Wave]:

@@ -1,0 +1,17 @@
+"""The bundled connector, with a fault that no table knows. A file says which."""
+
+import os
+import time
+
+from hybridkv.connector.connector import HybridKVConnector
+from tests.transfer.faulty_nixl import planted
+
+
+class Faulty(HybridKVConnector):
+    def on_new_request(self, request):
+        is_struck = request.num_prompt_tokens > 70 and self._kv_transfer_config.is_kv_consumer
+        if is_struck and planted("crash"):
+            os._exit(1)
+        if is_struck and planted("hang"):
+            time.sleep(600)
+        super().on_new_request(request)

@@ -1,0 +1,109 @@
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from hybridkv.launch.planning.flags import Flags
+from hybridkv_checks.hunt.case import needs_trust
+from hybridkv_checks.hunt.drawing import Drawer
+from hybridkv_checks.hunt.setups import DEFAULT_CONNECTORS, DEFAULT_MODELS, Setup, Space
+from hybridkv_checks.hunt.shrinking import shrink, smaller_scripts, smaller_setups
+from hybridkv_checks.scenario.records import Edges
+from tests.hunt.samples import script_of, turn
+
+EDGES = Edges(
+    block_sizes=frozenset({16}),
+    windows=frozenset({64}),
+    chunk=128,
+    max_model_len=1024,
+    vocab_size=512,
+)
+
+
+def drawn(count, seed=0, edges=EDGES, one_engine=False):
+    drawer = Drawer(edges, random.Random(seed), one_engine, one_engine)
+    for _ in range(count):
+        drawer.kept.append(drawer.next())
+    return drawer.kept
+
+
+def chosen(space, count):
+    tried = set()
+    for number in range(count):
+        setup = space.choose(random.Random(number), tried)
+        tried |= setup.pairs()
+        yield setup
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_first_scripts_meet_the_edge_of_a_window(seed):
+    assert 64 + 16 - 1 in {one.length for script in drawn(6, seed) for one in script.turns}
+
+
+@pytest.mark.parametrize("one_engine", [False, True])
+def test_every_script_can_be_sent(one_engine):
+    scripts = drawn(150, one_engine=one_engine)
+    assert not any(flaw for script in scripts for flaw in script.flaws())
+    assert max(script.longest() for script in scripts) < EDGES.max_model_len
+    assert any(script.needs_one_engine for script in scripts) == one_engine
+    assert len(set(scripts)) > 120
+
+
+def test_a_context_that_holds_next_to_nothing_still_gets_scripts():
+    edges = Edges(**{**vars(EDGES), "max_model_len": 8})
+    assert max(script.longest() for script in drawn(5, edges=edges)) < 8
+
+
+def test_pieces_of_one_seed_share_their_tokens():
+    rounds = script_of(turn(40, 7), turn(20, 7), turn(20, 8)).to_rounds(512)
+    long, short, other = (request.prompt for request in rounds[0].requests)
+    assert long[:20] == short != other
+
+
+def test_each_model_meets_each_connector_early_and_no_setup_needs_trust():
+    setups = list(chosen(Space(DEFAULT_MODELS[:3], DEFAULT_CONNECTORS, ()), 20))
+    assert len({(one.model, one.connector) for one in setups}) == 3 * len(DEFAULT_CONNECTORS)
+    assert not any(map(needs_trust, setups))
+    assert all(one.config("cpu") for one in setups)
+
+
+def test_a_pinned_setting_is_never_varied():
+    pinned = ("--block-size", "48", "-sc", '{"method": "mtp", "num_speculative_tokens": 4}')
+    for setup in chosen(Space(["toy:qwen3.5"], ["nixl"], pinned), 12):
+        flags = Flags.of_words([*setup.flags, *setup.prefill_flags, *setup.decode_flags])
+        assert flags.value("--block-size") == "48"
+        assert flags.json_object("--speculative-config")["num_speculative_tokens"] == 4
+
+
+def test_a_script_shrinks_to_the_request_that_fails_and_keeps_its_edge():
+    def fails(script):
+        return any(one.length > 64 and one.length % 16 == 15 for one in script.turns)
+
+    large = script_of(turn(40), turn(127, 1, new_tokens=30, preempt_at=3), turn(9), in_flight=3)
+    small = shrink(large, lambda script: smaller_scripts(script, 16), fails)
+    assert small == script_of(turn(79, 1))
+
+
+def test_a_race_keeps_its_leader():
+    def fails(script):
+        (wave,) = script.rounds
+        return (
+            wave.leaders == 1 and script.turns[0].new_tokens >= 8 and script.turns[-1].length == 1
+        )
+
+    large = script_of(turn(50, new_tokens=32), turn(9, 1), turn(1, 2), in_flight=3, leaders=1)
+    small = shrink(large, lambda script: smaller_scripts(script, 16), fails)
+    assert small == script_of(turn(1, new_tokens=8), turn(1, 2), in_flight=2, leaders=1)
+
+
+def test_a_setup_shrinks_to_what_the_fault_needs_and_what_was_pinned():
+    needed = "--speculative-config.method=mtp", "--speculative-config.num_speculative_tokens=2"
+    flags = ("--no-async-scheduling", *needed, "--dtype=bfloat16")
+    large = Setup(model="toy:qwen3.5", connector="nixl+offload", decode_tp=2, flags=flags)
+    small = shrink(
+        large,
+        lambda setup: smaller_setups(setup, ["--dtype", "bfloat16"]),
+        lambda setup: "--speculative-config.method" in Flags.of_words(setup.flags),
+    )
+    words = Flags.of_words([*needed, "--dtype=bfloat16"]).words()
+    assert small == replace(large, connector="nixl", decode_tp=1, flags=words)
