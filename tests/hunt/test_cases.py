@@ -70,6 +70,7 @@ def edited(**changes):
         (case(script=script_of(turn(9, follows=True))).to_json(), "follows no answer"),
         (case(script=script_of(turn(9), leaders=1)).to_json(), "as many leaders"),
         (case(script=script_of(turn(9, keep_cached=0))).to_json(), "only one engine"),
+        (case(replace(SETUP, model="toy:nothing")).to_json(), "has no toy:nothing"),
         (case(replace(SETUP, decode_tp=64)).to_json(), "<= 8"),
     ],
     ids=lambda value: value[:24],

@@ -27,12 +27,12 @@ def test_a_hunt_finds_a_bug_whose_case_fails_until_it_is_mended(tmp_path):
     assert code == 1 and report["evidence"]["bytes_compared"] > 0
     (finding,) = (one for one in report["findings"] if one["severity"] == "error")
     path = tmp_path / "hunt" / finding["where"]["case"]
-    found = load_case(path, ["--tensor-parallel-size"])
+    found = load_case(path)
     assert (found.known_bug, found.is_confirmed) == ("nixl-window-edge", True)
     assert {one.stem for one in path.parent.iterdir()} == {path.stem}
 
     def replay(name):
-        words = "--trust=--tensor-parallel-size", "--device", "cpu", "--out", tmp_path / name
+        words = "--device", "cpu", "--out", tmp_path / name
         return run_for_report("replay", path, *words)[0]
 
     assert replay("broken") == 1

@@ -12,6 +12,7 @@ from hybridkv.connector_table import CONNECTORS, NO_OFFLOADER, OFFLOAD_SUFFIX
 from hybridkv.errors import UsageError
 from hybridkv.launch.planning.flags import Flags
 from hybridkv.launch.planning.models import TOY_PREFIX
+from hybridkv.toys import TOY_NAMES
 from hybridkv_checks.hunt.script import MOST_TOKENS, Record, Script
 from hybridkv_checks.hunt.setups import Setup
 from hybridkv_checks.report.records import Finding
@@ -34,6 +35,7 @@ _HARMLESS = {
     "--enable-hybrid-kv-cache-manager": _SWITCH,
     "--block-size": r"\d{1,4}",
     "--prefix-match-unit": r"\d{1,4}",
+    "--tensor-parallel-size": "[1-8]",
     "--max-num-seqs": r"\d{1,3}",
     "--max-model-len": r"\d{1,5}",
     "--max-num-batched-tokens": r"\d{1,5}",
@@ -158,6 +160,9 @@ def needs_trust(setup: Setup) -> list[str]:
 def _flaws(case: Case) -> Iterator[str]:
     if (case.script is None) == (case.scan is None):
         yield "it must have either `script` or `scan`"
+    model = case.setup.model
+    if model.startswith(TOY_PREFIX) and model.removeprefix(TOY_PREFIX) not in TOY_NAMES:
+        yield f"this release has no {model}"
     if script := case.script:
         if len(script.turns) > _MOST_REQUESTS or script.tokens > MOST_TOKENS:
             yield f"it has more than {_MOST_REQUESTS} requests or {MOST_TOKENS:,} tokens"

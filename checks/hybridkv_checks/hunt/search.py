@@ -12,6 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from hybridkv.compat.known_bugs import KNOWN_BUGS
 from hybridkv.connector_table import NO_OFFLOADER
 from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.launch import keep_imports
@@ -161,7 +162,8 @@ class Hunt:
 
     def _allowed(self) -> list[str]:
         """A known bug that has its case would hide what else goes wrong in its scenarios."""
-        met = (found.case.known_bug for found in self.journal.found if found.case.known_bug)
+        bugs = (KNOWN_BUGS.get(found.case.known_bug) for found in self.journal.found)
+        met = (bug.name for bug in bugs if bug and bug.effect == "wrong-state")
         return list(dict.fromkeys([*self.journal.terms.allow, *met]))
 
     def _note_errors(

@@ -5,6 +5,7 @@ import random
 import shlex
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated
 
 import msgspec
@@ -16,10 +17,9 @@ from hybridkv.connector_table import (
     OFFLOAD_SUFFIX,
     OFFLOADERS,
 )
-from hybridkv.errors import UsageError
 from hybridkv.launch import PairConfig
 from hybridkv.launch.planning.flags import Flags
-from hybridkv.launch.planning.models import find_model
+from hybridkv.launch.planning.models import Model, find_model
 from hybridkv_checks.hunt.script import Record
 
 DEFAULT_MODELS = tuple(
@@ -101,8 +101,7 @@ class Space:
 
     def check(self, device: str) -> None:
         """Refuses a model, connector or flag that no launch could take."""
-        for model in self.models:
-            find_model(model, Flags.parse(self.pinned))
+        for model in self._models:
             for connector, one_engine in self._ways():
                 Setup(model=model, connector=connector, one_engine=one_engine).config(device)
 
@@ -119,6 +118,10 @@ class Space:
 
         return max((self._draw(rng) for _ in range(_CANDIDATES)), key=novelty)
 
+    @cached_property
+    def _models(self) -> dict[str, Model]:
+        return {name: find_model(name, Flags.parse(self.pinned)) for name in self.models}
+
     def _ways(self) -> Iterator[tuple[str, bool]]:
         for name in self.connectors:
             yield name, name in (NO_OFFLOADER, *OFFLOADERS)
@@ -129,14 +132,9 @@ class Space:
     def _draw(self, rng: random.Random) -> Setup:
         name, pinned = rng.choice(self.models), Flags.parse(self.pinned)
         connector, one_engine = rng.choice(list(self._ways()))
-        model = find_model(name, pinned)
+        model = self._models[name]
         state = State.of(model.text_config(pinned))
-        has_drafter = True
-        try:
-            model.check_drafter(Flags.parse(_drafts(1)))
-        except UsageError:
-            has_drafter = False
-        settings = _settings(state, connector, one_engine, has_drafter)
+        settings = _settings(state, connector, one_engine, model.has_mtp_layer(pinned))
         taken = {flag.setting.partition(".")[0] for flag in pinned}
         sides: list[list[str]] = [[], [], []]
         for chance, choices in settings:

@@ -83,6 +83,10 @@ class Model:
     def vocab_size(self, flags: Flags) -> int | None:
         return _count(self.text_config(flags), "vocab_size")
 
+    def has_mtp_layer(self, flags: Flags) -> bool:
+        config = self.text_config(flags)
+        return any(config.get(key) for key in _MTP_KEYS)
+
     def check_drafter(self, flags: Flags) -> None:
         """For some architectures vLLM assumes an MTP layer, so a silent config is left to it."""
         drafts, config = flags.json_object("--speculative-config"), self.text_config(flags)
