@@ -117,7 +117,7 @@ _CONNECTOR: Needs = (
     *of("platforms", "current_platform"),
     *of("distributed.kv_transfer.kv_connector.factory", "KVConnectorFactory"),
     *of("distributed.parallel_state", "get_tensor_model_parallel_rank(...)", "get_pp_group(...)"),
-    *of(SPECS, "KVCacheConfig.pipeline_stages", "KVCacheStage.layers"),
+    *of(SPECS, "KVCacheConfig.pipeline_stages"),
     *of(
         f"{CONNECTORS}.base",
         *("KVConnectorHandshakeMetadata", "KVConnectorMetadata", "KVConnectorRole"),

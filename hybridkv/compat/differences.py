@@ -5,6 +5,7 @@ main. `contract.py` lists the forms whose loss would otherwise go unnoticed.
 """
 
 import copy
+from collections.abc import Collection
 from math import prod
 from typing import Any
 
@@ -95,3 +96,12 @@ def state_offsets(spec: Any) -> list[int]:
         size = prod(shape) * dtype.itemsize
         offset += size + -size % spec.state_alignment
     return offsets
+
+
+def layers_by_stage(cache: Any) -> list[Collection[str]]:
+    """Returns nothing without a pipeline. Stages name their layers from 0.36 on."""
+    if len(cache.pipeline_stages) < 2:
+        return []
+    if not hasattr(cache.pipeline_stages[0], "layers"):
+        raise ValueError("HybridKVConnector needs vLLM 0.36 for pipeline parallelism on decode.")
+    return [stage.layers for stage in cache.pipeline_stages]

@@ -1,9 +1,14 @@
+import time
+
 import pytest
 from msgspec.structs import replace
 
 from hybridkv.errors import UsageError
+from hybridkv_checks import Finding, write_report
+from hybridkv_checks.hunt import search
 from hybridkv_checks.hunt.journal import Found, Journal, Terms
 from hybridkv_checks.hunt.search import Hunt
+from hybridkv_checks.report.builder import ReportBuilder
 from hybridkv_cli.main import main
 from tests.cli.support import run_for_report
 from tests.hunt.samples import FINDING, SETUP, case
@@ -80,12 +85,28 @@ def test_only_an_interrupted_hunt_on_the_same_terms_resumes(tmp_path):
         (["toy:nothing"], "Unknown model"),
         (["--connector", "nothing"], "Unknown connector"),
         (["--base", "/nothing/python"], "Cannot run --base"),
+        (["--", "--hf-token", "secret"], "meant to be shared"),
         (["--merge"], "needs the folders"),
         (["--merge", "folder", "--seed", "1"], "takes no --seed"),
         (["--merge", "folder"], "hunt.json"),
     ],
 )
 def test_bad_usage_starts_nothing(words, cause, tmp_path, capsys):
-    assert main(["hunt", *words, "--out", str(tmp_path)]) == 2
+    assert main(["hunt", "--out", str(tmp_path), *words]) == 2
     assert cause in " ".join(capsys.readouterr().err.split())
     assert not (tmp_path / "logs").exists()
+
+
+@pytest.mark.parametrize(("code", "is_excused"), [(FINDING.code, True), ("state-changed", False)])
+def test_the_base_excuses_only_the_same_failure(code, is_excused, tmp_path, monkeypatch):
+    def replay_in_the_base(python, words, timeout):
+        theirs = ReportBuilder([Finding.of(code, "It fails.")]).conclude("replay", {}, passed="")
+        write_report(theirs, words[words.index("--out") + 1])
+        return 1
+
+    monkeypatch.setattr(search, "run_in", replay_in_the_base)
+    monkeypatch.setattr(Hunt, "_shrink_and_confirm", lambda *_: None)
+    terms = replace(TERMS, base="python")
+    folder = shard(tmp_path, 1, case(), terms=terms, is_finished=False)
+    (hunt := Hunt(terms, 1, folder, print)).run(0.001, time.monotonic())
+    assert hunt.journal.report().verdict == ("pass" if is_excused else "fail")

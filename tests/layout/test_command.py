@@ -106,3 +106,12 @@ def test_what_the_host_cannot_build_is_planned_again_for_cuda(monkeypatch, tmp_p
 def test_a_planner_that_outlasts_the_timeout_is_ended():
     report = plan_layout(PairConfig(startup_timeout=0.01))
     assert (report.verdict, codes(report)) == ("inconclusive", ["not-planned"])
+
+
+def test_an_architecture_that_the_host_cannot_run_is_planned_for_a_gpu(tmp_path):
+    from hybridkv.launch import PairConfig
+    from hybridkv_checks.layout.setup import set_up
+
+    config = {"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert set_up(PairConfig(model=str(tmp_path), device="cpu")).capability

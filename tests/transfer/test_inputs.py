@@ -84,3 +84,13 @@ def test_an_image_shares_no_cached_state_with_another(tmp_path):
         (finding, *_) = verify_cache(engine, workload).findings
     assert (finding.code, finding.where["cause"]) == ("restored-mismatch", "other-tokens")
     assert "with another image" in finding.text()
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("toy", "drafter"), [("nemotron-h", "eagle3"), ("qwen3.5", "dflash")])
+def test_a_drafters_state_crosses_the_transfer(toy, drafter):
+    drafts = "--speculative-config", f'{{"model": "toy:{drafter}", "num_speculative_tokens": 2}}'
+    with probed_pair(f"toy:{toy}", "bundled", vllm_args=drafts) as engines:
+        report = verify_transfer(engines, Workload(lengths=[40, 64, 65, 150], concurrency=2))
+    assert_clean(report, "draft-slot-not-recomputed")
+    assert report.evidence["paths"]["rejected draft"]

@@ -140,7 +140,9 @@ class Drawer:
         if way < 0.2:
             waves.insert(rng.randint(0, len(waves)), rng.choice(rng.choice(self.kept).rounds))
         elif way < 0.35:
-            talks = tuple((t,) for talk in wave.conversations for t in talk if not t.follows)
+            talks: tuple[Talk, ...] = tuple(
+                (t,) for talk in wave.conversations for t in talk if not t.follows
+            )
             leader = replace(self._on_a_stem(), new_tokens=_LEADING_ANSWER)
             waves[at] = Wave(conversations=((leader,), *talks), in_flight=4, leaders=1)
         else:

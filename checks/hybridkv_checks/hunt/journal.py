@@ -72,6 +72,8 @@ class Journal(msgspec.Struct, kw_only=True):
     combinations: set[str] = set()
     pairs_tried: set[str] = set()
     allowed_met: dict[str, Finding] = {}
+    gaps: list[Finding] = []
+    """Each is a sign of a hang that was too short to be a failure."""
     found: list[Found] = []
 
     @classmethod
@@ -87,7 +89,8 @@ class Journal(msgspec.Struct, kw_only=True):
         terms, scenarios = self.terms, sum(self.judged.values())
         # What is new comes first, since the first error is the report's summary.
         found = sorted(self.found, key=lambda one: bool(one.case.known_bug))
-        findings = [*map(_finding_of, found), *gaps, *self._gaps(), *self.allowed_met.values()]
+        findings = [*map(_finding_of, found), *gaps, *self.gaps, *self._untried()]
+        findings += self.allowed_met.values()
         if self.not_judged:
             reasons = Counter(self.not_judged).most_common(_MOST_REASONS)
             count = sum(self.not_judged.values())
@@ -132,7 +135,7 @@ class Journal(msgspec.Struct, kw_only=True):
             **({"allowed": list(self.terms.allow)} if self.terms.allow else {}),
         }
 
-    def _gaps(self) -> list[Finding]:
+    def _untried(self) -> list[Finding]:
         if not self.judged:
             return [Finding.of("not-hunted", "No scenario was judged.")]
         tried = {name for way in self._ways() for name in way}
@@ -146,12 +149,14 @@ def way_of(setup: Setup) -> str:
     return f"{setup.model}, {setup.connector}"
 
 
-def write_case(folder: Path, found: Found, replaced: Found | None = None) -> None:
-    files = files_of(found.case, found.finding)
-    write_together(folder / CASES, files)
-    for name in files_of(replaced.case, replaced.finding) if replaced else ():
-        if name not in files:
-            (folder / CASES / name).unlink(missing_ok=True)
+def write_case(folder: Path, found: Found) -> None:
+    write_together(folder / CASES, files_of(found.case, found.finding))
+
+
+def remove_case(folder: Path, found: Found, *, keeping: Found) -> None:
+    kept = files_of(keeping.case, keeping.finding)
+    for name in files_of(found.case, found.finding).keys() - kept:
+        (folder / CASES / name).unlink(missing_ok=True)
 
 
 def merge(folders: Sequence[Path], out: Path) -> Report:
@@ -189,6 +194,7 @@ def _add(whole: Journal, part: Journal) -> None:
     for name in ("judged", "not_judged", "paths"):
         setattr(whole, name, dict(Counter(getattr(whole, name)) + Counter(getattr(part, name))))
     whole.combinations |= part.combinations
+    whole.gaps += part.gaps
     whole.allowed_met |= part.allowed_met
     for found in part.found:
         for at, known in enumerate(whole.found):
@@ -207,13 +213,12 @@ def _path_of(case: Case) -> str:
 
 def _finding_of(found: Found) -> Finding:
     case, finding = found.case, found.finding
-    state = "It failed again on fresh engines."
-    if not case.is_confirmed:
-        state = (
-            "It was not seen again on fresh engines."
-            if found.is_settled
-            else ("The hunt ended before it was confirmed on fresh engines.")
-        )
+    if case.is_confirmed or found.fails_in_base:
+        state = "It failed again on fresh engines."
+    elif found.is_settled:
+        state = "It was not seen again on fresh engines."
+    else:
+        state = "The hunt ended before it was confirmed on fresh engines."
     details = [
         f"Set-up: {' '.join(case.setup.options())}",
         f"First seen after {found.seconds:,.0f} s, and {counted(found.sightings, 'time')} in all. "

@@ -118,6 +118,8 @@ class Script(Record, frozen=True, kw_only=True):
                         yield "a turn follows no answer"
                     if turn.dropped > (before.new_tokens if before and turn.follows else 0):
                         yield "a turn drops more tokens than the last answer had"
+                    if turn.follows and turn.keep_cached is not None:
+                        yield "a turn that follows another has its history evicted"
                     if turn.preempt_at >= turn.new_tokens:
                         yield "a request ends before its preemption"
 

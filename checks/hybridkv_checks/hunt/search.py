@@ -24,6 +24,7 @@ from hybridkv_checks.hunt.journal import (
     Found,
     Journal,
     Terms,
+    remove_case,
     way_of,
     write_case,
 )
@@ -31,7 +32,7 @@ from hybridkv_checks.hunt.script import Script
 from hybridkv_checks.hunt.setups import DEFAULT_CONNECTORS, DEFAULT_MODELS, Setup, Space
 from hybridkv_checks.hunt.shrinking import shrink, smaller_scripts, smaller_setups
 from hybridkv_checks.hunt.trial import Outcome, OutOfTime, Trial
-from hybridkv_checks.report.records import Finding
+from hybridkv_checks.report.records import Finding, load_report
 from hybridkv_checks.wording import counted
 
 # Stopping the engines and writing the report must fit in the budget too.
@@ -39,6 +40,7 @@ _CLOSING_SECONDS, _CLOSING_SHARE = 12.0, 0.25
 _LEAST_SCRIPTS, _MOST_SCRIPTS = 6, 14
 _SCAN_CHANCE, _SCAN_REQUESTS = 0.15, 40
 _SHRINK_SECONDS, _KNOWN_SHRINK_SECONDS = 60.0, 8.0
+_SUSPECT_SECONDS = 60.0
 _MOST_SETBACKS = 3
 _MOST_REFUSALS_IN_A_ROW = 40
 
@@ -73,12 +75,19 @@ class Hunt:
         self._began = began - journal.seconds
         self._deadline = self._began + budget - min(_CLOSING_SECONDS, _CLOSING_SHARE * budget)
         try:
-            with suppress(OutOfTime), keep_imports():
+            with keep_imports():
                 for found in [one for one in journal.found if not one.is_settled]:
                     with self._trial(found.case.setup) as trial:
                         self._settle(found, trial)
                 while not self._has_its_failure and refusals < _MOST_REFUSALS_IN_A_ROW:
                     refusals = 0 if self._try_a_setup() else refusals + 1
+            journal.is_finished = True
+        except OutOfTime as end:
+            if end.waited > _SUSPECT_SECONDS:
+                message = (
+                    f"The budget ended after the engines had been silent for {end.waited:.0f} s."
+                )
+                journal.gaps.append(Finding.of("hunt-unfinished", message))
             journal.is_finished = True
         finally:
             self._save()
@@ -144,6 +153,7 @@ class Hunt:
         outcome = trial.send(traffic, self._allowed())
         report = outcome.report
         if report.verdict == "inconclusive":
+            journal.gaps += (one for one in report.findings if one.code == "workload-stalled")
             self._note_no_verdict(report.summary)
             return outcome
         journal.judged[way_of(setup)] = journal.judged.get(way_of(setup), 0) + 1
@@ -176,7 +186,9 @@ class Hunt:
         new = []
         for error in reversed(firsts.values()):
             case = case_of(setup, traffic, error, journal.terms.vllm)
-            if known := next((one for one in journal.found if one.case.explains(case)), None):
+            # What the base shows in one set-up says nothing of another.
+            alike = (one for one in journal.found if one.case.explains(case))
+            if known := next((one for one in alike if not one.fails_in_base), None):
                 known.sightings += 1
             else:
                 new.append(Found(case=case, finding=error, seconds=self._elapsed()))
@@ -189,7 +201,27 @@ class Hunt:
         return bool(new)
 
     def _settle(self, found: Found, trial: Trial) -> None:
-        """Shrinks and confirms a failure. `trial` has its set-up, and is stopped."""
+        """`trial` has the failure's set-up, and is stopped."""
+        if base := self.journal.terms.base:
+            trial.stop()
+            found.fails_in_base = self._fails_in(base, found.case)
+        if found.fails_in_base:
+            self._excuse(found)
+        else:
+            self._shrink_and_confirm(found, trial)
+            self._progress(f"its case is {self._folder / CASES / found.case.name}.json")
+        found.is_settled = True
+        self._save()
+
+    def _excuse(self, found: Found) -> None:
+        others = [one for one in self.journal.found if one is not found]
+        alike = (one for one in others if one.fails_in_base and one.case.explains(found.case))
+        if known := next(alike, None):
+            known.sightings += 1
+            self.journal.found = others
+            remove_case(self._folder, found, keeping=known)
+
+    def _shrink_and_confirm(self, found: Found, trial: Trial) -> None:
         first = found.case, found.finding
         with suppress(HybridKVError):
             self._shrink_script(found, trial)
@@ -202,11 +234,6 @@ class Hunt:
             self._keep(found, *first)
             if is_other:
                 self._confirms(found, found.case)
-        if base := self.journal.terms.base:
-            found.fails_in_base = self._fails_in(base, found.case)
-        found.is_settled = True
-        self._save()
-        self._progress(f"its case is {self._folder / CASES / found.case.name}.json")
 
     def _shrink_script(self, found: Found, trial: Trial) -> None:
         if (script := found.case.script) is None:
@@ -249,7 +276,8 @@ class Hunt:
     def _keep(self, found: Found, case: Case, finding: Finding) -> None:
         earlier = replace(found)
         found.case, found.finding = case, finding
-        write_case(self._folder, found, earlier)
+        write_case(self._folder, found)
+        remove_case(self._folder, earlier, keeping=found)
         self._save()
 
     def _fails_in(self, base: str, case: Case) -> bool | None:
@@ -260,7 +288,7 @@ class Hunt:
             trusted = [f"--trust={name}" for name in needs_trust(case.setup)]
             words = ["replay", str(path), "--device", self.journal.terms.device, *trusted]
             words += [f"--allow={name}" for name in self._allowed() if name != case.known_bug]
-            words += ["--out", str(self._new_log_folder())]
+            words += ["--out", str(out := self._new_log_folder())]
             try:
                 code = run_in(base, words, self._deadline - time.monotonic())
             except subprocess.TimeoutExpired:
@@ -268,7 +296,10 @@ class Hunt:
         if code not in (0, 1):
             self._note_no_verdict(f"The environment of --base could not check {case.name}.")
             return None
-        return code == 1
+        errors = (
+            one for one in load_report(out / "report.json").findings if one.severity == "error"
+        )
+        return any(case.explains(case_of(case.setup, case.traffic, one, "")) for one in errors)
 
     def _trial(self, setup: Setup) -> Trial:
         return Trial(setup.config(self.journal.terms.device), self._new_log_folder, self._deadline)

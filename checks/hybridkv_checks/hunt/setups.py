@@ -17,9 +17,13 @@ from hybridkv.connector_table import (
     OFFLOAD_SUFFIX,
     OFFLOADERS,
 )
+from hybridkv.errors import UsageError
 from hybridkv.launch import PairConfig
+from hybridkv.launch.planning.config import DEFAULT_STARTUP_TIMEOUT
+from hybridkv.launch.planning.engine import SECRET_FLAGS
 from hybridkv.launch.planning.flags import Flags
-from hybridkv.launch.planning.models import Model, find_model
+from hybridkv.launch.planning.models import SEEDED_PREFIXES, Model, find_model
+from hybridkv.secrecy import refuse_secrets
 from hybridkv_checks.hunt.script import Record
 
 DEFAULT_MODELS = tuple(
@@ -31,6 +35,8 @@ DEFAULT_MODELS = tuple(
 )
 DEFAULT_CONNECTORS = ("nixl", "nixl-push", "bundled", NO_OFFLOADER, "offload", "simple-offload")
 _CANDIDATES = 30
+# A launch that hangs must not take the whole budget.
+_SEEDED_STARTUP_SECONDS = 300.0
 _BIDIRECTIONAL = "--kv-transfer-config.kv_connector_extra_config.bidirectional_kv_xfer=true"
 
 Words = Annotated[
@@ -52,6 +58,7 @@ class Setup(Record, frozen=True, kw_only=True):
     decode_flags: Words = ()
 
     def config(self, device: str, more_flags: Sequence[str] = ()) -> PairConfig:
+        is_seeded = self.model.startswith(SEEDED_PREFIXES)
         return PairConfig(
             model=self.model,
             connector=DEFAULT_CONNECTOR if self.one_engine else self.connector,
@@ -64,6 +71,7 @@ class Setup(Record, frozen=True, kw_only=True):
             decode_args=self.decode_flags,
             device=device,
             probe=True,
+            startup_timeout=_SEEDED_STARTUP_SECONDS if is_seeded else DEFAULT_STARTUP_TIMEOUT,
             router=False,
         )
 
@@ -101,6 +109,13 @@ class Space:
 
     def check(self, device: str) -> None:
         """Refuses a model, connector or flag that no launch could take."""
+        for flag, variable in SECRET_FLAGS.items():
+            if flag in Flags.parse(self.pinned):
+                message = (
+                    f"A case holds its flags and is meant to be shared, so it takes no {flag}."
+                )
+                raise UsageError(message, f"Export {variable}.")
+        refuse_secrets(Flags.parse(self.pinned).words())
         for model in self._models:
             for connector, one_engine in self._ways():
                 Setup(model=model, connector=connector, one_engine=one_engine).config(device)

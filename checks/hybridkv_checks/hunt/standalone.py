@@ -32,7 +32,7 @@ def tokens_of(pieces: list[dict[str, int]], vocab_size: int) -> list[int]:
 def converse(options: Any, talk: list[Any], salt: str, answering: threading.Event) -> list[Any]:
     """Returns each turn's prompt, its answer, and the logprobs of that answer."""
     said: list[Any] = []
-    ticket = None
+    ticket: Any = None
     for turn in talk:
         prompt = tokens_of(turn["prompt"], options.vocab_size)
         if turn.get("follows"):

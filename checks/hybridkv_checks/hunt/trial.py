@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from hybridkv.client.engine import EngineClient
+from hybridkv.client.metrics import Metrics
 from hybridkv.compat.known_bugs import matches
 from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv.launch import Pair, PairConfig, launch_pair, plan_pair
@@ -26,14 +28,18 @@ from hybridkv_checks.tables.run import Scan as TableScan
 from hybridkv_checks.verify.run import TransferRun
 
 PATIENCE_SECONDS = 120.0
-_POLL_SECONDS = 0.2
+_POLL_SECONDS, _METRICS_SECONDS = 0.2, 2.0
+# So often within its patience, a trial asks whether the engines have finished any request.
+_LOOKS = 12
 # An engine answers with an error a moment before its process ends.
 _DYING_SECONDS = 3.0
 _SIGNS_OF_DEATH = ("engine-error", "load-failed", "connector-refused", "request-failed")
 
 
 class OutOfTime(Exception):
-    pass
+    def __init__(self, waited: float = 0) -> None:
+        self.waited = waited
+        """The engines had neither become ready nor answered for so many seconds."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +89,7 @@ class Trial:
             pair = self._stack.enter_context(launch_pair(plan, self.logs(), stop=is_late))
         except EngineError:
             if is_late.is_set():
-                raise OutOfTime from None
+                raise OutOfTime(left) from None
             raise
         finally:
             timer.cancel()
@@ -93,7 +99,7 @@ class Trial:
                     raise UsageError(match.text)
         with closing(Probes(pair)) as probes:
             self.edges = edges_of([probes[name] for name in pair.names()])
-        self._pair = pair
+        self._pair, self._has_loaded = pair, False
         return pair
 
     def send(self, traffic: Script | Scan, allow: Sequence[str] = ()) -> Outcome:
@@ -103,8 +109,7 @@ class Trial:
                 f"A request of {traffic.longest():,} tokens does not fit the context of "
                 f"{self.edges.max_model_len:,}."
             )
-        self._last_sign = time.monotonic()
-        outcome = self._watching(lambda: self._judged(pair, traffic, allow))
+        outcome = self._watching(pair, lambda: self._judged(pair, traffic, allow))
         if outcome is None:
             self.stop()
             message = f"The engines answered no request for {self.patience:g} s."
@@ -112,9 +117,14 @@ class Trial:
         if outcome.report.verdict != "pass" and (death := self._death(pair, outcome.report)):
             self.stop()
             return self._ended(pair, Finding.of("engine-died", death.message, death.hint))
+        refusals = [one for one in outcome.report.findings if one.code == "connector-refused"]
+        if refusals and self._has_loaded:
+            message = f"Loads worked in earlier scenarios on these engines. {refusals[0].message}"
+            return self._ended(pair, Finding.of("load-failed", message))
+        self._has_loaded |= bool(outcome.report.evidence.get("requests_moved"))
         return outcome
 
-    def _watching(self, work: Callable[[], Outcome]) -> Outcome | None:
+    def _watching(self, pair: Pair, work: Callable[[], Outcome]) -> Outcome | None:
         """Returns None after a hang. Stopping the engines then ends the thread."""
         future: Future[Outcome] = Future()
 
@@ -125,27 +135,25 @@ class Trial:
                 future.set_exception(error)
 
         threading.Thread(target=run, daemon=True).start()
+        last_sign = last_look = time.monotonic()
+        finished = None
         while not wait([future], _POLL_SECONDS).done:
-            if time.monotonic() > self.deadline:
+            if (now := time.monotonic()) > self.deadline:
                 self.stop()
-                raise OutOfTime
-            if time.monotonic() > self._last_sign + self.patience:
+                raise OutOfTime(now - last_sign)
+            if now > last_look + self.patience / _LOOKS:
+                earlier, finished, last_look = finished, _requests_finished(pair), now
+                last_sign = now if finished != earlier else last_sign
+            if now > last_sign + self.patience:
                 return None
         return future.result()
 
     def _judged(self, pair: Pair, traffic: Script | Scan, allow: Sequence[str]) -> Outcome:
         requests: list[RequestEvidence] = []
 
-        def is_alive(_: object) -> None:
-            self._last_sign = time.monotonic()
-
-        def observe(evidence: RequestEvidence) -> None:
-            is_alive(evidence)
-            requests.append(evidence)
-
         if isinstance(traffic, Scan):
             options = ScanOptions(traffic.requests, traffic.seed, allow=allow)
-            scan = TableScan(pair.plan, options, None, is_alive)
+            scan = TableScan(pair.plan, options, None, None)
             try:
                 scan.drive(pair)
             except EngineError as error:
@@ -155,7 +163,7 @@ class Trial:
         workload = Workload(rounds=rounds, has_small_pool=traffic.has_small_pool, allow=allow)
         kind = CacheRun if self.config.one_engine else TransferRun
         run = kind(pair_environment(pair.plan), workload, None, DEFAULT_MEMORY_BUDGET, None)
-        run.observe(observe)
+        run.observe(requests.append)
         try:
             run.send_through(pair)
         except EngineError as error:
@@ -179,9 +187,22 @@ class Trial:
         return Outcome(builder.conclude("hunt", pair_environment(pair.plan), passed=""))
 
 
+def _requests_finished(pair: Pair) -> int | None:
+    """Counts the references too. Returns None if an engine does not say."""
+    total = 0
+    try:
+        for name in pair.names():
+            with closing(EngineClient(pair, name, _METRICS_SECONDS)) as engine:
+                total += Metrics.of(engine).counters["finished"]
+    except (EngineError, ValueError):
+        return None
+    return total
+
+
 def _with_nothing_to_move(report: Report) -> Report:
     """A script of one-token prompts moves no state, and is judged by its answers."""
-    if not report.evidence.get("answer_tokens") or report.verdict != "inconclusive":
+    has_moved, tokens = (report.evidence.get(key) for key in ("requests_moved", "answer_tokens"))
+    if has_moved or not tokens or report.verdict != "inconclusive":
         return report
     findings = [finding for finding in report.findings if finding.code != "nothing-compared"]
     passed = "No state had to move, and the logprobs of every answer are right."

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hybridkv import transfer_config
 from hybridkv.errors import UsageError
+from hybridkv.host.limits import refuse_what_needs_a_gpu
 from hybridkv.launch import Command, PairConfig, PairPlan, plan_pair
 from hybridkv.launch.planning import devices
 from hybridkv.launch.planning.engine import user_flags
@@ -70,7 +71,7 @@ def set_up(config: PairConfig, compute_capability: str | None = None) -> Setup:
         probe=False,
         router=False,
     )
-    setup = Setup(config=config, pair=plan_pair(weightless), capability=None)
+    setup = Setup(config=config, pair=plan_pair(weightless, runs_kernels=False), capability=None)
     if compute_capability is not None:
         if config.device == "cpu":
             raise UsageError("--compute-capability names a GPU, but --device is cpu.")
@@ -119,4 +120,9 @@ def _beyond_the_host(config: PairConfig) -> str | None:
         is_quantized = "--quantization" in flags or Path(model.path, _QUANTIZATION_FILE).exists()
         if is_quantized or model.text_config(flags).get("quantization_config"):
             return "quantized weights"
+        architectures = list(model.config.get("architectures") or ())
+        try:
+            refuse_what_needs_a_gpu(architectures, model.text_config(flags))
+        except UsageError:
+            return str(architectures[0])
     return None

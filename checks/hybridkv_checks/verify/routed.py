@@ -1,10 +1,11 @@
 """Sends the workload through a router, and compares state on whichever route each request took."""
 
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from hybridkv.client.engine import EngineClient, RequestFailed
+from hybridkv.errors import EngineError
 from hybridkv_checks.compare.audit import TransferAudit
 from hybridkv_checks.compare.evidence import RequestEvidence
 from hybridkv_checks.compare.judge import first_fault
@@ -52,6 +53,7 @@ class RoutedDriver(Driver):
         witness = Witness(audit, is_routed=True, needs_values=False)
         most = workload.requests and workload.requests * max(len(self._due), 1)
         with closing(EngineClient(self._probes.deployment, "router")) as router:
+            self._note_inputs_left_out(router)
             # With the probe's own port, the router is the only way to an engine's API.
             decode = self._probes.client(self._probes.deployment.names("decode")[0])
             reference = router if self._due else decode
@@ -104,6 +106,17 @@ class RoutedDriver(Driver):
     def _is_hopeless(self) -> bool:
         ledgers = self._ledgers.values()
         return len(ledgers) >= max(len(self._due), 1) and all(one.hopeless for one in ledgers)
+
+    def _note_inputs_left_out(self, router: EngineClient) -> None:
+        """On any route that is not due here, another driver sends them."""
+        if not (self._due and self.settings.workload.is_default):
+            return
+        has_inputs = any(self._probes[name].facts.images for name in self._due[0][:2])
+        with suppress(EngineError):
+            has_inputs = has_inputs or bool(router.adapters())
+        if has_inputs:
+            message = "No image and no adapter was tried, since only a router reaches the engines."
+            self.remarks.append(Finding.of("input-not-tried", message))
 
     def _rounds(self, audit: TransferAudit) -> Iterator[Round]:
         workload = self.settings.workload

@@ -15,6 +15,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, MambaSpec, MLAAttentionSpec
 
+from hybridkv.compat.differences import layers_by_stage
 from hybridkv.connector.failures import Unsupported
 from hybridkv.connector.layout import recurrent
 from hybridkv.connector.layout.addresses import Group, Layer, Page, RankMap
@@ -131,7 +132,7 @@ def weight_facts(config: VllmConfig, cache: KVCacheConfig, rank: int) -> dict[st
 def layers_elsewhere(cache: KVCacheConfig, rank_map: RankMap) -> int:
     """How many cached layers the other stages of a pipeline hold."""
     own = {layer.name for layer in rank_map.layers}
-    return sum(len(stage.layers) for stage in cache.pipeline_stages if own.isdisjoint(stage.layers))
+    return sum(len(layers) for layers in layers_by_stage(cache) if own.isdisjoint(layers))
 
 
 def final_at_their_hook(config: VllmConfig, rank_map: RankMap) -> dict[str, int]:

@@ -186,11 +186,11 @@ def gpu_needs(config: PairConfig) -> GpuNeeds:
     return GpuNeeds(apart=sum(ranks), least=max(ranks) if can_share else sum(ranks))
 
 
-def plan_pair(config: PairConfig) -> PairPlan:
+def plan_pair(config: PairConfig, *, runs_kernels: bool = True) -> PairPlan:
     """Check a pair against the model and this machine. Starts no engine and builds no toy.
 
     Raises `UsageError` for bad input. For a hub model, config.json is fetched unless cached.
-    A twin is built unless cached.
+    A twin is built unless cached. Unless it `runs_kernels`, the CPU takes any architecture.
     """
     vllm_version = installed_vllm()
     refuse_if_too_old(vllm_version)
@@ -210,7 +210,7 @@ def plan_pair(config: PairConfig) -> PairPlan:
 
     gpus = _assign_gpus(config, flags)
     device = "cuda" if gpus else "cpu"
-    if not gpus:
+    if runs_kernels and not gpus:
         architectures = model.config.get("architectures") or ()
         refuse_what_needs_a_gpu(architectures, model.text_config(flags[names[0]]))
     in_use = [gpu for assigned in gpus.values() for gpu in assigned]

@@ -17,8 +17,9 @@ HUNT: dict[Code, Entry] = {
     ),
     "hunt-unfinished": Entry(
         levels=("gap",),
-        meaning="A merge lacks a shard, or has one that was interrupted.",
-        hint="Run that shard with its own --out, and merge again.",
+        meaning="A merge lacks a shard or has one that was interrupted, or the budget ended while "
+        "the engines had long been silent.",
+        hint="Run that hunt or shard to its end, with a larger --budget if need be.",
     ),
     "scenarios-not-judged": Entry(
         levels=("warning",),

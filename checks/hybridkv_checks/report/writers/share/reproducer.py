@@ -145,6 +145,10 @@ def _workload(
     # Random prompts of given lengths share no prefix, and the default ones do.
     if struck and all(row.get("local_hit") for row in struck):
         lengths = []
+    # Only the default scenario sends images and adapters.
+    paths = report.evidence.get("paths")
+    if isinstance(paths, dict) and (paths.get("image") or paths.get("another adapter")):
+        lengths = []
     chosen = sorted(list(dict.fromkeys(map(scale, lengths)))[:_MOST_LENGTHS])
     words = [*_option("--lengths", ",".join(map(str, chosen))), *seed]
     usual = _LIVE_CONCURRENCY if report.evidence.get("watch") else 1
