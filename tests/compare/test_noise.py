@@ -145,6 +145,24 @@ def test_logprobs_alone_show_how_much_rounding_can_explain(dtype, error, is_nois
     assert [gap.code for gap in noise_gaps(noise)] == ([] if is_noise else ["outputs-too-noisy"])
 
 
+@pytest.mark.parametrize(
+    ("layers", "dtype", "error", "is_noise"),
+    [
+        (4, torch.bfloat16, 0.15, False),
+        (36, torch.bfloat16, 0.15, True),
+        (36, torch.bfloat16, 0.4, False),
+        (4, torch.float32, 0.03, True),
+        (4, torch.float32, 0.06, False),
+    ],
+)
+def test_a_16_bit_model_rounds_in_each_layer_whatever_its_head_does(layers, dtype, error, is_noise):
+    logits = 2 * torch.randn(30, 500, generator=torch.Generator().manual_seed(0))
+    tops = logits.to(dtype).float().log_softmax(1).topk(5).values.tolist()
+    noise = LogprobNoise(layers, torch.finfo(torch.bfloat16).eps)
+    noise.observe_decoding([error] * 30, [Token(0, dict(enumerate(top))) for top in tops])
+    assert bool(noise.unexplained) != is_noise
+
+
 def sums(tp, drift=0.0):
     """A split matrix, a copied one, and one that is part split and part copied."""
     whole = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0))

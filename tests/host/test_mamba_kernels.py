@@ -203,7 +203,7 @@ def test_state_moves_between_columns():
 
     slots, columns, block_size, taps = 8, 6, 4, WIDTH - 1 + 2
 
-    def describe(pool, tables, channels_first):
+    def describe(pool, tables, channels_first, other_taps):
         """One conv and one SSM state, of two groups, as vLLM's copy kernels take them."""
         item, conv = pool.element_size(), CHANNELS * taps
         return (
@@ -213,7 +213,7 @@ def test_state_moves_between_columns():
             ints(*[pool.stride(1) * item] * 2, dtype=torch.int64),
             ints(item, item),
             ints(1 if channels_first else CHANNELS, conv - 8, dtype=torch.int64),
-            ints(taps, 0),
+            ints(taps, other_taps),
             ints(1, 0),
             ints(CHANNELS if channels_first else 0, 0),
             ints(taps * item if channels_first else 0, 0, dtype=torch.int64),
@@ -221,9 +221,11 @@ def test_state_moves_between_columns():
 
     def case(dtype, channels_first, repeat):
         module = vllm("v1.worker.mamba_utils")
+        # With -1 taps, the second state is one that is indexed by position.
+        is_positional = repeat == 2 and hasattr(module, "get_positional_copy_spec")
         pool = torch.randn(2, slots * columns, CHANNELS * taps + 8).to(dtype)
         tables = [torch.randperm(slots * columns).view(slots, columns).int() for _ in range(2)]
-        states = describe(pool, tables, channels_first)
+        states = describe(pool, tables, channels_first, -1 if is_positional else 0)
         mapping, rows = torch.randperm(slots).int(), slots
         mapping[2] = -1
         computed = torch.randint(0, 10, (slots,)).int()

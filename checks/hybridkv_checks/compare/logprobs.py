@@ -15,8 +15,9 @@ SMALLEST_LIMIT = 1e-3
 WIDEST_LIMIT = 2.0
 _LISTED = 5
 _MOST_SAMPLES = 4096
-# Where two kernels only round otherwise, most logits lie within so many steps of their type.
-_TYPICAL_STEPS = 3
+# Where two kernels only round otherwise, most logits lie within so many steps of their type, in a
+# model of so many layers.
+_TYPICAL_STEPS, _TYPICAL_LAYERS = 3, 4
 # Logits in float32 show no steps, and those of kernels that multiply in TF32 lie so close.
 _TYPICAL_IN_FLOAT32 = 2**-7
 
@@ -69,7 +70,9 @@ def _logit_step(token: Token) -> float:
 class LogprobNoise:
     """Gathers how far runs with no transfer and no cache have lain apart."""
 
-    def __init__(self) -> None:
+    def __init__(self, layers: int = 0, rounding: float = 0.0) -> None:
+        """`rounding` is the relative step of a 16-bit model's type. Only the probe knows either."""
+        self._layers, self._rounding = layers, rounding
         self.own = 0.0
         """This is the noise within one engine, which is rounding and nothing else."""
         self.between = 0.0
@@ -92,9 +95,12 @@ class LogprobNoise:
         The median passes over the few tokens that rounding sends to another expert.
         """
         typical = statistics.median_low(self._decoded or [0.0])
-        return (
-            typical if typical > max(_TYPICAL_STEPS * self.logit_step, _TYPICAL_IN_FLOAT32) else 0
-        )
+        # A head in float32, or a scale after it, hides the steps. Logits are then taken as 2 to 4.
+        explained = _TYPICAL_STEPS * (self.logit_step or 2 * self._rounding)
+        if self._rounding:
+            # Each layer rounds again, and such errors add up as a random walk.
+            explained *= math.sqrt(max(self._layers / _TYPICAL_LAYERS, 1))
+        return typical if typical > max(explained, _TYPICAL_IN_FLOAT32) else 0
 
     @property
     def limit(self) -> float:

@@ -48,6 +48,9 @@ class Tolerance:
         self._rounding = max(_ROUNDING_STEPS * max(map(rounding_step, plain)), _SUMMING_FLOOR)
         deep = (layer for layer in layers if layer not in indexes)
         self._depths = {layer: depth for depth, layer in enumerate(deep)}
+        self.layers = max(len(self._depths) - 1, 0)
+        """This counts those that keep state. The last of `layers` is the output."""
+        self.model_rounding = rounding_step(model_dtype) if model_dtype != "float32" else 0.0
         self._rounds_otherwise = rounds_otherwise
         # Any rounding can tip a quantized value over, and every later layer then feels the step.
         self._quantum = max(map(rounding_step, filter(is_quantized, dtypes)), default=0.0)

@@ -33,7 +33,7 @@ class AnswerExaminer:
 
     def __init__(self, engines: Engines, tolerance: Tolerance) -> None:
         self._engines, self._tolerance = engines, tolerance
-        self.noise = LogprobNoise()
+        self.noise = LogprobNoise(tolerance.layers, tolerance.model_rounding)
         self._has_calibrated = False
 
     def examine(self, evidence: RequestEvidence, sent: Sent, legs: tuple[Leg, Leg]) -> None:

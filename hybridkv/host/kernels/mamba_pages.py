@@ -41,8 +41,10 @@ class _States:
             taps, item = int(self.conv_widths[state]), int(self.item_sizes[state])
             inner = int(self.inner_sizes[state]) * item
             to = address + blocks[target] * stride
-            if taps == 0:
-                ctypes.memmove(to, address + blocks[source + drafts] * stride, inner)
+            if taps <= 0:
+                # Below 0, one block holds an entry for every draft, as Zaya's ring does.
+                column = source if taps else source + drafts
+                ctypes.memmove(to, address + blocks[column] * stride, inner)
                 continue
             origin = address + blocks[source] * stride
             if self.channels_first:
