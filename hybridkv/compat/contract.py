@@ -204,6 +204,8 @@ _PROBE: Needs = (
         "get_num_new_matched_tokens(request, num_computed_tokens, *args)",
         "update_state_after_alloc(request, blocks, num_external_tokens, *args)",
         "get_transfer_results(*args)",
+        "handle_preemptions(*args)",
+        "bind_connector_metadata(*args)",
     ),
     *of(f"{CONNECTORS}.base:KVConnectorTransferResults", "finished_recving", "failed_recving"),
     *of("sampling_params:SamplingParams", "extra_args"),

@@ -34,6 +34,7 @@ HOST = (
     *of("distributed.nixl_utils", "NixlWrapper"),
     *of("triton_utils.dispatcher", "register_kernels", "KernelOverride"),
     *of("v1.worker.mamba_utils"),
+    *of("model_executor.model_loader", "get_model_architecture"),
     *of(f"{LAYERS}.fused_moe.config:FusedMoEConfig", "__post_init__()"),
     *of(f"{LAYERS}.fused_moe.unquantized_fused_moe_method", "UnquantizedFusedMoEMethod"),
     *of(f"{LAYERS}.linear", "UnquantizedLinearMethod"),

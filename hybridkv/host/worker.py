@@ -38,7 +38,7 @@ class HostWorker(gpu_worker.Worker):
         self._init_workspace_and_model_runner()
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        from vllm.model_executor.model_loader.utils import get_model_architecture
+        from vllm.model_executor.model_loader import get_model_architecture
 
         # Some layers keep a reference to their kernel as they are built. A drafter comes later.
         get_model_architecture(self.model_config)

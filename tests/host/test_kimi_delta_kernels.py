@@ -158,7 +158,7 @@ def test_attention_over_residuals():
     def case(dtype, earlier):
         prefix, delta = torch.randn(2, 3, LANES).to(dtype)
         blocks, weights = torch.randn(3, 4, LANES).to(dtype), torch.randn(3, LANES).to(dtype)
-        attend = vllm("models.kimi_k3.nvidia.ops.attn_res")
+        attend = vllm("models.kimi_k3.nvidia.ops.attn_res.attn_res")
         out = attend(prefix, delta, blocks, *weights, earlier, earlier, 1e-6, 1e-5)
         return {"out": out, "prefix": prefix, "blocks": blocks}
 

@@ -12,7 +12,7 @@ from hybridkv.probe.capture.recorder import Recorder
 
 NixlPushConnector = nixl.NixlPushConnector
 
-_before_load, _barrier = Recorder.before_load, GroupCoordinator.barrier
+_poison_load, _barrier = Recorder.poison_load, GroupCoordinator.barrier
 _xfer_blocks = NixlPushConnectorWorker._xfer_blocks
 
 
@@ -23,7 +23,7 @@ def _is_on(mishap):
 def _poison_late(*args, **kwargs):
     if _is_on("slow-rank") and get_tensor_model_parallel_rank() == 1:
         time.sleep(1.5)
-    return _before_load(*args, **kwargs)
+    return _poison_load(*args, **kwargs)
 
 
 def _wait_for_nobody(group):
@@ -43,6 +43,6 @@ def _write_nothing(worker, **given):
     return None
 
 
-Recorder.before_load = _poison_late
+Recorder.poison_load = _poison_late
 GroupCoordinator.barrier = _wait_for_nobody
 NixlPushConnectorWorker._xfer_blocks = _write_nothing

@@ -86,7 +86,8 @@ HOOKS = {
     **dict.fromkeys(["announce", "cut_chunk", "note_hit", "note", "note_requests"], transfer),
     **dict.fromkeys(["capture_before_forward", "keep_output", "capture_after_step"], transfer),
     **dict.fromkeys(
-        ["capture_on_arrival", "read_after_forward", "is_due_for_preemption"], transfer
+        ["capture_on_arrival", "read_after_forward", "is_due_for_preemption", "poison_loads"],
+        transfer,
     ),
     **dict.fromkeys(["before_lookup", "list_offloaded", "abort_what_is_due"], caches),
     **dict.fromkeys(["note_freed", "reuse_what_was_freed"], caches),
@@ -97,7 +98,7 @@ HOOKS = {
     **dict.fromkeys(["after_forward", "after_drafting", "start_clock", "after_sampling"], scan),
 }
 # It cannot fail on one rank alone: all that it reads comes from the scheduler.
-BARRIER = "wait_after_poison"
+BARRIER = "note_step", "wait_after_poison"
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +152,7 @@ def test_every_hook_has_been_tried_and_doctor_says_that_the_probe_is_off(rig):
     assert [check(rig.pair).verdict for check in (transfer, scan)] == ["pass", "pass"]
     with watched(rig.pair):
         pass
-    assert set(rig.target.with_name("hooks").read_text().split()) == {*HOOKS, BARRIER}
+    assert set(rig.target.with_name("hooks").read_text().split()) == {*HOOKS, *BARRIER}
 
     rig.target.write_text("announce")
     transfer(rig.pair)

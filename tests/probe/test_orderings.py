@@ -16,7 +16,7 @@ from hybridkv.probe.capture.recorder import Recorder
 from hybridkv.probe.capture.watch import WATCH_ARGUMENT, Watch
 from hybridkv.probe.settings import TOKEN_VARIABLE
 from hybridkv.state.diff import Differ
-from hybridkv.state.values import POISON_BYTE
+from hybridkv.state.values import POISON_BYTE, as_bits
 from tests.state.pools import Layout, Model, Rank, healthy
 
 TOKENS = Model().tokens
@@ -33,13 +33,17 @@ class Runner:
         self.kv_connector = SimpleNamespace(
             pre_forward=lambda *args, **kwargs: None, finish_forward=lambda: None
         )
-        self.connector = SimpleNamespace(get_transfer_results=lambda results: results)
+        self.connector = SimpleNamespace(
+            get_transfer_results=lambda results: results, handle_preemptions=lambda _: self.store()
+        )
+        self.store = lambda: None
         self.execute_model_state = None
         self.drafter = lambda: None
         self.recorder = Recorder(self.rank.parts, 0, prefix_caching=False)
         install_hooks(self, self.recorder, self.connector)
 
     def execute_model(self, scheduler_output, batch=None):
+        self.connector.handle_preemptions(None)
         self.kv_connector.pre_forward(scheduler_output, batch, attn_metadata=None)
         self.output.copy_(torch.arange(16, device=self.output.device)[:, None])
         self.execute_model_state = SimpleNamespace(hidden_states=self.output)
@@ -185,3 +189,12 @@ def test_a_watch_released_between_forward_and_sampling_is_dropped(runner):
     runner.recorder.release(["tag"])
     runner.sample_tokens()
     assert runner.recorder.by_tag == {}
+
+
+def test_a_store_that_is_still_due_reads_no_poison(runner):
+    pages, stored = runner.rank.parts[0].pages, []
+    earlier = pages.clone()
+    runner.store = lambda: stored.append(pages.clone())
+    runner.begin_load(watching("arrived"))
+    assert torch.equal(as_bits(stored[0]), as_bits(earlier))
+    assert not torch.equal(as_bits(pages), as_bits(earlier))

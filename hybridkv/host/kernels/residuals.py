@@ -6,8 +6,7 @@ from torch import Tensor
 from hybridkv.host.kernels.registry import replaces
 
 
-# The package's own `attn_res` hides the module of that name.
-@replaces("vllm.models.kimi_k3.nvidia.ops.attn_res")
+@replaces("vllm.models.kimi_k3.nvidia.ops.attn_res.attn_res")
 def attend(
     prefix: Tensor,
     delta: Tensor | None,

@@ -10,18 +10,27 @@ from hybridkv.probe.history.fingerprinter import Position, StateUse
 from hybridkv.probe.recurrent_metadata import checkpoints, state_indices
 
 
-def install_barrier(runner: Any, wait_for_ranks: Callable[[], None]) -> None:
-    """Call before `install_hooks`, so that the ranks meet after each has poisoned its blocks.
+def install_barrier(runner: Any, connector: Any, wait_for_ranks: Callable[[], None]) -> None:
+    """The ranks meet after each has poisoned its blocks, and before any load begins.
 
     A P that pushes may write to every rank as soon as one of them has asked. A rank whose probe is
     off still comes, or the others would wait for it for ever.
     """
+    is_due = False
 
-    def wait_after_poison(scheduler_output: Any, *_: Any, **__: Any) -> None:
-        if any(watch.poisons for _, watch, _ in getattr(scheduler_output, "hybridkv_loads", ())):
+    def note_step(scheduler_output: Any, *_: Any, **__: Any) -> None:
+        nonlocal is_due
+        loads = getattr(scheduler_output, "hybridkv_loads", ())
+        is_due = any(watch.poisons for _, watch, _ in loads)
+
+    def wait_after_poison(*_: Any, **__: Any) -> None:
+        nonlocal is_due
+        if is_due:
+            is_due = False
             wait_for_ranks()
 
-    guard.wrap(runner, "execute_model", before=wait_after_poison, even_when_off=True)
+    guard.wrap(runner, "execute_model", before=note_step, even_when_off=True)
+    guard.wrap(connector, "bind_connector_metadata", before=wait_after_poison, even_when_off=True)
 
 
 def install_hooks(runner: Any, recorder: Recorder, connector: Any) -> None:
@@ -32,6 +41,7 @@ def install_hooks(runner: Any, recorder: Recorder, connector: Any) -> None:
     guard.wrap(runner.kv_connector, "finish_forward", before=hooks.read_after_forward)
     guard.wrap(runner, "sample_tokens", before=hooks.keep_output, after=hooks.capture_after_step)
     if connector is not None:
+        guard.wrap(connector, "handle_preemptions", after=hooks.poison_loads)
         guard.wrap(connector, "get_transfer_results", after=hooks.capture_on_arrival)
 
 
@@ -41,6 +51,7 @@ class _RunnerHooks:
         self._rows: list[BatchRow] = []
         self._lives: list[LifeRow] = []
         self._has_run = False
+        self._loading: list[str] = []
         recurrent = (paged for paged in recorder.parts if paged.part.is_recurrent)
         self._state_layers = {paged.placement.group: paged.part.layer for paged in recurrent}
 
@@ -51,6 +62,7 @@ class _RunnerHooks:
         # The connector has not yet seen this step's metadata, so no load of it has begun.
         for request_id, watch, load in getattr(scheduler_output, "hybridkv_loads", ()):
             recorder.before_load(request_id, watch, load)
+            self._loading += [request_id] if watch.poisons else []
         # A scheduler whose probe is off names no hits, and then no request is followed.
         hits = getattr(scheduler_output, "hybridkv_hits", None)
         for request in scheduler_output.scheduled_new_reqs if hits else ():
@@ -64,6 +76,11 @@ class _RunnerHooks:
                 admissions = getattr(scheduler_output, "hybridkv_admissions", {})
                 admission = admissions.get(request.req_id)
                 recorder.begin_stint(request.req_id, watch.tag, tokens, most, admission)
+
+    def poison_loads(self, *_: Any, **__: Any) -> None:
+        """Until now an offloader may still have had to store what these blocks last held."""
+        while self._loading:
+            self._recorder.poison_load(self._loading.pop())
 
     def capture_before_forward(
         self,

@@ -18,7 +18,9 @@ from hybridkv.probe.samples.digester import Digester
 
 class RankProbe:
     def __init__(self, runner: Any) -> None:
-        install_barrier(runner, get_tp_group().barrier)
+        connector = get_kv_transfer_group() if has_kv_transfer_group() else None
+        if connector is not None:
+            install_barrier(runner, connector, get_tp_group().barrier)
         self._runner, self._stage = runner, get_pp_group().rank_in_group
         self._rank = self._stage * get_tp_group().world_size + get_tensor_model_parallel_rank()
         self._replica = runner.parallel_config.data_parallel_index
@@ -32,7 +34,6 @@ class RankProbe:
             draft_tokens=engine.draft_tokens,
             has_output=get_pp_group().is_last_rank,
         )
-        connector = get_kv_transfer_group() if has_kv_transfer_group() else None
         install_hooks(runner, self._recorder, connector)
         self.store = CaptureStore(self._recorder, self._replica, self._rank)
         self.store.start_expiring()

@@ -178,7 +178,14 @@ class Recorder:
                 return
             followed.trace.load, followed.trace.load_failed = load, False
             followed.captures.pop("arrived", None)
-            if not load.is_async or not self.parts or not watch.poisons:
+
+    def poison_load(self, request_id: str) -> None:
+        """Call after `before_load`, and before the connector can write."""
+        if request_id not in self.by_request:
+            return
+        with self._within_budget(request_id) as followed:
+            load = followed.trace.load
+            if followed.trace.steps or not (load and load.is_async and self.parts):
                 return
             shared = set(load.shared_blocks)
             with beside_the_model(self.parts[0].pages.device):
