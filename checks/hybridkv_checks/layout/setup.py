@@ -8,11 +8,12 @@ from pathlib import Path
 from hybridkv import transfer_config
 from hybridkv.errors import UsageError
 from hybridkv.host.limits import refuse_what_needs_a_gpu
-from hybridkv.launch import Command, PairConfig, PairPlan, plan_pair
+from hybridkv.launch import Command, PairConfig, PairPlan
 from hybridkv.launch.planning import devices
 from hybridkv.launch.planning.engine import user_flags
 from hybridkv.launch.planning.flags import Flags
 from hybridkv.launch.planning.models import find_model
+from hybridkv.launch.planning.plan import plan_engines
 from hybridkv.roles import ENGINE_ROLES
 from hybridkv.transfer_config import KV_TRANSFER_FLAG
 
@@ -71,7 +72,7 @@ def set_up(config: PairConfig, compute_capability: str | None = None) -> Setup:
         probe=False,
         router=False,
     )
-    setup = Setup(config=config, pair=plan_pair(weightless, runs_kernels=False), capability=None)
+    setup = Setup(config=config, pair=plan_engines(weightless, runs_kernels=False), capability=None)
     if compute_capability is not None:
         if config.device == "cpu":
             raise UsageError("--compute-capability names a GPU, but --device is cpu.")

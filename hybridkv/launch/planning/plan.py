@@ -186,12 +186,17 @@ def gpu_needs(config: PairConfig) -> GpuNeeds:
     return GpuNeeds(apart=sum(ranks), least=max(ranks) if can_share else sum(ranks))
 
 
-def plan_pair(config: PairConfig, *, runs_kernels: bool = True) -> PairPlan:
+def plan_pair(config: PairConfig) -> PairPlan:
     """Check a pair against the model and this machine. Starts no engine and builds no toy.
 
     Raises `UsageError` for bad input. For a hub model, config.json is fetched unless cached.
-    A twin is built unless cached. Unless it `runs_kernels`, the CPU takes any architecture.
+    A twin is built unless cached.
     """
+    return plan_engines(config, runs_kernels=True)
+
+
+def plan_engines(config: PairConfig, *, runs_kernels: bool) -> PairPlan:
+    """Unless it `runs_kernels`, as for `layout`, the CPU takes any architecture."""
     vllm_version = installed_vllm()
     refuse_if_too_old(vllm_version)
     names = config.engines
