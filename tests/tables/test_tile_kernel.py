@@ -22,7 +22,8 @@ def test_the_tile_model_is_exact_until_a_page_outside_the_window_holds_nan(windo
     def run(kernel):
         out = torch.empty_like(q)
         rows, lengths = torch.tensor([0, 5, 6]), torch.tensor([230, 21])
-        kernel(q, k, v, out, rows, lengths, 0.3, (window - 1, 0), table, 0.0, sinks)
+        causal = [True] if kernel is paged_attention else []
+        kernel(q, k, v, out, rows, lengths, 0.3, *causal, (window - 1, 0), table, 0.0, sinks)
         return out
 
     exact = run(paged_attention)
