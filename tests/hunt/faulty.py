@@ -4,12 +4,13 @@ import os
 import time
 
 from hybridkv.connector.connector import HybridKVConnector
+from hybridkv.connector.control.prompts import asks_for
 from tests.transfer.faulty_nixl import planted
 
 
 class Faulty(HybridKVConnector):
     def on_new_request(self, request):
-        is_struck = request.num_prompt_tokens > 70 and self._kv_transfer_config.is_kv_consumer
+        is_struck = request.num_prompt_tokens > 70 and asks_for(request, "do_remote_prefill")
         if is_struck and planted("crash"):
             os._exit(1)
         if is_struck and planted("hang"):

@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 
@@ -23,6 +22,7 @@ def test_a_hunt_finds_a_bug_whose_case_fails_until_it_is_mended(tmp_path):
     words = "toy:gemma3", "--connector", "nixl", "--until-fail", "--device", "cpu"
     pinned = "--block-size", "16", "--tensor-parallel-size", "1", "--dtype", "float32"
     pinned += "--kv-cache-dtype", "auto"
+    words += "--allow", "nixl-edited-history"
     code, report = run_for_report("hunt", *words, "--out", tmp_path / "hunt", "--", *pinned)
     assert code == 1 and report["evidence"]["bytes_compared"] > 0
     (finding,) = (one for one in report["findings"] if one["severity"] == "error")
@@ -36,7 +36,9 @@ def test_a_hunt_finds_a_bug_whose_case_fails_until_it_is_mended(tmp_path):
         return run_for_report("replay", path, *words)[0]
 
     assert replay("broken") == 1
-    path.write_text(json.dumps(json.loads(path.read_text())).replace('"nixl"', '"bundled"'))
+    path.write_text(
+        replace(found, setup=replace(SETUP, connector="bundled", flags=pinned)).to_json()
+    )
     assert replay("mended") == 0
 
 
