@@ -53,7 +53,9 @@ def complete(folder: Path, given: Mapping[str, Any]) -> tuple[Config, tuple[str,
     for name in config["architectures"]:
         # Each fork would import the model's module again.
         if name in ModelRegistry.models:
-            ModelRegistry.models[name].load_model_cls()
+            kind = ModelRegistry.models[name].load_model_cls()
+            if getattr(kind, "supports_transcription_only", False):
+                raise CannotTwin(f"{name} only transcribes, and so completes no prompt.")
     return config, flags
 
 
