@@ -151,7 +151,7 @@ def test_a_fault_is_only_in_the_real_pair_that_was_launched_for_it(tmp_path):
     healthy = PairConfig(device="cpu", probe=True, router=False)
     supervisors, verdicts = set(), []
     with keep_imports():
-        for config in (planting(healthy, "flip-bit"), healthy):
+        for config in (planting(healthy, "success-wrong-bytes"), healthy):
             with launch_pair(plan_pair(config), tmp_path) as engines:
                 supervisors.add(psutil.Process(engines.pids["decode"]).parent())
                 report = verify_transfer(engines, Workload(lengths=[40]))

@@ -180,6 +180,8 @@ fork_server.import_vllm()
 assert "TRITON_INTERPRET" in read
 # The plugin that reads this runs again in each engine.
 read.remove("HYBRIDKV_PLANT")
+# An import without this is the one that users get.
+read.discard("PYTEST_CURRENT_TEST")
 assert not read & fork_server.READ_AFTER_IMPORT, read & fork_server.READ_AFTER_IMPORT
 assert len(os.listdir("/proc/self/task")) == 1
 
