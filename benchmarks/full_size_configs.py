@@ -42,6 +42,8 @@ FILLED: dict[str, dict[str, Any]] = {
         "num_experts_per_tok": 8,
         "max_position_embeddings": 32768,
         "no_kda_lora": True,
+        "kda_lower_bound": -5.0,
+        "kda_safe_gate": True,
         "gated_attention_proj_granularity_type": "head_wise",
     },
     "beam": {"layer_types": MOSTLY_WINDOWED * 6},
