@@ -52,6 +52,7 @@ WITHOUT_SERVERS = (
     "tests/tables/test_table_kinds.py",
     "tests/tables/test_tile_kernel.py",
     "tests/toys/",
+    "tests/twins/test_engines.py::test_a_model_that_ignores",
 )
 
 

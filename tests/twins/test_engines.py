@@ -3,10 +3,11 @@ import shlex
 
 import pytest
 
+from hybridkv.compat.known_bugs import KNOWN_BUGS
 from hybridkv.launch import PairConfig, launch_pair, plan_pair
 from hybridkv_checks import Workload, verify_transfer
 from hybridkv_checks.report.writers.text import caveats
-from tests.host.forking import on_host
+from tests.host.forking import on_host, use_torch_kernels
 from tests.layout.configs import NANO
 
 pytestmark = pytest.mark.slow
@@ -57,6 +58,18 @@ def test_a_twin_of_gemma_shows_the_bug_at_a_windows_edge_and_where_to_look_for_i
     assert command[-3:] == ["--", "--block-size", "16"]
 
 
+@pytest.mark.matrix
+def test_a_twin_of_falcon_has_its_one_group_copied_to_each_rank(tmp_path):
+    config = {"architectures": ["FalconH1ForCausalLM"], "model_type": "falcon_h1"}
+    plan = twin_of(config | {"dtype": "bfloat16"}, tmp_path, connector="nixl", decode_tp=2)
+    with launch_pair(plan, tmp_path / "logs") as pair:
+        report = verify_transfer(pair, Workload(lengths=[40]))
+    bugs = [name for finding in report.findings for name in finding.where.get("known_bugs", ())]
+    has_the_bug = KNOWN_BUGS["nixl-copied-groups"].may_be_in(plan.vllm_version)
+    expected = ("fail", ["nixl-copied-groups"]) if has_the_bug else ("pass", [])
+    assert (report.verdict, bugs) == expected, report.summary
+
+
 @on_host
 def test_a_model_that_ignores_a_kind_of_its_state_fails_the_proof():
     import shutil
@@ -70,6 +83,7 @@ def test_a_model_that_ignores_a_kind_of_its_state_fails_the_proof():
     from hybridkv.twins.engine.proof import effects_of_state
     from hybridkv.twins.records import CannotTwin, Scale
 
+    use_torch_kernels()
     toy = get_toy("gemma3")
     windowed = SimpleNamespace(kind="sliding-window")
     names = [f"model.layers.{index}.self_attn.attn" for index in (0, 2)]
