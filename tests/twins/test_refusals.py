@@ -76,6 +76,6 @@ def test_remote_code_never_runs_and_a_field_that_vllm_refuses_is_named(folder_wi
         "num_attention_heads": 2,
         "vocab_size": 512,
     }
-    with pytest.raises(UsageError, match="has no attribute 'num_key_value_heads'"):
+    with pytest.raises(UsageError, match="has no attribute 'max_position_embeddings'"):
         plan_pair(PairConfig(model=f"twin:{folder_with(config)}", device="cpu"))
     assert not (tmp_path / "ran").exists()
