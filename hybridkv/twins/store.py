@@ -3,14 +3,10 @@
 import hashlib
 import json
 import logging
-import os
 import re
-import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,6 +20,7 @@ from hybridkv.errors import HybridKVError, UsageError
 from hybridkv.files import cache_folder
 from hybridkv.host import host_environment
 from hybridkv.host.limits import refuse_what_needs_a_gpu
+from hybridkv.jobs import run_job
 from hybridkv.toys.folder import build_once
 from hybridkv.twins.records import CannotTwin, Job, Twin
 from hybridkv.twins.shrinking import check_twinnable, language_section
@@ -72,34 +69,21 @@ def build_twin(name: str, config: Mapping[str, Any], flags: Sequence[str] = ()) 
 
 
 def _run_builder(config: Mapping[str, Any], flags: Sequence[str], draft: Path, log: Path) -> None:
-    env = os.environ | host_environment() | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    env = host_environment() | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     # A config can name other models, and nothing is to be fetched on its word.
     env["HF_HUB_OFFLINE"] = "1"
-    with tempfile.TemporaryDirectory() as scratch, log.open("wb") as output:
+    with tempfile.TemporaryDirectory() as scratch:
         refusal = Path(scratch, "refusal")
         job = Job(config=dict(config), flags=tuple(flags), folder=str(draft), refusal=str(refusal))
-        builder = subprocess.Popen(
-            # -P, so that a vllm or hybridkv folder in the working directory is not imported.
-            [sys.executable, "-P", "-m", "hybridkv.twins.engine.builder"],
-            env=env,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
+        # JSON has no infinity, which Mamba's configs hold.
+        encoded = msgspec.msgpack.encode(job)
         try:
-            # JSON has no infinity, which Mamba's configs hold.
-            builder.communicate(msgspec.msgpack.encode(job), _TIMEOUT_SECONDS)
+            status = run_job("hybridkv.twins.engine.builder", encoded, env, log, _TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:
             raise CannotTwin(f"vLLM took more than {_TIMEOUT_SECONDS} s over it.") from None
-        finally:
-            if builder.returncode != 0:
-                with suppress(ProcessLookupError):
-                    os.killpg(builder.pid, signal.SIGKILL)
-                builder.wait()
         if refusal.exists():
             raise CannotTwin(refusal.read_text("utf-8"))
-    if builder.returncode:
+    if status:
         cause = logs.root_cause(log) or "it gave no message"
         raise HybridKVError(f"The twin's builder failed: {cause}", f"Its output is in {log}.")
     log.unlink()

@@ -1,9 +1,6 @@
 """Runs the planner in a process of its own, so that the caller imports neither torch nor vLLM."""
 
-import os
-import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,6 +12,7 @@ import msgspec
 from hybridkv.client import logs
 from hybridkv.compat.inspection import require
 from hybridkv.errors import HybridKVError, UsageError
+from hybridkv.jobs import run_job
 from hybridkv.launch import Command, PairConfig
 from hybridkv.launch.planning.engine import SECRET_FLAGS, user_flags
 from hybridkv.launch.planning.models import TOY_PREFIX
@@ -96,28 +94,13 @@ def _engine(command: Command, log_dir: Path, results: Path) -> EngineToPlan:
 
 
 def _run(job: PlanningJob, env: dict[str, str], log: Path, timeout: float) -> int:
-    with log.open("wb") as output:
-        planner = subprocess.Popen(
-            # -P, so that a vllm or hybridkv folder in the working directory is not imported.
-            [sys.executable, "-P", "-m", "hybridkv.probe.cache_plan.process"],
-            env=os.environ | env,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
+    module = "hybridkv.probe.cache_plan.process"
     try:
-        planner.communicate(msgspec.json.encode(job), timeout)
+        return run_job(module, msgspec.json.encode(job), env, log, timeout)
     except subprocess.TimeoutExpired:
         raise HybridKVError(
             f"Planning took more than {timeout:g} s.", "Raise --startup-timeout."
         ) from None
-    finally:
-        if planner.returncode != 0:
-            with suppress(ProcessLookupError):
-                os.killpg(planner.pid, signal.SIGKILL)
-            planner.wait()
-    return planner.returncode
 
 
 def _collect(role: str, engine: EngineToPlan, import_log: Path, status: int) -> CachePlan:
