@@ -5,9 +5,11 @@ import ctypes
 import functools
 import importlib
 import os
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -15,6 +17,7 @@ from hybridkv.compat.inspection import as_loaded, problems
 from hybridkv.host.environment import selected_kernels
 
 _NAP_MILLISECONDS = 3
+_YIELD_SECONDS = 0.0004
 _NIXL_POLL_MICROSECONDS = 100_000
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -35,6 +38,8 @@ def patch_worker() -> None:
     patch_front_end()
     _claim_a_recent_gpu()
     _let_nixl_sleep()
+    _ask_for_nixl_alone()
+    _look_for_kernels_in_vllm_alone()
     _decode_delta_nets_in_triton()
     _send_between_stages_over_gloo()
     _allow_ungated_experts()
@@ -92,9 +97,9 @@ def _let_queue_readers_sleep() -> None:
     They nap through that second instead. A longer sleep would stall the engine, as the writer
     drops a wake-up that closely follows another.
     """
-    from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+    from vllm.distributed.device_communicators import shm_broadcast
 
-    wait = SpinCondition.wait
+    wait = shm_broadcast.SpinCondition.wait
 
     def wait_napping(self: Any, timeout_ms: int | None = None) -> None:
         self.busy_loop_s = 0
@@ -102,7 +107,9 @@ def _let_queue_readers_sleep() -> None:
             timeout_ms = min(timeout_ms or _NAP_MILLISECONDS, _NAP_MILLISECONDS)
         wait(self, timeout_ms)
 
-    SpinCondition.wait = wait_napping
+    shm_broadcast.SpinCondition.wait = wait_napping
+    # The engine core spins through each step too, and a worker while a transfer is under way.
+    shm_broadcast.sched_yield = lambda: time.sleep(_YIELD_SECONDS)
 
 
 def _allow_kv_checksums() -> None:
@@ -184,6 +191,28 @@ def _warm_up_no_replacement() -> None:
     from vllm.triton_utils.dispatcher import KernelOverride
 
     KernelOverride.register_warmup = lambda self, *args, **kwargs: None
+
+
+def _look_for_kernels_in_vllm_alone() -> None:
+    """To replace a kernel, vLLM searches every loaded module for it, which takes most of a second."""
+    from vllm.triton_utils import dispatcher
+
+    class Sys:
+        @property
+        def modules(self) -> dict[str, Any]:
+            return {name: one for name, one in list(sys.modules.items()) if "vllm" in name}
+
+    dispatcher.sys = Sys()
+
+
+def _ask_for_nixl_alone() -> None:
+    """To learn NIXL's version, each worker lists the files of all packages, which takes a second."""
+    from vllm.distributed import nixl_utils
+
+    if check := getattr(nixl_utils, "check_nixl_version", None):
+        nixl_utils.check_nixl_version = mock.patch(
+            "importlib.metadata.packages_distributions", lambda: {"nixl": ["nixl"]}
+        )(check)
 
 
 def _keep_freed_memory() -> None:
