@@ -15,7 +15,7 @@ _CAUSES = {
     "HYV4Flash": (None, _POOLED),
     "Inkling": (None, "its attention adds a relative bias, in a kernel of FlashAttention 4"),
     "MistralLarge4": (None, "vLLM imports it only on CUDA and ROCm"),
-    "Nemotron4": (None, "its gated delta product and its sparse attention have CUDA kernels"),
+    "Nemotron4": ("index_topk", "its sparse attention (`index_topk`) calls FlashInfer directly"),
     "Qwen4": ("indexer_budget", _POOLED),
     "Step5": ("sparse_config", _POOLED),
 }

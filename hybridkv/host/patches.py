@@ -37,6 +37,7 @@ def patch_worker() -> None:
     importlib.import_module("vllm.v1.worker.cpu.shm")
     patch_front_end()
     _claim_a_recent_gpu()
+    _capture_no_graph()
     _let_nixl_sleep()
     _ask_for_nixl_alone()
     _look_for_kernels_in_vllm_alone()
@@ -125,6 +126,11 @@ def _claim_a_recent_gpu() -> None:
     torch.cuda.get_device_capability = lambda device=None: (9, 0)
 
 
+def _capture_no_graph() -> None:
+    """Nemotron 4 asks CUDA directly whether a graph is being captured."""
+    torch.cuda.is_current_stream_capturing = lambda: False
+
+
 def _decode_delta_nets_in_triton() -> None:
     """vLLM asks whether its C++ kernel for drafts can run only if the platform is CUDA."""
     os.environ["VLLM_GDN_DECODE_KERNEL"] = "triton"
@@ -194,19 +200,21 @@ def _warm_up_no_replacement() -> None:
 
 
 def _look_for_kernels_in_vllm_alone() -> None:
-    """To replace a kernel, vLLM searches every loaded module for it, which takes most of a second."""
+    """To replace a kernel, vLLM searches every loaded module, which takes most of a second."""
     from vllm.triton_utils import dispatcher
 
     class Sys:
         @property
         def modules(self) -> dict[str, Any]:
-            return {name: one for name, one in list(sys.modules.items()) if "vllm" in name}
+            # Two of FlashInfer's kernels are replaced too.
+            loaded = list(sys.modules.items())
+            return {name: one for name, one in loaded if "vllm" in name or "flashinfer." in name}
 
     dispatcher.sys = Sys()
 
 
 def _ask_for_nixl_alone() -> None:
-    """To learn NIXL's version, each worker lists the files of all packages, which takes a second."""
+    """To learn NIXL's version, each worker lists every package's files, which takes a second."""
     from vllm.distributed import nixl_utils
 
     if check := getattr(nixl_utils, "check_nixl_version", None):

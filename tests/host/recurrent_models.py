@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hybridkv.toys import tokenizer
 from hybridkv.toys.recipe import COMMON_CONFIG, COMMON_SERVE_ARGS, HIDDEN
+from tests.host import nemotron4
 
 FLAGS = COMMON_SERVE_ARGS
 _SHARED = {**COMMON_CONFIG, "num_hidden_layers": 4, "num_attention_heads": 4}
@@ -105,10 +106,20 @@ CONFIGS = {
 }
 
 
+def flags(name):
+    return (*FLAGS, *nemotron4.FLAGS) if name == "nemotron4" else FLAGS
+
+
 def build(name, folder):
     import torch
-    from safetensors.torch import load_file, save_file
+    from safetensors.torch import load_file
     from transformers import AutoConfig, AutoModelForCausalLM
+
+    folder = Path(folder)
+    if name == "nemotron4":
+        torch.manual_seed(0)
+        weights = {key: _noise(key, *shape) for key, shape in nemotron4.shapes().items()}
+        return _write(folder, nemotron4.CONFIG, weights)
 
     settings = _SHARED | CONFIGS[name]
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
@@ -118,7 +129,6 @@ def build(name, folder):
     # For OLMo alone, vLLM expects the names that transformers gives the weights.
     model.save_pretrained(folder, save_original_format=name != "olmo-hybrid")
 
-    folder = Path(folder)
     saved = load_file(folder / "model.safetensors")
     weights = {_as_published(key): weight.clone() for key, weight in saved.items()}
     for layer in ("model.layers.0", "model.layers.2"):
@@ -126,9 +136,16 @@ def build(name, folder):
             _merge_the_gate(weights, f"{layer}.self_attn")
         elif name == "bailing-linear":
             _use_linear_attention(weights, f"{layer}.attention")
-    save_file(weights, folder / "model.safetensors")
     # vLLM reads the keys of the published configs, some of which transformers renames.
     config = json.loads((folder / "config.json").read_text()) | settings
+    return _write(folder, config, weights)
+
+
+def _write(folder, config, weights):
+    from safetensors.torch import save_file
+
+    folder.mkdir(exist_ok=True)
+    save_file(weights, folder / "model.safetensors")
     for file, text in {"config.json": json.dumps(config), **tokenizer.tokenizer_files()}.items():
         (folder / file).write_text(text)
     return folder

@@ -17,7 +17,8 @@ def start(name, folder):
         # A model's own kernels are replaced only once it has been imported.
         importlib.import_module("vllm.models.kimi_k3")
     use_torch_kernels()
-    return engines.start(recurrent_models.build(name, folder), *recurrent_models.FLAGS)
+    model = recurrent_models.build(name, folder)
+    return engines.start(model, *recurrent_models.flags(name))
 
 
 @pytest.mark.parametrize(
@@ -39,15 +40,45 @@ def test_a_model_agrees_with_transformers(name):
         assert engines.largest_logprob_error(outputs + resumed, reference) < FLOAT32_ERROR
 
 
+@pytest.mark.parametrize("name", ["bailing-linear", "nemotron4"])
 @on_host
-def test_linear_attention_decodes_what_it_would_prefill():
+def test_a_model_that_transformers_lacks_decodes_what_it_would_prefill(name):
     from tests.host import engines
 
     with tempfile.TemporaryDirectory() as folder:
-        engine = start("bailing-linear", folder)
+        engine = start(name, folder)
     (decoded,) = engines.generate(engine, [engines.prompt_of(250)], max_tokens=12)
     *earlier, last = decoded.outputs[0].token_ids
     prompt = [*decoded.prompt_token_ids, *earlier]
     (prefilled,) = engines.generate(engine, [prompt], salt="afresh", max_tokens=1)
     expected, actual = (one.outputs[0].logprobs[-1][last].logprob for one in (decoded, prefilled))
     assert abs(actual - expected) < FLOAT32_ERROR
+
+
+@pytest.mark.matrix
+@on_host
+def test_the_delta_product_takes_back_drafts_and_resumes_from_checkpoints():
+    from hybridkv.host import kernels
+    from tests.host import engines
+
+    # This drafter is interpreted, so the interpreter stays allowed.
+    kernels.install()
+    drafter = '{"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_min": 1}'
+    with tempfile.TemporaryDirectory() as folder:
+        model = recurrent_models.build("nemotron4", folder)
+        flags = (*recurrent_models.flags("nemotron4"), "--speculative-config", drafter)
+        engine = engines.start(model, *flags)
+    prompts = [[300, 301] * 21, [301, 300, 300] * 30, [300, 300, 301, 301] * 50]
+    for _ in ("afresh", "resumed"):
+        decoded = engines.generate(engine, prompts, max_tokens=10, allowed_token_ids=[300, 301])
+        for output in decoded:
+            *earlier, last = output.outputs[0].token_ids
+            prompt = [*output.prompt_token_ids, *earlier]
+            sampling = {"max_tokens": 1, "allowed_token_ids": [last]}
+            (prefilled,) = engines.generate(engine, [prompt], salt=output.request_id, **sampling)
+            expected, actual = (one.outputs[0].logprobs[-1][last] for one in (prefilled, output))
+            assert abs(actual.logprob - expected.logprob) < FLOAT32_ERROR
+    assert decoded[-1].num_cached_tokens
+    counts = {metric.name: getattr(metric, "value", 0) for metric in engine.get_metrics()}
+    accepted = counts["vllm:spec_decode_num_accepted_tokens"]
+    assert 0 < accepted < counts["vllm:spec_decode_num_draft_tokens"]

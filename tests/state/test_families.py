@@ -68,6 +68,23 @@ def test_delta_net_cuts_q_k_and_v_and_leaves_out_the_taps_for_drafts():
     assert torch.equal(values["ssm"], ssm[1])
 
 
+def test_delta_product_has_each_steps_heads_at_the_same_addresses_at_any_tp():
+    # Two steps' values of 2 heads of 3, then their keys and the query, of 2 heads of 1.
+    conv, ssm = numbered(2, 3, 18), numbered(2, 2, 3, 1)
+    sizes = {"num_householder": 2, "head_dim": 3, "key_head_dim": 1, "conv_kernel_size": 4}
+
+    def mixer(conv, ssm, **site):
+        heads = dict.fromkeys(("num_heads", "num_groups"), ssm.shape[1])
+        return split(layer("NemotronShortcutGDPMixer", conv, ssm, **site, **heads, **sizes))
+
+    whole = mixer(conv, ssm)
+    assert torch.equal(by_name(whole)["conv.v1"][0], conv[1, :, 6:9])
+    by_head, by_run = [3, 4, 5, 9, 10, 11, 13, 15, 17], [6, 7, 8, 9, 10, 11, 14, 15, 17]
+    for channels, wrong in ((by_head, False), (by_run, True)):
+        half = mixer(conv[:, :, channels], ssm[:, 1:], tp=2, rank=1)
+        assert bool(Differ(whole, half).diff().differences) == wrong
+
+
 def test_short_conv_has_the_same_addresses_at_any_tp():
     conv, sizes = numbered(2, 2, 16), {"conv_dim": 16, "L_cache": 3}
     whole = split(layer("ShortConv", conv, **sizes))

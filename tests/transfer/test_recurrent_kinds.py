@@ -17,6 +17,7 @@ from tests.transfer.support import assert_clean
 pytestmark = [pytest.mark.slow, pytest.mark.matrix]
 
 DELTA, LATENT = "conv.q conv.k conv.v ssm", "latent rope"
+PRODUCT = "conv.v0 conv.v1 conv.v2 conv.k0 conv.k1 conv.k2 conv.q ssm"
 KIMI = "Kimi delta attention"
 # Each model's family, its parts, and a fault that must be found in the recurrent ones.
 KINDS = {
@@ -25,6 +26,7 @@ KINDS = {
     "bailing-v3": (KIMI, f"{DELTA} {LATENT}", "tp-reshard"),
     "bailing-linear": ("linear attention", f"ssm {LATENT}", "region-alias"),
     "olmo-hybrid": ("Gated DeltaNet", f"{DELTA} k v", "tp-reshard"),
+    "nemotron4": ("Gated DeltaProduct", f"{PRODUCT} k v", "tp-reshard"),
     "zaya": ("compressed conv", "ring delayed k v", "region-alias"),
     "lfm3": ("short conv", "conv k v", "region-alias"),
 }
@@ -38,7 +40,7 @@ def running(request, tmp_path_factory):
         model=str(recurrent_models.build(name, folder / "model")),
         connector="bundled",
         decode_tp=2,
-        vllm_args=recurrent_models.FLAGS,
+        vllm_args=recurrent_models.flags(name),
         device="cpu",
         probe=True,
         router=False,
@@ -60,7 +62,7 @@ def test_the_transfer_passes(running):
 def test_the_state_is_read_as_transformers_has_it(running, tmp_path):
     from tests.transfer.witness import check_against_transformers
 
-    if running.name == "bailing-linear":
+    if running.name in ("bailing-linear", "nemotron4"):
         pytest.skip("transformers has no such model")
     model = None
     if running.name == "kimi-k3":

@@ -32,7 +32,7 @@ def split_and_gate(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """q and k of unit length, v, g and beta, from the conv's output and the gates' inputs."""
     q, k, v = _split(conv_output, num_k_heads, head_k_dim, head_v_dim)
-    g, beta = _gates(a, b, A_log, dt_bias)
+    g, beta = gates(a, b, A_log, dt_bias)
     return unit(q).to(v.dtype), unit(k).to(v.dtype), v.contiguous(), g, beta * beta_scale
 
 
@@ -102,7 +102,7 @@ def delta_step(
     blocks = ssm_state_indices[rows]
     q, k, v = _split(mixed_qkv[rows], key_heads, key_size, value_size)
     states = initial_state[blocks].float()
-    mixed = _step(states, unit(q) * scale, unit(k), v, *_gates(a[rows], b[rows], A_log, dt_bias))
+    mixed = advance(states, unit(q) * scale, unit(k), v, *gates(a[rows], b[rows], A_log, dt_bias))
     out.zero_()[rows, 0] = mixed.to(out.dtype)
     initial_state[blocks] = states.to(initial_state.dtype)
     return out, initial_state
@@ -126,7 +126,7 @@ def delta_steps(
     num_accepted_tokens: Tensor | None,
     beta_scale: float,
 ) -> tuple[Tensor, Tensor]:
-    g, beta = _gates(a, b, A_log, dt_bias)
+    g, beta = gates(a, b, A_log, dt_bias)
     inputs = [unit(q[0]) * k.shape[-1] ** -0.5, unit(k[0]), v[0], g, beta * beta_scale]
     out = run_steps(initial_state, inputs, cu_seqlens, ssm_state_indices, num_accepted_tokens)
     return out[None], initial_state
@@ -153,13 +153,13 @@ def run_steps(
         going = lengths[rows] > step
         rows, states = rows[going], states[going]
         tokens = starts[rows] + step
-        out[tokens] = _step(states, *(tensor[tokens] for tensor in inputs)).to(out.dtype)
+        out[tokens] = advance(states, *(tensor[tokens] for tensor in inputs)).to(out.dtype)
         targets = table[rows, step]
         cache[targets[targets > 0]] = states[targets > 0].to(cache.dtype)
     return out
 
 
-def _step(states: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+def advance(states: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
     """Advance `states` in place by one token each, and return the outputs."""
     q, k = (per_head(vectors, states.shape[1])[:, :, None] for vectors in (q, k))
     # A head has one decay, or one for each lane of its key.
@@ -176,7 +176,7 @@ def _split(
     return q, k, packed[:, 2 * keys :].unflatten(1, (-1, value_size))
 
 
-def _gates(a: Tensor, b: Tensor, A_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
+def gates(a: Tensor, b: Tensor, A_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
     return -A_log.float().exp() * softplus(a.float() + dt_bias.float()), b.float().sigmoid()
 
 

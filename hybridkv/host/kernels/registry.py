@@ -38,6 +38,7 @@ class Replacement:
     always: bool = False
 
 
+_ANY = "*"
 REPLACEMENTS: dict[str, Replacement] = {}
 _installed: set[str] = set()
 
@@ -57,6 +58,11 @@ def replaces(
         return function
 
     return register
+
+
+def declines(target: str, answer: Any) -> None:
+    """Make an optional fast path give `answer` to any call, so that vLLM takes its plain one."""
+    replaces(target, ignoring=_ANY, always=True)(lambda: answer)
 
 
 class Dispatcher:
@@ -111,7 +117,7 @@ class Dispatcher:
             if arguments.get(name) not in values:
                 return f"the torch version does not cover {name}={arguments.get(name)!r}"
         for name, value in arguments.items():
-            if name in self._wanted or name in self._ignoring:
+            if name in self._wanted or name in self._ignoring or _ANY in self._ignoring:
                 continue
             neutral = self._neutral.get(name)
             if value is not neutral and not (isinstance(value, int | float) and value == neutral):
@@ -129,8 +135,11 @@ def _python_function(original: Any) -> Any:
 
 
 def _is_of_an_unused_model(target: str) -> bool:
-    """Looking up a kernel in a model's package imports the whole model, which takes seconds."""
-    model = re.match(r"vllm\.(model_executor\.)?models\.\w+", target)
+    """Looking up a kernel in a model's package imports the whole model, which takes seconds.
+
+    So does one in FlashInfer, whose modules a layer imports as it is built.
+    """
+    model = re.match(r"vllm\.(model_executor\.)?models\.\w+|flashinfer\.\w+", target)
     return model is not None and model[0] not in sys.modules
 
 

@@ -21,25 +21,13 @@ from vllm.v1.worker.utils import select_common_block_size
 
 from hybridkv.compat.differences import state_offsets
 from hybridkv.probe.cache_plan.records import Page, PagePart
+from hybridkv.state.families import family_of
 
 # These backends keep K and then V in the last axis. Others pack the same shape differently.
 _K_THEN_V = (
     *("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"),
     *("FLASH_ATTN_DIFFKV", "TRITON_ATTN_DIFFKV", "MINIMAX_M3_SPARSE"),
 )
-# By class, since layers with quite different state share a `mamba_type`.
-_FAMILIES = {
-    "MambaMixer2": "Mamba2",
-    "QwenGatedDeltaNetAttention": "Gated DeltaNet",
-    "KimiGatedDeltaNetAttention": "Kimi delta attention",
-    "KimiK3DeltaAttention": "Kimi delta attention",
-    "Glm5NextLinearAttention": "Kimi delta attention",
-    "BailingMoeV3KimiDeltaAttention": "Kimi delta attention",
-    "LinearAttention": "linear attention",
-    "ShortConv": "short conv",
-    "Qwen4ExpPLELayer": "dilated conv",
-    "ZayaCCA": "compressed conv",
-}
 _INDEXER = "DEEPSEEK_V32_INDEXER"
 _PLAIN = (
     *(KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR),
@@ -65,8 +53,8 @@ def describe_page(
     backend_name = backend.get_name() if backend else "none"
     opaque = None
     if isinstance(spec, MambaSpec):
-        known = (_FAMILIES.get(kind.__name__) for kind in type(layer).__mro__)
-        family = next(filter(None, known), type(layer).__name__)
+        known = family_of(layer)
+        family = known.NAME if known else type(layer).__name__
         parts = _state_tensors(spec)
         try:
             parts = _named_state(config, layer, family, spec, parts)
@@ -223,7 +211,7 @@ def _named_state(
     tp = config.parallel_config.tensor_parallel_size
     if family == "compressed conv":
         return _ring_parts(tensors)
-    if family not in _FAMILIES.values() or spec.tp_replicated != (family == "dilated conv"):
+    if not family_of(layer) or spec.tp_replicated != (family == "dilated conv"):
         raise _Opaque(f"the state of a {type(layer).__name__} is not known")
     has_conv, has_ssm = family != "linear attention", not family.endswith(" conv")
     if [len(tensor.shape) for tensor in tensors] != [2] * has_conv + [3] * has_ssm:
@@ -279,12 +267,12 @@ def _conv_parts(layer: Any, family: str, tensors: list[PagePart], tp: int) -> li
 
 def _segments(family: str, layer: Any, ssm: PagePart, tp: int) -> list[_Segment]:
     # A Mamba2 mixer's own n_groups counts each replica of a lone group. Its norm has the model's.
-    owner, field = {
-        "Mamba2": (getattr(layer, "norm", None), "n_groups"),
-        "Gated DeltaNet": (layer, "num_k_heads"),
-        "Kimi delta attention": (layer, "num_heads"),
-    }[family]
-    total = getattr(owner, field, None)
+    total = {
+        "Mamba2": getattr(getattr(layer, "norm", None), "n_groups", None),
+        "Gated DeltaNet": getattr(layer, "num_k_heads", None),
+        "Gated DeltaProduct": getattr(getattr(layer, "config", None), "gdp_num_groups", None),
+        "Kimi delta attention": getattr(layer, "num_heads", None),
+    }.get(family)
     if total is None:
         raise _Opaque(f"the conv channels of a {type(layer).__name__} are not known")
     heads, rows, lanes = ssm.shape
@@ -292,4 +280,8 @@ def _segments(family: str, layer: Any, ssm: PagePart, tp: int) -> list[_Segment]
     by_head, by_group = (heads * rows, heads, heads * tp), (own * lanes, own, total)
     if family == "Mamba2":
         return [("conv.x", *by_head), ("conv.B", *by_group), ("conv.C", *by_group)]
+    if family == "Gated DeltaProduct":
+        steps = range(layer.num_householder)
+        values = [(f"conv.v{step}", *by_head) for step in steps]
+        return [*values, *((f"conv.k{step}", *by_group) for step in steps), ("conv.q", *by_group)]
     return [("conv.q", *by_group), ("conv.k", *by_group), ("conv.v", *by_head)]

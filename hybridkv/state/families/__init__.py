@@ -15,10 +15,15 @@ from hybridkv.state.paged import PagedPart
 
 def split(layer: Layer) -> tuple[str, list[PagedPart]]:
     """The family's name and the parts. A `ValueError` says why the layer has none."""
-    for kind in type(layer.module).__mro__:
-        if family := _families().get(kind.__name__):
-            return family.NAME, family.split(layer)
+    if family := family_of(layer.module):
+        return family.NAME, family.split(layer)
     raise ValueError(f"no family describes a {type(layer.module).__name__}")
+
+
+def family_of(module: object) -> ModuleType | None:
+    """Goes by class, since layers with quite different state share a `mamba_type`."""
+    known = (_families().get(kind.__name__) for kind in type(module).__mro__)
+    return next(filter(None, known), None)
 
 
 @cache

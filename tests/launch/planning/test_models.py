@@ -175,6 +175,10 @@ def test_a_hub_model_is_checked_from_its_config_and_then_from_the_cache(plan_for
         ({"architectures": ["DeepseekV4ForCausalLM"]}, "compressed tokens"),
         ({"architectures": ["InklingForConditionalGeneration"]}, "FlashAttention 4"),
         ({"architectures": ["Glm5NextForCausalLM"], "text_config": {"index_topk": 8}}, "pools"),
+        (
+            {"architectures": ["Nemotron4ForConditionalGeneration"], "index_topk": 8},
+            "`index_topk`",
+        ),
     ],
 )
 def test_a_model_that_the_host_cannot_run_is_refused_with_the_cause(

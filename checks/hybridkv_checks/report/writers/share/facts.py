@@ -18,7 +18,7 @@ from hybridkv_checks.report.writers.share.rules import (
 )
 
 _part = shaped(
-    r"[kv](\.scale)?|ssm|conv(\.[xBCqkv])?|ring|delayed|latent|rope|"
+    r"[kv](\.scale)?|ssm|conv(\.[xBCq]|\.[kv]\d?)?|ring|delayed|latent|rope|"
     r"index(\.scale)?|bytes|hidden|state\d{1,2}",
 )
 _location = fields(keys("rank block byte_offset", whole))
