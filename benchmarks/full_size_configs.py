@@ -99,6 +99,48 @@ FILLED: dict[str, dict[str, Any]] = {
     "qwen3_5_moe_text": {"mtp_num_hidden_layers": 1},
     "qwen4_exp_text": {"indexer_budget": 2048, "indexer_compress_ratio": 4},
 }
+# The fields that vLLM reads. Its kernels fix the heads' widths, and the other sizes are guesses.
+NEMOTRON4 = LONG | {
+    "model_type": "nemotron4_text",
+    "vocab_size": 131072,
+    "hidden_size": 4096,
+    "tie_word_embeddings": False,
+    "rms_norm_eps": 1e-5,
+    "num_hidden_layers": 32,
+    "layer_types": [
+        LINEAR,
+        "mlp",
+        *["shortcut_moe_gdp", "shortcut_moe_attn", "shortcut_moe_gdp"] * 10,
+    ],
+    "num_attention_heads": 32,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    # With a count here its attention is sparse, which needs a GPU.
+    "index_topk": None,
+    "gdp_num_heads": 64,
+    "gdp_num_groups": 64,
+    "gdp_head_dim": 64,
+    "gdp_key_head_dim": 128,
+    "gdp_num_householder": 3,
+    "gdp_conv_kernel": 4,
+    "gdp_norm_eps": 1e-5,
+    "intermediate_size": 16384,
+    "mlp_hidden_act": "relu2",
+    "activation_clamp_value": 16.0,
+    "residual_in_fp32": True,
+    "wide_residual_num_streams": 3,
+    "wide_residual_learned_retention": True,
+    "wide_residual_retention_max_forget": 0.1,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 8,
+    "routed_scaling_factor": 1.0,
+    "moe_latent_size": 1024,
+    "moe_intermediate_size": 2048,
+    "moe_shared_expert_intermediate_size": 4096,
+    "moe_use_norm_before_up_proj": True,
+    "moe_shortcut_post_norm": False,
+    "num_nextn_predict_layers": 1,
+}
 # The same for the outermost config, by architecture.
 FILLED_OUTSIDE: dict[str, dict[str, Any]] = {
     "AliceAIForCausalLM": {
@@ -115,13 +157,20 @@ FILLED_OUTSIDE: dict[str, dict[str, Any]] = {
     "Gemma4UnifiedForConditionalGeneration": {
         "vision_config": {"model_type": "gemma4_unified_vision"}
     },
+    "Nemotron4ForConditionalGeneration": {
+        "model_type": "nemotron4",
+        "text_config": NEMOTRON4,
+        "image_token_id": 10,
+        "projector_norm_eps": 1e-5,
+        "tie_word_embeddings": False,
+    },
 }
 # These have no class of config under their own name, and start from that of a near relative.
 RELATIVES = {
     "AliceAIForCausalLM": "qwen3_next",
     "BailingMoeV2_5ForCausalLM": "bailing_hybrid",
     "BailingMoeV3ForCausalLM": "bailing_hybrid",
-    "Nemotron4ForConditionalGeneration": "nemotron_h",
+    "Nemotron4ForConditionalGeneration": "mistral3",
     "NemotronHPuzzleForCausalLM": "nemotron_h",
     "Qwen4MoeForConditionalGeneration": "qwen4_exp",
     "UnlimitedOCRForCausalLM": "unlimited_ocr",
