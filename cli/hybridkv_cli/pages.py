@@ -38,6 +38,7 @@ def layout_lines(report: Report, width: int) -> Iterator[Line]:
         yield from _wrapped(_setting(plan), width)
         if plan.groups:
             yield from _groups(plan, width)
+            yield from _stages(plan, width)
             yield from _pages(plan, largest, width)
             yield from _overlays(plan, width)
     yield from _prompts(report.evidence["prompts"], width)
@@ -60,10 +61,13 @@ def _setting(plan: CachePlan) -> str:
     pool = "Free memory decides how many there are."
     if plan.num_blocks is not None:
         pool = f"The pool has {plan.num_blocks:,}."
+    size = f"{plan.block_bytes:,} bytes on each rank"
+    if plan.stages:
+        size = "its bytes on every stage"
     return (
         f"Attention backend {backends}, on {platform}, vLLM {plan.vllm}. "
         f"{order}, prefix caching {'on' if plan.prefix_caching else 'off'}. "
-        f"A block takes {plan.block_bytes:,} bytes on each rank. {pool}"
+        f"A block takes {size}. {pool}"
     )
 
 
@@ -88,6 +92,14 @@ def _groups(plan: CachePlan, width: int) -> Iterator[Line]:
     if scratch := max((group.scratch_blocks for group in plan.groups), default=0):
         blocks = counted(scratch, "scratch block")
         yield from _wrapped(f"For drafts, a request holds {blocks} in each state group.", width)
+
+
+def _stages(plan: CachePlan, width: int) -> Iterator[Line]:
+    if plan.stages:
+        yield _heading("Pipeline stages, with what a block takes on each of their ranks")
+    for index, stage in enumerate(plan.stages):
+        layers = short_names(stage.layers) or "no layer with state"
+        yield from _wrapped(f"{index}  {stage.block_bytes:,} bytes: {layers}", width, "     ")
 
 
 def _pages(plan: CachePlan, largest: int, width: int) -> Iterator[Line]:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from hybridkv.probe.cache_plan.records import CachePlan, Group
+from hybridkv.probe.cache_plan.records import CachePlan
+from hybridkv.probe.cache_plan.stages import joined_stages
 
 if TYPE_CHECKING:
     from hybridkv.probe.capture.messages import RankInfo
@@ -33,20 +34,4 @@ def through_all_stages(ranks: Sequence["RankInfo"]) -> "RankInfo":
 def joined_plan(ranks: Sequence[CachePlan]) -> CachePlan:
     """`ranks` are in vLLM's order: by replica, then by stage, then by TP rank."""
     first = ranks[0]
-    stages = ranks[: first.pp * first.tp : first.tp]
-    return replace(
-        first,
-        block_bytes=sum(stage.block_bytes for stage in stages),
-        groups=tuple(map(_joined_group, zip(*(stage.groups for stage in stages), strict=True))),
-        overlays=tuple(overlay for stage in stages for overlay in stage.overlays),
-        borrowed={layer: owner for stage in stages for layer, owner in stage.borrowed.items()},
-        draft_layers=tuple(layer for stage in stages for layer in stage.draft_layers),
-    )
-
-
-def _joined_group(stages: Sequence[Group]) -> Group:
-    return replace(
-        max(stages, key=lambda group: group.page_bytes),
-        layers=tuple(layer for group in stages for layer in group.layers),
-        pages=tuple(page for group in stages for page in group.pages),
-    )
+    return joined_stages(ranks[: first.pp * first.tp : first.tp])

@@ -261,6 +261,7 @@ _VERIFY_CACHE = (
 )
 
 _SCAN_TABLES: Needs = (
+    *of("distributed", "get_pp_group(...)"),
     *_PRESSURE,
     *_CACHE_CONFIG,
     *_FORWARD_HOOKS,
@@ -314,6 +315,7 @@ _SCAN_TABLES: Needs = (
 )
 
 _LAYOUT: Needs = (
+    *of("distributed", "get_pp_group(...)"),
     *_CACHE_CONFIG,
     *_PAGE_LAYOUT,
     *of(SPECS, "KVQuantMode", "KVCacheConfig.pipeline_stages"),
@@ -352,7 +354,8 @@ _PLANNER = (
     *of(f"{LAYERS}.linear", "LinearBase", "UnquantizedLinearMethod"),
     *of(
         "distributed.parallel_state",
-        *("_WORLD", "_NODE_COUNT", "initialize_model_parallel(tensor_model_parallel_size, ...)"),
+        *("_WORLD", "_NODE_COUNT"),
+        "initialize_model_parallel(tensor_model_parallel_size, pipeline_model_parallel_size, ...)",
         "init_model_parallel_group(group_ranks, local_rank, backend, *args)",
         "GroupCoordinator.__init__(group_ranks, local_rank, torch_distributed_backend, "
         "use_device_communicator, group_name=, ...)",

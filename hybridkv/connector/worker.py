@@ -73,7 +73,7 @@ class WorkerHalf(KVConnectorBase_V1):
         super().__init__(vllm_config, role, kv_cache_config)
         transfer = self._kv_transfer_config
         self._settings = read_settings(transfer.kv_connector_extra_config)
-        geometry.check_engine(vllm_config, self._settings)
+        geometry.check_engine(vllm_config)
         self._groups = geometry.cache_groups(kv_cache_config, self._settings)
         self._facts = geometry.model_facts(vllm_config, self._settings)
         self._pushes = self._settings.transfer_mode == "push"
@@ -109,15 +109,15 @@ class WorkerHalf(KVConnectorBase_V1):
         self._transport = Transport(memory.device, settings.backend)
         for segment in memory.segments:
             self._transport.register(segment)
+        stage = get_pp_group().rank_in_group
         if self._kv_transfer_config.is_kv_producer:
-            stage = get_pp_group().rank_in_group
             self._publisher = StatePublisher(settings, memory, stage * tp + rank)
             if self._pushes:
-                self._writer = Writer(settings, memory, self._transport, rank)
+                self._writer = Writer(settings, memory, self._transport, stage * tp + rank)
                 self._hooked_layers = geometry.final_at_their_hook(config, memory.map)
         if self._kv_transfer_config.is_kv_consumer:
             elsewhere = geometry.layers_elsewhere(cache, memory.map)
-            local = Local(memory.map, rank, tp, self._facts, settings.digest, elsewhere)
+            local = Local(memory.map, rank, tp, self._facts, settings.digest, elsewhere, stage)
             kind = PushLoader if self._pushes else Loader
             self._loader = kind(settings, local, memory, self._transport)
 

@@ -53,7 +53,6 @@ class ProbeExtension:
 
         def work() -> object:
             guard.refuse_if_off()
-            _refuse_stages(self.vllm_config, "under --watch")
             asked = msgspec.json.decode(call, type=SampleCall)
             return _probe_of(self).digester.answer(asked, ready)
 
@@ -68,7 +67,6 @@ class ProbeExtension:
                 guard.refuse_if_off()
             if not hasattr(self, "_hybridkv_tracer"):
                 _check_support(self.vllm_config, "scan-tables")
-                _refuse_stages(self.vllm_config, "in a scan of tables")
                 from hybridkv.probe.tables.tracer import WorkerTracer
 
                 self._hybridkv_tracer = WorkerTracer(self)
@@ -81,9 +79,6 @@ class ProbeExtension:
 def _probe_of(worker: Any) -> "RankProbe":
     if not hasattr(worker, "_hybridkv_probe"):
         _check_support(worker.vllm_config, "probe")
-        if worker.vllm_config.speculative_config:
-            # An earlier stage hears which drafts were accepted only some steps later.
-            _refuse_stages(worker.vllm_config, "with speculative decoding")
         if (transfer := worker.vllm_config.kv_transfer_config) and transfer.kv_connector == MULTI:
             refuse_unless_supported("probe-members")
         from hybridkv.probe.capture.rank import RankProbe
@@ -94,13 +89,11 @@ def _probe_of(worker: Any) -> "RankProbe":
     return probe
 
 
-def _refuse_stages(config: Any, when: str) -> None:
-    if config.parallel_config.pipeline_parallel_size > 1:
-        raise Refusal(f"it does not support pipeline parallelism {when}")
-
-
 def _check_support(config: Any, feature: str) -> None:
     refuse_unless_supported(feature)
     for setting, name in _PARALLELISM.items():
         if getattr(config.parallel_config, setting) > 1:
             raise Refusal(f"it does not support {name}")
+    if config.speculative_config and config.parallel_config.pipeline_parallel_size > 1:
+        # An earlier stage hears which drafts were accepted only some steps later.
+        raise Refusal("it does not support pipeline parallelism with speculative decoding")

@@ -24,6 +24,7 @@ INDEXER = {
     "q_lora_rank": 512,
     "index_topk": 2048,
 }
+STAGES = ("--pipeline-parallel-size", "2")
 SERVER_FLAGS = ("--reasoning-parser", "deepseek_r1", "--tool-call-parser", "hermes")
 
 
@@ -35,6 +36,7 @@ def plans(tmp_path_factory):
         "gdn": (model_folder(folder, "gdn", configs.GATED_DELTA_NET), MTP),
         "mla": (model_folder(folder, "mla", configs.MLA), SERVER_FLAGS),
         "sparse": (model_folder(folder, "sparse", configs.MLA | INDEXER), ("--block-size", "128")),
+        "stages": (model_folder(folder, "stages", configs.GATED_DELTA_NET), (*MTP, *STAGES)),
         "conv": (model_folder(folder, "conv", configs.SHORT_CONV), ()),
     }
     commands = {
@@ -127,6 +129,15 @@ def test_an_indexers_scales_follow_the_keys_of_each_kernel_block(plans):
     assert (scales.offset, scales.strides[2], scales.dtype) == (64 * 128, 4, "ue8m0x4")
     moved = report_of(plans["sparse"], lengths=[11]).evidence["prompts"][0]["bytes"]
     assert moved == 4 * 10 * ((512 + 64) * 2 + 132)
+
+
+def test_a_pipeline_deals_out_the_same_layers_and_ends_with_the_draft(plans):
+    whole, staged = plans["gdn"], plans["stages"]
+    first, last = (set(stage.layers) for stage in staged.stages)
+    assert first and first.isdisjoint(last) and last > set(whole.draft_layers)
+    assert first | last == {layer for group in whole.groups for layer in group.layers}
+    assert {page.parts for _, page in staged.pages} == {page.parts for _, page in whole.pages}
+    assert "speculative decoding" in staged.connector.refusal
 
 
 def test_short_conv_is_one_part(plans):

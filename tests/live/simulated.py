@@ -45,7 +45,9 @@ class Engine:
         self.model = torch.nn.Linear(2, 2, bias=False).requires_grad_(False)
         self.model.weight.fill_(1)
         self.scheduler = SimpleNamespace(hybridkv_sampler=None)
-        self.vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_index=0))
+        self.vllm_config = SimpleNamespace(
+            parallel_config=SimpleNamespace(data_parallel_index=0, tensor_parallel_size=1)
+        )
         self.recorders = [
             recorder.Recorder(rank.parts, rank.rank, prefix_caching=False) for rank in self.ranks
         ]

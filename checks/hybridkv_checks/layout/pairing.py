@@ -8,6 +8,7 @@ import msgspec
 from hybridkv.compat.known_bugs import Match, PairFacts, State, matches
 from hybridkv.compat.known_bugs.conditions import crosses_window_edge, first_window_edge
 from hybridkv.compat.known_bugs.facts import VLLMS_OWN, attention_blocks
+from hybridkv.compat.nixl_pipelines import pipeline_refusals
 from hybridkv.probe.cache_plan.records import CachePlan, ConnectorInfo
 from hybridkv_checks.layout.hazards import replicated_groups
 from hybridkv_checks.report.records import Finding
@@ -79,12 +80,14 @@ def pair_hazards(prefill: CachePlan, decode: CachePlan, bugs: list[Match]) -> It
 
 
 def _refusals(prefill: CachePlan, decode: CachePlan) -> Iterator[str]:
-    """Yields the refusals that hold on any release of vLLM."""
+    """Yields the refusals that are not among vLLM's known bugs."""
     theirs, ours = prefill.connector, decode.connector
     if theirs is None or ours is None:
         yield "An engine has no connector."
     elif theirs.name == ours.name == "bundled":
         yield from _bundled_refusals(prefill, decode, theirs, ours)
+    elif theirs.name == ours.name and ours.name in ("nixl", "NixlPushConnector"):
+        yield from pipeline_refusals(prefill, decode, pushes=ours.name != "nixl")
     elif theirs.name != ours.name and {theirs.name, ours.name} <= {"bundled", *VLLMS_OWN}:
         yield "The two connectors do not speak to each other."
 
@@ -134,7 +137,21 @@ def _has_own_scales(plan: CachePlan) -> bool:
     return any(part.name == "k.scale" for _, page in plan.pages for part in page.parts)
 
 
+def _between_stages(prefill: CachePlan, decode: CachePlan) -> Iterator[str]:
+    def layers_by_name(plan: CachePlan, side: str) -> dict[str, set[str]]:
+        stages = {f"stage {at} of {side}": set(it.layers) for at, it in enumerate(plan.stages)}
+        return stages or {side: {layer for group in plan.groups for layer in group.layers}}
+
+    sources = layers_by_name(prefill, "P")
+    for name, layers in layers_by_name(decode, "D").items():
+        if holders := [source for source, held in sources.items() if held & layers]:
+            yield f"The layers of {name} come from {listed(holders)}."
+    yield "Ranks are counted within a stage."
+
+
 def _how(prefill: CachePlan, decode: CachePlan, connector: str) -> Iterator[str]:
+    if prefill.stages or decode.stages:
+        yield from _between_stages(prefill, decode)
     if prefill.tp == decode.tp:
         yield "Each rank of D reads the same rank of P."
     elif all(page.family in ("MLA", "index") for _, page in decode.pages):

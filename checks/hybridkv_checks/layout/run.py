@@ -88,8 +88,6 @@ def running_report(
     environment["set_up"] = {k: v for k, v in environment_of(engines).items() if k in _SET_UP}
     try:
         plans = read_plans(engines)
-        if any(plan.pp > 1 for plan in plans.values()):
-            raise EngineError("layout does not support --pipeline-parallel-size.")
     except EngineError as error:
         return _no_layout("engine-error", error, environment)
     first = next(iter(plans.values()))
@@ -217,8 +215,9 @@ def _describe(plan: CachePlan) -> str:
         return "The model keeps no cache"
     layers = sum(len(group.layers) for group in plan.groups)
     sizes = sorted({page.page_bytes for _, page in plan.pages})
+    stages = f" over {plan.pp} stages" if plan.pp > 1 else ""
     return (
-        f"{counted(layers, 'layer')} in {counted(len(plan.groups), 'group')}, "
+        f"{counted(layers, 'layer')} in {counted(len(plan.groups), 'group')}{stages}, "
         f"in pages of {listed(f'{size:,}' for size in sizes)} bytes"
     )
 

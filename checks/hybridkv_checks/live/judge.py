@@ -58,7 +58,7 @@ class DigestsOnly(HeldCapture):
     """A snapshot of a user's state. Its digests are asked for in one poll, and come in another."""
 
     def __init__(self, stage: Stage, leg: Leg) -> None:
-        super().__init__(stage, leg.ranks)
+        super().__init__(stage, leg.ranks, leg.tp)
         self.leg = leg
         self.answers: dict[int, list[Digest] | None] = {}
         self._asked: dict[int, list[Slice]] = defaultdict(list)

@@ -35,6 +35,7 @@ class Leg:
     changed_at: float
     ranks: list[RankTrace] = field(default_factory=list)
     """This is empty unless the sample is ready, and every rank still held it."""
+    tp: int = 0
     takers: int = 0
     """This says how many of D's legs were matched with this one of P."""
     unjudged: int = 0
@@ -83,7 +84,7 @@ class Matcher:
         if role == "prefill" and news.passed_over:
             self._prefill_missed_at = now
         for sample in news.samples:
-            fresh = Leg((engine, news.replica), sample, now, now)
+            fresh = Leg((engine, news.replica), sample, now, now, tp=news.tp)
             if role == "prefill":
                 leg = self._prefills.setdefault(sample.id, fresh)
                 self._sources.add(sample.source)

@@ -14,6 +14,7 @@ import msgspec
 from hybridkv.client.engine import EngineClient
 from hybridkv.client.probe import ProbeClient
 from hybridkv.client.sample_probe import SampleProbe
+from hybridkv.client.stages import through_all_stages
 from hybridkv.errors import EngineError, HybridKVError, UsageError
 from hybridkv.launch import Attached, Deployment
 from hybridkv.probe.capture.messages import RankInfo
@@ -216,8 +217,9 @@ class LiveRun:
             return []
         route = p, d = match.prefill.place, match.decode.place
         if route not in self._other_weights:
+            theirs, ours = (through_all_stages(self._ranks[name]) for name, _ in route)
             self._other_weights[route] = differing_weights(
-                self._ranks[p[0]][0], self._ranks[d[0]][0], self._weights[p], self._weights[d]
+                theirs, ours, self._weights[p], self._weights[d]
             )
         return self._other_weights[route]
 

@@ -107,7 +107,7 @@ class AttentionRules:
         else:
             columns.update(range(before.stop, live.stop), range(live.start, before.start))
             columns.update(crossed := range(before.start, live.start))
-            if forward.rank == 0:
+            if context.layout.is_first_of_stage(forward.rank):
                 context.counts["window_crossings"] += len(crossed)
         ordered = sorted(column for column in columns if column < live.stop)
         for column in ordered:

@@ -30,10 +30,11 @@ class EngineJudge:
         self._state: list[StateRules] = []
         self._rules: list[dict[int, AttentionRules | StateRules]] = []
         self._other_groups = {table.group for table in layout.tables if table.kind == "other"}
-        for _ in range(layout.ranks):
+        self._tables = [layout.tables_of(rank) for rank in range(layout.ranks)]
+        for tables in self._tables:
             rules: dict[int, AttentionRules | StateRules] = {}
             self._rules.append(rules)
-            for index, table in enumerate(layout.tables):
+            for index, table in enumerate(tables):
                 if table.kind == "state":
                     self._state.append(state := StateRules(context, table))
                     rules[index] = state
@@ -112,7 +113,7 @@ class EngineJudge:
             raise ValueError("a forward pass lacks some of its positions")
         self.bugs.follow_forward(forward)
         for index, rules in self._rules[forward.rank].items():
-            read, table = forward.tables[index], context.layout.tables[index]
+            read, table = forward.tables[index], self._tables[forward.rank][index]
             rules.judge(forward, read)
             for block in read.idle_writes:
                 context.violations.add(
@@ -130,9 +131,9 @@ class EngineJudge:
         self._forwards_due -= bool(forward.requests)
         if forward.rank == 0:
             self.counts["idle_batches"] += not forward.requests
-            if forward.requests:
-                self.step_seconds += forward.seconds
-                self.probe_seconds += forward.probe_seconds
+        if forward.requests and context.layout.is_first_of_stage(forward.rank):
+            self.step_seconds += forward.seconds
+            self.probe_seconds += forward.probe_seconds
 
     def _add_drain(self, drain: Drain) -> None:
         context, finished = self.context, set(drain.finished)

@@ -82,7 +82,7 @@ class StateRules:
         counts = self._context.counts
         counts["entries"] += len(forward.requests)
         counts["state_rows"] += len(forward.requests)
-        if forward.rank == 0:
+        if self._context.layout.is_first_of_stage(forward.rank):
             counts["state_seeds"] += sum(forward.starts[row] > 0 for row in forward.fresh)
 
     def _column(self, tokens: int) -> int:
@@ -149,7 +149,7 @@ class StateRules:
             self._absorbed[block] = start + distance + 1
         kept = forward.kept[row]
         context.counts["scratch_states"] += len(blocks) - 1
-        if forward.rank == 0 and len(blocks) > 1:
+        if context.layout.is_first_of_stage(forward.rank) and len(blocks) > 1:
             context.counts["steps_that_accept"] += kept > start + 1
             context.counts["steps_that_reject"] += kept < stop
         # After sampling, vLLM copies the state at a block's end to that block, to be cached.

@@ -131,8 +131,6 @@ def _plan(engine: ScanEngineOptions, config: PairConfig) -> PairPlan:
         fault = engine.plant.partition("@")[0]
         config = _with_selftest_setup(config, fault, may_choose_model="MODEL" not in engine.given)
     plan = plan_pair(config)
-    if plan.has_a_pipeline:
-        raise UsageError("scan-tables does not support pipeline parallelism.")
     if traits and (plan.device, engine.kernels) != ("cpu", "torch"):
         raise UsageError("--whole-tiles and --kernel-block need --device cpu and --kernels torch.")
     return plan

@@ -27,11 +27,10 @@ from hybridkv.connector.settings import Settings
 _MANAGERS = (FullAttentionManager, SlidingWindowManager, ChunkedLocalAttentionManager, MambaManager)
 
 
-def check_engine(config: VllmConfig, settings: Settings) -> None:
+def check_engine(config: VllmConfig) -> None:
     parallel = config.parallel_config
     has_stages = parallel.pipeline_parallel_size > 1
     for feature, used in {
-        "pipeline parallelism in push mode": has_stages and settings.transfer_mode == "push",
         "pipeline parallelism with speculative decoding": has_stages and config.speculative_config,
         "decode context parallelism": parallel.decode_context_parallel_size > 1,
         "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
@@ -102,6 +101,17 @@ def _cached_layers(cache: KVCacheConfig) -> Iterator[tuple[str, int, Any, Any]]:
             yield name, *owners[name], placement
 
 
+def check_stage(config: VllmConfig, cache: KVCacheConfig) -> None:
+    """Checks the layers that this rank holds. Needs no weights."""
+    layers = list(_cached_layers(cache))
+    if not layers:
+        raise Unsupported("a model or pipeline stage none of whose layers keeps state")
+    for name, _, spec, _ in layers if config.parallel_config.pipeline_parallel_size > 1 else ():
+        if isinstance(spec, AttentionSpec) and AttentionLayer(config, cache, name, spec).opaque:
+            # Stages would disagree on whether the group moves in whole blocks.
+            raise Unsupported(f"pipeline parallelism with opaque attention ({name})")
+
+
 def opaque_facts(config: VllmConfig, cache: KVCacheConfig) -> dict[str, str]:
     """For each layer whose state cannot be split, what a peer must match. Needs no weights."""
     modules = config.compilation_config.static_forward_context
@@ -163,6 +173,7 @@ def map_memory(
     The tensors give only what the config lacks: the kernel block size, and each layer's address,
     since the extensible cache is several allocations.
     """
+    check_stage(config, cache)
     modules = config.compilation_config.static_forward_context
     tp = config.parallel_config.tensor_parallel_size
     layers, segments, refined = [], {}, list(groups)
@@ -177,9 +188,6 @@ def map_memory(
         else:
             attention = AttentionLayer(config, cache, name, spec)
             page = attention.page(group, placement, tensor, rank)
-            if attention.opaque and config.parallel_config.pipeline_parallel_size > 1:
-                # Stages would disagree on whether the group moves in whole blocks.
-                raise Unsupported(f"pipeline parallelism with opaque attention ({name})")
             if attention.opaque:
                 refined[group] = msgspec.structs.replace(groups[group], whole_blocks=True)
         if tensor.stride(0) * tensor.element_size() != page.kernel_stride:
@@ -188,8 +196,6 @@ def map_memory(
         storage = tensor.untyped_storage()
         raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
         segments[storage.data_ptr()] = raw.set_(storage)
-    if not segments:
-        raise Unsupported("a pipeline stage none of whose layers keeps state")
     device = next(iter(segments.values())).device.type
     if device not in ("cpu", "cuda"):
         raise Unsupported(f"caches in {device} memory")

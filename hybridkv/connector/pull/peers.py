@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hybridkv.connector.control import wire
@@ -29,6 +29,7 @@ class Local:
     facts: dict[str, str]
     digest: bool
     layers_on_other_stages: int = 0
+    stage: int = 0
 
 
 @dataclass(eq=False)
@@ -55,6 +56,15 @@ def compare(on_p: Mapping[str, str], on_d: Mapping[str, str]) -> None:
             raise LoadFailure(cause, f"{name} is {other} on P and {value} on D")
 
 
+def compare_with_ranks(on_p: Sequence[RankMap], on_d: Mapping[str, str]) -> None:
+    count = len({layer.name for rank in on_p for layer in rank.layers})
+    by_rank = [state_facts(rank) | {LAYER_COUNT: str(count)} for rank in on_p]
+    # A rank answers for its own layers, and other stages for the rest.
+    anywhere = {name: value for facts in by_rank for name, value in facts.items()}
+    for facts in by_rank:
+        compare(anywhere | facts, on_d)
+
+
 def check_compatible(engine: wire.Engine, local: Local) -> None:
     compare(engine.facts, local.facts)
     if not engine.workers:
@@ -63,12 +73,7 @@ def check_compatible(engine: wire.Engine, local: Local) -> None:
         check_map(worker.map)
     ours = state_facts(local.map)
     ours[LAYER_COUNT] = str(len(local.map.layers) + local.layers_on_other_stages)
-    count = len({layer.name for worker in engine.workers for layer in worker.map.layers})
-    by_rank = [state_facts(worker.map) | {LAYER_COUNT: str(count)} for worker in engine.workers]
-    # A rank answers for its own layers, and other stages for the rest.
-    anywhere = {name: value for facts in by_rank for name, value in facts.items()}
-    for facts in by_rank:
-        compare(anywhere | facts, ours)
+    compare_with_ranks([worker.map for worker in engine.workers], ours)
     if local.digest and not engine.digest:
         raise LoadFailure(Cause.INCOMPATIBLE, "digest is off on P and on on D")
 

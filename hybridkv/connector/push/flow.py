@@ -64,7 +64,7 @@ def runs_between(route: Route, rank: int, sent: Ints, flow: Flow, target: Extent
     for link in route.links:
         if link.rank != rank or not link.direct:
             continue
-        starts, stops = sent[link.layers], flow.final[link.layers]
+        starts, stops = sent[link.source_layers], flow.final[link.source_layers]
         for start, stop in sorted(set(zip(starts.tolist(), stops.tolist(), strict=True))):
             ours = _Slice(target, start, stop)
             positions = ours.positions(link.target, link.target.parts[0])

@@ -39,7 +39,7 @@ class PushLoader(Loader):
 
     def __init__(self, settings: Settings, local: Local, memory: Memory, transport: Transport):
         super().__init__(settings, local, memory, transport)
-        self._rank = local.rank
+        self._rank = local.stage * local.tp + local.rank
         self._receive_agents = ReceiveAgents(memory, local.tp, settings.backend)
         self._exposures: dict[Load, _Exposure] = {}
 

@@ -10,9 +10,9 @@ import msgspec
 from hybridkv.connector.control import wire
 from hybridkv.connector.failures import Cause, LoadFailure
 from hybridkv.connector.ipc_mappings import warn_of_lost_peer
-from hybridkv.connector.layout.addresses import RankMap, check_map, state_facts
+from hybridkv.connector.layout.addresses import LAYER_COUNT, RankMap, check_map, state_facts
 from hybridkv.connector.layout.plan import Route
-from hybridkv.connector.pull.peers import IDLE_SECONDS, compare
+from hybridkv.connector.pull.peers import IDLE_SECONDS, compare_with_ranks
 from hybridkv.connector.transport import Remote, Transport
 
 
@@ -35,8 +35,11 @@ def read_offer(offer: wire.Offer, sources: Sequence[RankMap]) -> tuple[wire.Rece
         raise LoadFailure(Cause.INCOMPATIBLE, f"unreadable offer: {error}") from None
     target = receiver.worker.map
     check_map(target)
-    compare(state_facts(sources[0]), state_facts(target))
-    return receiver, Route(sources, target, offer.rank, receiver.tp)
+    facts = state_facts(target)
+    # A stage of D has only some of the layers.
+    del facts[LAYER_COUNT]
+    compare_with_ranks(sources, facts)
+    return receiver, Route(sources, target, offer.rank % receiver.tp, receiver.tp)
 
 
 class Receivers:

@@ -64,12 +64,7 @@ def limits_of(
 def _pipeline_limits(engine: EnginePlan, probe: bool) -> Iterator[Limit]:
     given = members(engine.flags.json_object(KV_TRANSFER_FLAG))
     names = set(map(connector_name, given))
-    if "bundled-push" in names:
-        yield Limit(
-            "The bundled connector does not support pipeline parallelism in push mode.",
-            "Use --connector bundled.",
-        )
-    if engine.flags.json_object(DRAFTS_FLAG) and (probe or "bundled" in names):
+    if engine.flags.json_object(DRAFTS_FLAG) and (probe or names & {"bundled", "bundled-push"}):
         yield Limit(
             f"The {'probe' if probe else 'bundled connector'} does not support pipeline "
             "parallelism with speculative decoding.",

@@ -103,10 +103,6 @@ class PairPlan:
         return tuple(engine.addition(command) for engine, command in engines)
 
     @property
-    def has_a_pipeline(self) -> bool:
-        return any(engine.is_pipeline for engine in self._engines.values())
-
-    @property
     def cautions(self) -> list[str]:
         """What is known to go wrong with this connector and model."""
         limits = [f"{'error' if it.fatal else 'warning'}: {it.message}" for it in self._limits]

@@ -144,14 +144,20 @@ def unquantize_weights(quantization: Any) -> None:
     type(quantization).get_quant_method = of_the_cache_only
 
 
-def become_rank_zero(config: Any) -> None:
-    """Sets up vLLM's parallel groups over torch's fake backend, which has no peers to wait for."""
+def become_rank_zero(config: Any, stage: int = 0) -> None:
+    """Sets up vLLM's parallel groups over torch's fake backend, which has no peers to wait for.
+
+    The process is then the first TP rank of that stage of the pipeline.
+    """
     from torch.testing._internal.distributed.fake_pg import FakeStore
     from vllm.distributed import parallel_state
 
     parallel = config.parallel_config
     ranks = list(range(parallel.world_size_across_dp))
-    torch.distributed.init_process_group("fake", rank=0, world_size=len(ranks), store=FakeStore())
+    parallel.rank = rank = stage * parallel.tensor_parallel_size
+    torch.distributed.init_process_group(
+        "fake", rank=rank, world_size=len(ranks), store=FakeStore()
+    )
     new_group = torch.distributed.new_group
     # vLLM asks for a gloo group beside each, and gloo would wait for the other ranks.
     torch.distributed.new_group = lambda ranks, **_: new_group(ranks, backend="fake")
@@ -163,4 +169,6 @@ def become_rank_zero(config: Any) -> None:
     parallel_state.init_model_parallel_group = silent_group
     parallel_state._WORLD = silent_group([ranks], 0, "fake", group_name="world")
     parallel_state._NODE_COUNT = 1
-    parallel_state.initialize_model_parallel(parallel.tensor_parallel_size)
+    parallel_state.initialize_model_parallel(
+        parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+    )

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 import vllm
+from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
 from vllm.v1.core.single_type_kv_cache_manager import (
@@ -16,11 +17,11 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from hybridkv.compat.differences import cache_dtype_flag
+from hybridkv.compat.differences import cache_dtype_flag, layers_by_stage
 from hybridkv.connector_table import CONNECTORS, EXTRA, carrier, kind_of, offloader_ahead
 from hybridkv.errors import UsageError
 from hybridkv.probe.cache_plan.pages import describe_page
-from hybridkv.probe.cache_plan.records import CachePlan, ConnectorInfo, Group, Kind, Page
+from hybridkv.probe.cache_plan.records import CachePlan, ConnectorInfo, Group, Kind, Page, Stage
 
 _KINDS: dict[type, Kind] = {
     FullAttentionManager: "full-attention",
@@ -28,19 +29,18 @@ _KINDS: dict[type, Kind] = {
     ChunkedLocalAttentionManager: "chunked-attention",
     MambaManager: "recurrent",
 }
-# With any of these settings above 1, no one rank's cache stands for the engine's.
+# With any of these settings above 1, no one rank's cache stands for its stage's.
 _SPLITS_TOKENS = ("decode_context_parallel_size", "prefill_context_parallel_size")
-_SPLITS_THE_CACHE = ("pipeline_parallel_size", *_SPLITS_TOKENS)
 
 
-def check_whole_on_each_rank(config: Any, settings: Sequence[str] = _SPLITS_THE_CACHE) -> None:
-    for setting in settings:
+def check_whole_on_each_rank(config: Any) -> None:
+    for setting in _SPLITS_TOKENS:
         if getattr(config.parallel_config, setting) > 1:
             raise NotImplementedError(f"layout does not support --{setting.replace('_', '-')}")
 
 
 def describe_running(runner: Any) -> CachePlan:
-    check_whole_on_each_rank(runner.vllm_config, _SPLITS_TOKENS)
+    check_whole_on_each_rank(runner.vllm_config)
     return describe_cache(runner.vllm_config, runner.kv_cache_config, runner.kernel_block_sizes)
 
 
@@ -81,7 +81,21 @@ def describe_cache(
         draft_tokens=config.num_speculative_tokens,
         draft_layers=tuple(n for n in cached if getattr(layers.get(n), "is_draft_layer", False)),
         pp=config.parallel_config.pipeline_parallel_size,
+        stages=_own_stage(cache, [name for name in cached if name not in borrowed]),
     )
+
+
+def _own_stage(cache: KVCacheConfig, layers: Sequence[str]) -> tuple[Stage, ...]:
+    if len(cache.pipeline_stages) < 2:
+        return ()
+    own = cache.pipeline_stages[get_pp_group().rank_in_group]
+    return (
+        Stage(layers=tuple(sorted(layers, key=_in_model_order)), block_bytes=own.bytes_per_block),
+    )
+
+
+def _in_model_order(layer: str) -> list[str]:
+    return [word.zfill(8) if word.isdecimal() else word for word in layer.split(".")]
 
 
 def _group(
@@ -164,10 +178,16 @@ def _bundled(config: Any, cache: KVCacheConfig) -> ConnectorInfo:
 
     try:
         settings = read_settings(config.kv_transfer_config.kv_connector_extra_config)
-        geometry.check_engine(config, settings)
+        geometry.check_engine(config)
         geometry.cache_groups(cache, settings)
+        geometry.check_stage(config, cache)
     except UsageError as refusal:
         return ConnectorInfo(name="bundled", refusal=refusal.message)
+    try:
+        if config.kv_transfer_config.is_kv_consumer:
+            layers_by_stage(cache)
+    except ValueError as refusal:
+        return ConnectorInfo(name="bundled", refusal=str(refusal))
     facts = geometry.model_facts(config, settings) | geometry.opaque_facts(config, cache)
     options = {"digest": settings.digest, "transfer_mode": settings.transfer_mode}
     return ConnectorInfo(name="bundled", options=options, must_match=facts)
@@ -194,6 +214,8 @@ def _nixl(config: Any) -> ConnectorInfo:
     }
     if transfer.get_from_extra_config("bidirectional_kv_xfer", False):
         options["bidirectional_kv_xfer"] = True
+    if config.parallel_config.pipeline_parallel_size > 1:
+        options["kv_role"] = transfer.kv_role
     must_match = {name: str(value) for name, value in facts.items()}
     return ConnectorInfo(name="nixl", options=options, must_match=must_match)
 

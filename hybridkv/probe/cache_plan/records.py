@@ -1,6 +1,6 @@
 """One engine's cache, as plain records. A weightless plan and a live engine give the same ones.
 
-Sizes are those of one TP rank, in bytes. Every rank has the same.
+Sizes are those of one TP rank, in bytes. Every rank of a pipeline stage has the same.
 """
 
 from typing import Any, Literal
@@ -69,6 +69,13 @@ class ConnectorInfo(msgspec.Struct, frozen=True, kw_only=True):
     """Why the connector would not start in this engine."""
 
 
+class Stage(msgspec.Struct, frozen=True, kw_only=True):
+    """What each rank of one stage of a pipeline holds."""
+
+    layers: tuple[str, ...]
+    block_bytes: int
+
+
 class CachePlan(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     architecture: str
@@ -86,7 +93,7 @@ class CachePlan(msgspec.Struct, frozen=True, kw_only=True):
     num_blocks: int | None
     """None in a weightless plan, unless a flag fixes it, since it depends on free memory."""
     block_bytes: int
-    """What one block id takes of the pool."""
+    """What one block id takes of the pool. A pipeline counts its largest stage's once a stage."""
     groups: tuple[Group, ...]
     overlays: tuple[tuple[str, ...], ...]
     """Each set of layers whose pages lie on the same bytes."""
@@ -96,7 +103,8 @@ class CachePlan(msgspec.Struct, frozen=True, kw_only=True):
     draft_tokens: int = 0
     draft_layers: tuple[str, ...] = ()
     pp: int = 1
-    """A rank of a pipeline describes only its own stage's layers."""
+    stages: tuple[Stage, ...] = ()
+    """Empty without a pipeline. A rank describes only its own stage, and that stage's layers."""
 
     @property
     def pages(self) -> list[tuple[Group, Page]]:

@@ -102,3 +102,5 @@ class SampleUpdate(msgspec.Struct, kw_only=True):
     ended: dict[str, bool] = {}
     """The samples whose histories are to be judged, by id. False if the request still runs."""
     ranks: list[RankUpdate]
+    tp: int = 0
+    """How many of `ranks` make up each stage of a pipeline. With 0, all do."""

@@ -56,6 +56,7 @@ def answer(core: Any, text: str) -> SampleUpdate | None:
             )
         sampler = Sampler(call)
     news = sampler.renew(call, core.vllm_config.parallel_config.data_parallel_index)
+    news.tp = core.vllm_config.parallel_config.tensor_parallel_size
     call.jobs = [job for job in call.jobs if job.replica == news.replica]
     # Workers take calls in order, so they answer after every step that has been planned.
     ready = [sample.id for sample in news.samples if sample.stand == "ready"]

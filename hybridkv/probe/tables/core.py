@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from hybridkv.probe.guard import Refusal, guard
 from hybridkv.probe.pressure import abort
 from hybridkv.probe.protocol import unpack
@@ -30,7 +32,7 @@ class Session:
             self._close()
             guard.refuse_if_off()
         if isinstance(call, GetLayout):
-            return self._ask_workers("layout", Layout)[0]
+            return self._layout()
         if isinstance(call, Start):
             is_guest = call.guest_mark is not None
             if is_guest and (call.poison or call.pool_blocks or not call.guest_mark):
@@ -54,13 +56,21 @@ class Session:
             if isinstance(call, Stop):
                 self._close()
 
+    def _layout(self) -> Layout:
+        ranks: list[Layout] = self._ask_workers("layout", Layout)
+        firsts = ranks[:: len(ranks) // ranks[0].stages]
+        return replace(ranks[0], tables=[table for stage in firsts for table in stage.tables])
+
     def _news(self, tracer: SchedulerTracer, call: Read | Stop) -> TraceUpdate:
         if tracer.problem:
             raise Refusal(f"the trace broke off: {tracer.problem}")
         # Workers take calls in order, so they answer after every step that has been planned.
-        by_rank = self._ask_workers(
-            "take", list[Forward], isinstance(call, Read) and call.idle_batch
-        )
+        by_rank = []
+        idle_batch = isinstance(call, Read) and call.idle_batch
+        if idle_batch and self._core.vllm_config.parallel_config.pipeline_parallel_size > 1:
+            # An idle batch reuses a stage's buffers, so the later stages must be done with them.
+            by_rank += self._ask_workers("take", list[Forward], False)
+        by_rank += self._ask_workers("take", list[Forward], idle_batch)
         steps: list[Schedule | Forward] = [*tracer.take(), *(f for rank in by_rank for f in rank)]
         records: list[StepRecord] = [*sorted(steps, key=lambda record: record.step)]
         if isinstance(call, Stop):

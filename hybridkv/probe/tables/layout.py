@@ -3,6 +3,8 @@
 from typing import Any
 
 import torch
+from msgspec.structs import replace
+from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.attention.chunked_local_attention import ChunkedLocalAttention
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
@@ -51,15 +53,17 @@ _SCALE_BYTES = 4
 
 
 def find_tables(runner: Any) -> tuple[Layout, list[Pages | None]]:
-    """The layout, and for each of its tables the pages whose values can be read."""
+    """This stage's layout, and for each of its tables the pages whose values can be read."""
     found = [
         _describe(runner, index, group, attention)
         for index, group in enumerate(runner.kv_cache_config.kv_cache_groups)
         if group.layer_names
         for attention in runner.attn_groups[index] or [None]
     ]
+    pipeline = get_pp_group()
     layout = Layout(
-        tables=[table for table, _ in found],
+        tables=[replace(table, stage=pipeline.rank_in_group) for table, _ in found],
+        stages=pipeline.world_size,
         num_blocks=runner.kv_cache_config.num_blocks,
         ranks=runner.parallel_config.world_size,
         max_model_len=runner.max_model_len,

@@ -34,6 +34,8 @@ class Table(msgspec.Struct, frozen=True, kw_only=True):
     """What the probe cannot read of this table, each with the reason."""
     chunk: Index = 0
     """Under chunked local attention, a query sees no token before the last multiple of this."""
+    stage: Index = 0
+    """The stage of a pipeline whose ranks have this table."""
 
     @property
     def split(self) -> int:
@@ -61,6 +63,20 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     prefix_caching: bool = True
     draft_tokens: Index = 0
     """The most drafts that a step verifies for one request. Each has a scratch block for state."""
+    stages: Size = 1
+    """The ranks are dealt to the stages of a pipeline in order, and in equal shares."""
+
+    def __post_init__(self) -> None:
+        if self.ranks % self.stages or any(table.stage >= self.stages for table in self.tables):
+            raise ValueError("its ranks or tables do not fit its pipeline stages")
+
+    def tables_of(self, rank: int) -> list[Table]:
+        """The tables that a rank's forward passes list, in their order."""
+        stage = rank * self.stages // self.ranks
+        return [table for table in self.tables if table.stage == stage]
+
+    def is_first_of_stage(self, rank: int) -> bool:
+        return rank % (self.ranks // self.stages) == 0
 
     @property
     def requests_grow(self) -> bool:

@@ -48,6 +48,8 @@ class WorkerTracer:
         is_alone = self._runner.parallel_config.data_parallel_size == 1
         if idle_batch and is_alone and self._runner.execute_model_state is None:
             self._worker.execute_dummy_batch()
+            # Only a pipeline's last stage clears this, and the others would seem to be mid-step.
+            self._runner.execute_model_state = None
         self._record(self._settle, True)
         if self._problem:
             raise Refusal(f"the trace broke off: {self._problem}")
@@ -262,9 +264,10 @@ class WorkerTracer:
         self._when_copied(finish)
 
     def _read_output(self, forward: Forward, batch: Batch) -> None:
-        if not forward.requests:
+        hidden = self._runner.execute_model_state.hidden_states if forward.requests else None
+        # Only the last stage of a pipeline has the output, which an earlier stage's NaN reaches.
+        if hidden is None:
             return
-        hidden = self._runner.execute_model_state.hidden_states
         is_native = hidden.dtype == torch.float32 and not hidden.is_cuda
         sums = (
             to_host(hidden).sum(-1) if is_native else to_host(hidden.sum(-1, dtype=torch.float32))
