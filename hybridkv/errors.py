@@ -16,3 +16,7 @@ class UsageError(HybridKVError):
 
 class EngineError(HybridKVError):
     """An engine or the router did not start, died, or refused a request. Exit code 3."""
+
+
+class StartupCrash(EngineError):
+    """An engine ended while it started, in a way that no check of its settings would end it."""

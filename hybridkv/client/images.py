@@ -1,9 +1,8 @@
 """Seeded images at exact places in a prompt of token ids, and the request that carries them."""
 
 import base64
+import io
 import random
-import struct
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -90,17 +89,9 @@ def generate_body(completion: Mapping[str, Any], images: Sequence[Image]) -> dic
 
 
 def _png(width: int, height: int, rng: random.Random) -> bytes:
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        return (
-            struct.pack(">I", len(data)) + kind + data + zlib.crc32(kind + data).to_bytes(4, "big")
-        )
+    import PIL.Image
 
-    def band() -> bytes:
-        row = b"".join(rng.randbytes(3) * _SQUARE for _ in range(width // _SQUARE))
-        return (b"\0" + row) * _SQUARE
-
-    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
-    pixels = zlib.compress(b"".join(band() for _ in range(height // _SQUARE)))
-    return (
-        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
-    )
+    across, down = width // _SQUARE, height // _SQUARE
+    squares = PIL.Image.frombytes("RGB", (across, down), rng.randbytes(3 * across * down))
+    squares.resize((width, height), PIL.Image.Resampling.NEAREST).save(file := io.BytesIO(), "png")
+    return file.getvalue()

@@ -195,9 +195,11 @@ _PROBE: Needs = (
     *of("config.compilation:CompilationConfig", "static_all_moe_layers"),
     *of("v1.worker.gpu.states:RequestState", "all_token_ids", "num_computed_tokens"),
     *of("v1.worker.gpu.kv_connector:KVConnector", "finish_forward(*args)"),
-    *of("v1.core.sched.output:NewRequestData", "prefill_token_ids"),
+    *of("v1.core.sched.output:NewRequestData", "prefill_token_ids", "block_ids"),
+    *of("v1.core.sched.output:SchedulerOutput", "new_block_ids_to_zero"),
     *of(CACHE_MANAGER, "allocate_slots(request, *args)"),
-    *of(SCHEDULER, "running", "policy"),
+    *of(SCHEDULER, "running", "policy", "waiting", "async_kv_waiting"),
+    *of(SCHEDULER, "add_request(request, *args)", "_enqueue_waiting_request(request)"),
     *of(REQUEST, "num_preemptions", "num_output_tokens", "num_output_placeholders"),
     *of(
         BASE_CONNECTOR,

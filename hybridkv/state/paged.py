@@ -72,13 +72,13 @@ class PagedPart:
         windows = as_bits(self.with_scratch).unfold(3, self.pages.shape[3], 1)
         return windows[block, 0, :, drafts].transpose(2, 3)
 
-    def poison(self, blocks: list[int], span: Span) -> None:
+    def poison(self, blocks: list[int], span: Span, byte: int = POISON_BYTE) -> None:
         """Fills `span` with a telltale, so that a write that never comes cannot pass for one.
 
         Slots outside the span, and the null block, keep their bytes.
         """
         pages = as_bits(self.pages)
-        telltale = int.from_bytes(bytes([POISON_BYTE]) * pages.element_size())
+        telltale = int.from_bytes(bytes([byte]) * pages.element_size())
         if self.part.is_recurrent:
             if blocks[0] != NULL_BLOCK:
                 pages[blocks[0]] = telltale

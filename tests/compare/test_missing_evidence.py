@@ -9,6 +9,7 @@ import pytest
 from hybridkv.client.completion import Completion, Token
 from hybridkv.probe.capture.messages import Step
 from hybridkv_checks.compare.history import judge_kept
+from hybridkv_checks.compare.logprobs import LogprobNoise
 from hybridkv_checks.compare.tolerance import Tolerance
 from hybridkv_checks.scenario.engines import Ending
 from hybridkv_checks.scenario.records import Request
@@ -50,5 +51,5 @@ def test_a_final_state_that_was_not_captured_is_not_taken_as_computed():
     )
     sent = Sent(Request("test", PROMPT), PROMPT, "tag", None, Completion([7], [token], [], None, 0))
     evidence = request(computed=None, not_due=["computed"])
-    AnswerExaminer(engines, Tolerance()).examine(evidence, sent, (decode, decode))
+    AnswerExaminer(engines, Tolerance(), LogprobNoise()).examine(evidence, sent, (decode, decode))
     assert outcome(evidence) == WITHHELD

@@ -182,7 +182,12 @@ def manual_row(bug):
 
 @pytest.mark.parametrize(
     ("heading", "effect"),
-    [("Wrong state", "wrong-state"), ("Nothing moves", "bypassed"), ("Refused", "refused")],
+    [
+        ("Wrong state", "wrong-state"),
+        ("Nothing moves", "bypassed"),
+        ("An engine dies", "fatal"),
+        ("Refused", "refused"),
+    ],
 )
 def test_the_manual_has_the_table(heading, effect):
     page = (Path(__file__).parents[2] / "docs/known-bugs.md").read_text()

@@ -33,8 +33,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.every_release]
 each_row = pytest.mark.parametrize("bug", KNOWN_BUGS.values(), ids=KNOWN_BUGS)
 
 REFUSAL_IN_CI = "nixl-same-settings"
-# tests/transfer/test_nixl.py runs the same pairs, and asks more of their findings.
-SHOWN_BY_TEST_NIXL = ("nixl-window-edge", "nixl-copied-groups")
+# The tests in tests/transfer/ run like pairs, and ask more of their findings.
+SHOWN_ELSEWHERE = ("nixl-window-edge", "nixl-copied-groups", "linear-attention-stale-start")
 
 
 def split(line):
@@ -110,8 +110,8 @@ def marks_of(bug):
     if not is_tested(installed_vllm()):
         return ()
     is_last = release_of(installed_vllm()) == (bug.last or NEWEST)
-    is_due = bug.effect != "refused" or bug.name == REFUSAL_IN_CI
-    return () if is_last and is_due and bug.name not in SHOWN_BY_TEST_NIXL else pytest.mark.matrix
+    is_due = bug.is_silent or bug.name == REFUSAL_IN_CI
+    return () if is_last and is_due and bug.name not in SHOWN_ELSEWHERE else pytest.mark.matrix
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_the_command_shows_the_bug_on_just_the_releases_of_its_row(bug, results,
     exit_code, finding, text = results[bug.command]
     if bug.may_be_in(installed_vllm()):
         assert exit_code != ExitCode.PASS, "vLLM has fixed this: give the row its last release"
-        assert (exit_code, finding) == (3 if bug.effect == "refused" else 1, bug.finding), text
+        assert (exit_code, finding) == (1 if bug.is_silent else 3, bug.finding), text
         assert re.search(bug.error, text), text
     elif bug.otherwise:
         assert re.search(bug.otherwise, text), text
@@ -145,7 +145,10 @@ def config_of(bug):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Parsed) as parsed:
         patch.setattr(EngineOptions, "config", stop)
         main(words)
-    return replace(parsed.value.args[0], device="cpu", prefill_env=env, decode_env=env)
+    config = parsed.value.args[0]
+    # A twin has the state of its original, and takes long to build.
+    model = config.model.removeprefix("twin:")
+    return replace(config, model=model, device="cpu", prefill_env=env, decode_env=env)
 
 
 def launchers_facts(bug):
@@ -168,7 +171,8 @@ def plans(tmp_path_factory):
     unsettled = [bug for bug in KNOWN_BUGS.values() if not applies(bug, launchers_facts(bug))]
     commands = {}
     for bug, config in zip(unsettled, map(config_of, unsettled), strict=True):
-        get_toy(config.model.removeprefix("toy:")).build()
+        if config.model.startswith("toy:"):
+            get_toy(config.model.removeprefix("toy:")).build()
         commands |= {f"{bug.name}-{it.role}": it for it in set_up(config).commands}
     return plan_all(commands, None, tmp_path_factory.mktemp("plans"))
 
@@ -181,13 +185,19 @@ def test_the_command_meets_the_condition_of_its_row(bug, plans):
             replace(Side.of_plan(plans[f"{bug.name}-{role}"]), vllm=facts.decode.vllm)
             for role in ("prefill", "decode")
         )
-        # The default scenario has such a request, where the pair drafts.
-        padded = RequestFacts(prompt_tokens=1, padded=decode.draft_tokens > 0, edited_history=True)
+        # The default scenario has such requests.
+        request = RequestFacts(
+            prompt_tokens=1,
+            padded=decode.draft_tokens > 0,
+            short_start=True,
+            ends_in_image="vision" in bug.command,
+            edited_history=True,
+        )
         facts = replace(
             facts,
             prefill=prefill,
             decode=decode,
             state=State.of_plan(decode.plan),
-            request=None if "--lengths" in bug.command else padded,
+            request=None if re.search(r"--lengths \d\d", bug.command) else request,
         )
     assert [match.bug.name for match in matches(facts)] == [bug.name]

@@ -68,7 +68,7 @@ def edited(**changes):
         (case(script=script_of(turn(1 << 20), turn(9))).to_json(), "more than 512 requests or"),
         (case(script=script_of(turn(0))).to_json(), ">= 1"),
         (case(script=script_of(turn(9, follows=True))).to_json(), "follows no answer"),
-        (case(script=script_of(turn(9), leaders=1)).to_json(), "as many leaders"),
+        (case(script=script_of(turn(9), arrivals=(0, 1))).to_json(), "one turn for each"),
         (case(script=script_of(turn(9, keep_cached=0))).to_json(), "only one engine"),
         (case(replace(SETUP, model="toy:nothing")).to_json(), "has no toy:nothing"),
         (case(replace(SETUP, decode_tp=64)).to_json(), "<= 8"),

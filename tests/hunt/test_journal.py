@@ -5,9 +5,10 @@ from msgspec.structs import replace
 
 from hybridkv.errors import UsageError
 from hybridkv_checks import Finding, write_report
-from hybridkv_checks.hunt import search
+from hybridkv_checks.hunt import settling
 from hybridkv_checks.hunt.journal import Found, Journal, Terms
 from hybridkv_checks.hunt.search import Hunt
+from hybridkv_checks.hunt.settling import Settler
 from hybridkv_checks.report.builder import ReportBuilder
 from hybridkv_cli.main import main
 from tests.cli.support import run_for_report
@@ -104,8 +105,8 @@ def test_the_base_excuses_only_the_same_failure(code, is_excused, tmp_path, monk
         write_report(theirs, words[words.index("--out") + 1])
         return 1
 
-    monkeypatch.setattr(search, "run_in", replay_in_the_base)
-    monkeypatch.setattr(Hunt, "_shrink_and_confirm", lambda *_: None)
+    monkeypatch.setattr(settling, "run_in", replay_in_the_base)
+    monkeypatch.setattr(Settler, "_shrink_and_confirm", lambda *_: None)
     terms = replace(TERMS, base="python")
     folder = shard(tmp_path, 1, case(), terms=terms, is_finished=False)
     (hunt := Hunt(terms, 1, folder, print)).run(0.001, time.monotonic())

@@ -1,4 +1,5 @@
 import random
+from collections import Counter
 
 import pytest
 from msgspec.structs import replace
@@ -6,9 +7,10 @@ from msgspec.structs import replace
 from hybridkv.launch.planning.flags import Flags
 from hybridkv_checks.hunt.case import needs_trust
 from hybridkv_checks.hunt.drawing import Drawer
-from hybridkv_checks.hunt.setups import DEFAULT_CONNECTORS, DEFAULT_MODELS, Setup, Space
+from hybridkv_checks.hunt.setups import DEFAULT_CONNECTORS, Setup, Space
 from hybridkv_checks.hunt.shrinking import shrink, smaller_scripts, smaller_setups
 from hybridkv_checks.scenario.records import Edges
+from tests.cache.test_hits import EAGER, FULL, WINDOW, caches
 from tests.hunt.samples import script_of, turn
 
 EDGES = Edges(
@@ -20,18 +22,21 @@ EDGES = Edges(
 )
 
 
+CACHES = caches(FULL, WINDOW, offloader=EAGER, block=16, match_unit=16)
+
+
 def drawn(count, seed=0, edges=EDGES, one_engine=False):
-    drawer = Drawer(edges, random.Random(seed), one_engine, one_engine)
+    drawer = Drawer(edges, random.Random(seed), CACHES if one_engine else None)
     for _ in range(count):
         drawer.kept.append(drawer.next())
     return drawer.kept
 
 
 def chosen(space, count):
-    tried = set()
+    met = Counter()
     for number in range(count):
-        setup = space.choose(random.Random(number), tried)
-        tried |= setup.pairs()
+        setup = space.choose(random.Random(number), met)
+        met.update(list(space.meetings(setup)))
         yield setup
 
 
@@ -60,9 +65,9 @@ def test_pieces_of_one_seed_share_their_tokens():
     assert long[:20] == short != other
 
 
-def test_each_model_meets_each_connector_early_and_no_setup_needs_trust():
-    setups = list(chosen(Space(DEFAULT_MODELS[:3], DEFAULT_CONNECTORS, ()), 20))
-    assert len({(one.model, one.connector) for one in setups}) == 3 * len(DEFAULT_CONNECTORS)
+def test_each_kind_of_state_meets_each_connector_early_and_no_setup_needs_trust():
+    setups = list(chosen(Space(["toy:qwen3.5", "toy:gemma3"], DEFAULT_CONNECTORS, ()), 16))
+    assert len({(one.model, one.connector) for one in setups}) == 2 * len(DEFAULT_CONNECTORS)
     assert not any(map(needs_trust, setups))
     assert all(one.config("cpu") for one in setups)
 
@@ -79,7 +84,8 @@ def test_a_script_shrinks_to_the_request_that_fails_and_keeps_its_edge():
     def fails(script):
         return any(one.length > 64 and one.length % 16 == 15 for one in script.turns)
 
-    large = script_of(turn(40), turn(127, 1, new_tokens=30, preempt_at=3), turn(9), in_flight=3)
+    turns = turn(40), turn(127, 1, new_tokens=30, preempt_at=3), turn(9)
+    large = script_of(*turns, arrivals=(0, 0, 3))
     small = shrink(large, lambda script: smaller_scripts(script, 16), fails)
     assert small == script_of(turn(79, 1))
 
@@ -87,13 +93,12 @@ def test_a_script_shrinks_to_the_request_that_fails_and_keeps_its_edge():
 def test_a_race_keeps_its_leader():
     def fails(script):
         (wave,) = script.rounds
-        return (
-            wave.leaders == 1 and script.turns[0].new_tokens >= 8 and script.turns[-1].length == 1
-        )
+        is_late = wave.arrivals and wave.arrivals[-1] >= wave.arrivals[0] + 2
+        return is_late and script.turns[0].new_tokens >= 8 and script.turns[-1].length == 1
 
-    large = script_of(turn(50, new_tokens=32), turn(9, 1), turn(1, 2), in_flight=3, leaders=1)
+    large = script_of(turn(50, new_tokens=32), turn(9, 1), turn(1, 2), arrivals=(0, 3, 6))
     small = shrink(large, lambda script: smaller_scripts(script, 16), fails)
-    assert small == script_of(turn(1, new_tokens=8), turn(1, 2), in_flight=2, leaders=1)
+    assert small == script_of(turn(1, new_tokens=8), turn(1, 2), arrivals=(0, 2))
 
 
 def test_a_setup_shrinks_to_what_the_fault_needs_and_what_was_pinned():

@@ -89,6 +89,7 @@ HOOKS = {
         ["capture_on_arrival", "read_after_forward", "is_due_for_preemption", "poison_loads"],
         transfer,
     ),
+    **dict.fromkeys(["note_arrival", "hold_early_requests", "return_held_requests"], transfer),
     **dict.fromkeys(["before_lookup", "list_offloaded", "abort_what_is_due"], caches),
     **dict.fromkeys(["note_freed", "reuse_what_was_freed"], caches),
     **dict.fromkeys(["consider", "note_end", "note_loads"], watch),

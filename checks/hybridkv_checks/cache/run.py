@@ -56,7 +56,7 @@ class CacheDriver(Driver):
             ledger.note_blind(f"restored: {_OPAQUE.removesuffix('.')}")
         ledger.possible_paths = trial.possible_paths
         if workload.rounds:
-            trial.send(workload.rounds, has_small_pool=workload.has_small_pool)
+            trial.send(workload.rounds, pool_requests=workload.pool_requests)
             return
         for _ in itertools.count() if workload.repeats else [0]:
             sent = ledger.requests

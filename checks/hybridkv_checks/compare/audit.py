@@ -15,7 +15,7 @@ from hybridkv.compat.known_bugs import Match
 from hybridkv.errors import EngineError, UsageError
 from hybridkv.launch import Deployment
 from hybridkv.probe.caches.calls import CacheOrders
-from hybridkv.probe.capture.watch import Stage, Watch
+from hybridkv.probe.capture.watch import Arrival, Stage, Watch
 from hybridkv.roles import ENGINE_ROLES
 from hybridkv_checks.compare.coverage import Coverage
 from hybridkv_checks.compare.delivery import Save, compare_transfer, note_load
@@ -114,6 +114,7 @@ class TransferAudit:
         history: bool = False,
         finished: bool = False,
         preempt_at: int = 0,
+        arrival: Arrival | None = None,
         cache: CacheOrders | None = None,
     ) -> Audited:
         """Without `capture` no state is copied or poisoned. With it, `history` is implied."""
@@ -126,6 +127,8 @@ class TransferAudit:
             first_leg_stages=("prefilled",) if capture else (),
             history=history or capture,
             preempt_at=preempt_at,
+            # Each replica would wait for the requests that went to the others.
+            arrival=None if any(len(probe.replicas) > 1 for probe in self._probes) else arrival,
             cache=cache,
             memory_budget=self.memory_budget // max(map(len, self.ranks)),
         )
@@ -187,6 +190,7 @@ class TransferAudit:
             largest_block=max(self.edges.block_sizes),
             prefill_padded=_was_padded(prefill),
             decode_padded=_was_padded(decode),
+            short_start=any(map(_started_short, legs)),
             hit_on_prefill=prefill.trace.first_query or 0,
             other_weights=differing_weights(p.model, d.model, *weights),
         )
@@ -255,10 +259,17 @@ def _alone(leg: Leg, number: int, label: str, failure: RequestFailed | None) -> 
         offloaded=leg.stints[0].admission.offloaded if leg.stints else 0,
         alone_on=leg.engine,
         decode_padded=_was_padded(leg),
+        short_start=_started_short(leg),
     )
     if trace.load_failed or (failure and trace.load and not trace.steps):
         evidence.load_failure = failure.message if failure else "The offloader reported it."
     return evidence
+
+
+def _started_short(leg: Leg) -> bool:
+    most = leg.ranks[0].engine.draft_tokens + 1
+    firsts = [step for stint in leg.stints for step in stint.steps[:1]]
+    return any(step.start == 0 and step.scheduled <= most for step in firsts)
 
 
 def _was_padded(leg: Leg) -> bool:

@@ -127,6 +127,8 @@ class RequestEvidence(msgspec.Struct, kw_only=True):
     """The prompt holds an earlier turn's answer, but not as it was generated."""
     decode_padded: bool = False
     """This is true if D's first step was one token at position 0, padded with drafts."""
+    short_start: bool = False
+    """This is true if an engine began it at position 0 with a step that could pass for a decode."""
     logprob_error: float | None = None
     same_token: bool | None = None
     prefill_padded: bool = False

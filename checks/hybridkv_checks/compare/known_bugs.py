@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-from hybridkv.compat.known_bugs import KnownBug, Match, PairFacts, RequestFacts, matches
+from hybridkv.compat.known_bugs import KNOWN_BUGS, KnownBug, Match, PairFacts, RequestFacts, matches
 from hybridkv_checks.compare.evidence import RequestEvidence
 from hybridkv_checks.compare.judge import RequestFault, first_fault, transfer_fault
 
@@ -11,15 +11,18 @@ Explain = Callable[[RequestFault], Match | None]
 """Returns vLLM's known bug that a fault is, if any."""
 
 
-def known_bug(fault: RequestFault, pair: PairFacts) -> Match | None:
+def known_bug(
+    fault: RequestFault, pair: PairFacts, among: Collection[str] = KNOWN_BUGS
+) -> Match | None:
     """Returns a bug whose condition the pair and the request meet, and that shows in this way."""
     evidence = fault.evidence
     request = RequestFacts(
         prompt_tokens=evidence.prompt_tokens,
         padded=evidence.prefill_padded or evidence.decode_padded,
+        short_start=evidence.short_start,
         edited_history=evidence.edited_history,
     )
-    found = matches(replace(pair, request=request))
+    found = (one for one in matches(replace(pair, request=request)) if one.bug.name in among)
     return next((match for match in found if _shows(match.bug, fault)), None)
 
 

@@ -13,6 +13,7 @@ from hybridkv.errors import UsageError
 from hybridkv.launch.planning.flags import Flags
 from hybridkv.launch.planning.models import TOY_PREFIX
 from hybridkv.toys import TOY_NAMES
+from hybridkv.toys.drafters import DRAFTER_NAMES
 from hybridkv_checks.hunt.script import MOST_TOKENS, Record, Script
 from hybridkv_checks.hunt.setups import Setup
 from hybridkv_checks.report.records import Finding
@@ -22,7 +23,7 @@ from hybridkv_checks.wording import listed
 VERSION = 1
 _MOST_BYTES = 1 << 20
 _MOST_REQUESTS = 512
-_TRIES_OF_A_RACE = 5
+_TRIES_OF_A_RACE = 3
 _TYPE = "auto|float32|float16|bfloat16|half|float|fp8|fp8_e4m3|fp8_e5m2"
 _SWITCH = ""
 # With these values, a flag names no code, file or host, and asks for no great amount of memory.
@@ -48,6 +49,7 @@ _HARMLESS = {
     "--mamba-ssm-cache-dtype": _TYPE,
     "--mamba-cache-mode": "none|align|all",
     "--speculative-config.method": "mtp",
+    "--speculative-config.model": "|".join(TOY_PREFIX + name for name in DRAFTER_NAMES),
     "--speculative-config.num_speculative_tokens": r"\d",
     "--kv-transfer-config.kv_connector_extra_config.bidirectional_kv_xfer": "true|false",
 }
@@ -83,9 +85,7 @@ class Case(Record, frozen=True, kw_only=True):
 
     @property
     def tries(self) -> int:
-        """Where requests overlap, the order of their steps varies from try to try."""
-        overlaps = self.script and any(wave.in_flight > 1 for wave in self.script.rounds)
-        return _TRIES_OF_A_RACE if overlaps else 1
+        return _TRIES_OF_A_RACE if self.script and self.script.is_timed else 1
 
     @property
     def name(self) -> str:

@@ -43,7 +43,7 @@ def _issue(case: Case, finding: Finding, *, has_script: bool) -> str:
     model, *options = case.setup.options()
     blocks = [
         "# [Bug]: A request's cached state goes wrong"
-        if case.code not in ("engine-died", "request-hung")
+        if case.code not in ("engine-died", "request-hung", "start-crashed")
         else "# [Bug]: An engine dies or hangs",
         "This is a draft. Read it, and look for the same report, before you file it.",
         "## What happens",

@@ -8,10 +8,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from hybridkv.compat.known_bugs import KNOWN_BUGS
 from hybridkv.errors import UsageError
 from hybridkv.files import write_together
-from hybridkv_checks.hunt.case import Case, read_versioned
+from hybridkv_checks.hunt.case import Case, Scan, case_of, read_versioned
 from hybridkv_checks.hunt.drafts import files_of
+from hybridkv_checks.hunt.script import Script
 from hybridkv_checks.hunt.setups import Setup
 from hybridkv_checks.report.builder import ReportBuilder
 from hybridkv_checks.report.known_bugs import left_out
@@ -40,6 +42,8 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True):
     seed: int = 0
     shards: int = 1
     base: str | None = None
+    known_bugs: bool = True
+    """If false, a bug in the table is treated like any other."""
     device: str
     vllm: str
 
@@ -70,7 +74,8 @@ class Journal(msgspec.Struct, kw_only=True):
     not_judged: dict[str, int] = {}
     paths: dict[str, int] = {}
     combinations: set[str] = set()
-    pairs_tried: set[str] = set()
+    meetings: dict[str, float] = {}
+    """This counts the set-ups in which some features have been together."""
     allowed_met: dict[str, Finding] = {}
     gaps: list[Finding] = []
     """Each is a sign of a hang that was too short to be a failure."""
@@ -84,6 +89,16 @@ class Journal(msgspec.Struct, kw_only=True):
 
     def write(self, folder: Path) -> None:
         write_together(folder, {JOURNAL_FILE: msgspec.json.encode(self).decode()})
+
+    def case_of(self, setup: Setup, traffic: Script | Scan, finding: Finding) -> Case:
+        case = case_of(setup, traffic, finding, self.terms.vllm)
+        return case if self.terms.known_bugs else replace(case, known_bug="")
+
+    def allowed(self) -> list[str]:
+        """A known bug that has its case would hide what else goes wrong in its scenarios."""
+        bugs = (KNOWN_BUGS.get(found.case.known_bug) for found in self.found)
+        met = (bug.name for bug in bugs if bug and bug.effect == "wrong-state")
+        return list(dict.fromkeys([*self.terms.allow, *met]))
 
     def report(self, gaps: Sequence[Finding] = ()) -> Report:
         terms, scenarios = self.terms, sum(self.judged.values())

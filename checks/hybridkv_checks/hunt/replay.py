@@ -25,7 +25,9 @@ def replay_case(
     try:
         with Trial(config, lambda: folder) as trial:
             progress(f"starting {' '.join(case.setup.options())}")
-            trial.start()
+            # Engines that crash before they meet the case say nothing about it.
+            if case.code != "start-crashed":
+                trial.start()
             for number in range(1, case.tries + 1):
                 reports.append(trial.send(case.traffic, allow).report)
                 progress(f"try {number} of {case.tries}: {reports[-1].verdict}")

@@ -1,11 +1,15 @@
 """A script is a scenario that can be stored: its prompts are seeds and lengths, and no tokens."""
 
+import dataclasses
 import random
+import secrets
 from collections.abc import Iterator
 from typing import Annotated
 
 import msgspec
+from msgspec.structs import replace
 
+from hybridkv.probe.capture.watch import Arrival
 from hybridkv_checks.scenario.records import Request, Round, longest_of, random_tokens
 
 MOST_TOKENS = 1 << 20
@@ -63,16 +67,31 @@ Talk = Annotated[tuple[Turn, ...], _FEW]
 
 
 class Wave(Record, frozen=True, kw_only=True):
-    """Its fields mean what they do in `Round`."""
+    """With no `arrivals`, its conversations go one after another."""
 
     conversations: Annotated[tuple[Talk, ...], _FEW]
-    in_flight: Annotated[int, msgspec.Meta(ge=1, le=64)] = 1
-    leaders: Annotated[int, msgspec.Meta(ge=0, le=63)] = 0
+    arrivals: Annotated[tuple[Count, ...], msgspec.Meta(max_length=64)] = ()
+    """Each conversation is one request, and reaches an engine's scheduler at this step."""
+
+    def to_round(self, label: str, vocab_size: int) -> Round:
+        talks = [
+            [
+                turn.request(f"{label}, conversation {c}, turn {t}", vocab_size)
+                for t, turn in enumerate(talk, 1)
+            ]
+            for c, talk in enumerate(self.conversations, 1)
+        ]
+        group = secrets.token_hex(8)
+        for place, step in enumerate(self.arrivals):
+            arrival = Arrival(group=group, size=len(talks), place=place, step=step)
+            talks[place] = [dataclasses.replace(talks[place][0], arrival=arrival)]
+        return Round(talks, in_flight=len(self.arrivals) or 1)
 
 
 class Script(Record, frozen=True, kw_only=True):
     rounds: Annotated[tuple[Wave, ...], _FEW]
-    has_small_pool: bool = False
+    pool_requests: Annotated[float, msgspec.Meta(ge=0, le=64)] = 0
+    """It means what it does in `Workload`."""
 
     @property
     def turns(self) -> list[Turn]:
@@ -84,34 +103,38 @@ class Script(Record, frozen=True, kw_only=True):
 
     @property
     def needs_one_engine(self) -> bool:
-        return self.has_small_pool or any(turn.needs_one_engine for turn in self.turns)
+        return bool(self.pool_requests) or any(turn.needs_one_engine for turn in self.turns)
+
+    @property
+    def is_timed(self) -> bool:
+        """The clock decides at which step a client's hanging up, or the end of a load, is heard."""
+        return any(wave.arrivals for wave in self.rounds) or any(t.hangs_up for t in self.turns)
 
     def to_rounds(self, vocab_size: int) -> list[Round]:
-        return [
-            Round(
-                [
-                    [
-                        turn.request(f"round {r}, conversation {c}, turn {t}", vocab_size)
-                        for t, turn in enumerate(talk, 1)
-                    ]
-                    for c, talk in enumerate(wave.conversations, 1)
-                ],
-                wave.in_flight,
-                wave.leaders,
-            )
-            for r, wave in enumerate(self.rounds, 1)
-        ]
+        return [wave.to_round(f"round {r}", vocab_size) for r, wave in enumerate(self.rounds, 1)]
+
+    def with_piece(self, old: Piece, new: Piece) -> "Script":
+        def changed(turn: Turn) -> Turn:
+            return replace(turn, prompt=tuple(new if one == old else one for one in turn.prompt))
+
+        waves = (
+            replace(wave, conversations=tuple(tuple(map(changed, t)) for t in wave.conversations))
+            for wave in self.rounds
+        )
+        return replace(self, rounds=tuple(waves))
 
     def longest(self) -> int:
         """Returns the most tokens that a request comes to, with its history and its answer."""
-        talks = (talk for round_ in self.to_rounds(1) for talk in round_.conversations)
-        return max(max(longest_of(talk)) for talk in talks)
+        return max(max(longest_of(talk)) for wave in self.rounds for talk in wave.conversations)
 
     def flaws(self) -> Iterator[str]:
         """Names what no runner could send as it is written."""
+        if 0 < self.pool_requests < 1:
+            yield "its pool is too small for its longest request"
         for wave in self.rounds:
-            if wave.leaders >= wave.in_flight:
-                yield "a round has as many leaders as requests in flight"
+            lengths = [len(talk) for talk in wave.conversations]
+            if wave.arrivals and lengths != [1] * len(wave.arrivals):
+                yield "a round with arrivals must have one conversation of one turn for each"
             for talk in wave.conversations:
                 for before, turn in zip((None, *talk), talk, strict=False):
                     if turn.follows and not (before and _is_answered(before)):

@@ -1,9 +1,9 @@
-"""Chooses set-ups so that each pair of features meets as soon as it can."""
+"""Chooses set-ups so that features meet as soon as they can."""
 
 import itertools
 import random
 import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated
@@ -22,8 +22,9 @@ from hybridkv.launch import PairConfig
 from hybridkv.launch.planning.config import DEFAULT_STARTUP_TIMEOUT
 from hybridkv.launch.planning.engine import SECRET_FLAGS
 from hybridkv.launch.planning.flags import Flags
-from hybridkv.launch.planning.models import SEEDED_PREFIXES, Model, find_model
+from hybridkv.launch.planning.models import SEEDED_PREFIXES, TOY_PREFIX, Model, find_model
 from hybridkv.secrecy import refuse_secrets
+from hybridkv.toys.drafters import DRAFTER_NAMES
 from hybridkv_checks.hunt.script import Record
 
 DEFAULT_MODELS = tuple(
@@ -34,7 +35,10 @@ DEFAULT_MODELS = tuple(
     )
 )
 DEFAULT_CONNECTORS = ("nixl", "nixl-push", "bundled", NO_OFFLOADER, "offload", "simple-offload")
-_CANDIDATES = 30
+_CANDIDATES = 100
+_USUAL_SETTINGS = 4
+# These settings change what state there is, or which way it goes. The others change its timing.
+_OF_STATE = ("unequal", "--speculative-config", "--kv-transfer-config")
 # A launch that hangs must not take the whole budget.
 _SEEDED_STARTUP_SECONDS = 300.0
 _BIDIRECTIONAL = "--kv-transfer-config.kv_connector_extra_config.bidirectional_kv_xfer=true"
@@ -94,10 +98,6 @@ class Setup(Record, frozen=True, kw_only=True):
             found |= {" ".join((side, *flag.words())) for flag in Flags.of_words(words)}
         return found
 
-    def pairs(self) -> set[str]:
-        features = sorted({self.model, *self.features()})
-        return {" & ".join(two) for two in itertools.combinations(features, 2)}
-
 
 @dataclass(frozen=True)
 class Space:
@@ -110,32 +110,61 @@ class Space:
     def check(self, device: str) -> None:
         """Refuses a model, connector or flag that no launch could take."""
         for flag, variable in SECRET_FLAGS.items():
-            if flag in Flags.parse(self.pinned):
+            if flag in self._pinned:
                 message = (
                     f"A case holds its flags and is meant to be shared, so it takes no {flag}."
                 )
                 raise UsageError(message, f"Export {variable}.")
-        refuse_secrets(Flags.parse(self.pinned).words())
+        refuse_secrets(self._pinned.words())
         for model in self._models:
             for connector, one_engine in self._ways():
                 Setup(model=model, connector=connector, one_engine=one_engine).config(device)
 
-    def choose(self, rng: random.Random, tried: Collection[str]) -> Setup:
-        """Returns a set-up that has a large share of pairs of features which are not `tried`."""
+    def choose(self, rng: random.Random, met: Mapping[str, float]) -> Setup:
+        """Returns a set-up whose features have seldom been together, by the counts in `met`."""
 
         def novelty(setup: Setup) -> float:
-            pairs = setup.pairs()
-            # A model that meets a connector for the first time comes before any other pair.
-            is_first = (
-                " & ".join(sorted((setup.model, f"connector {setup.connector}"))) not in tried
-            )
-            return 2 * is_first + sum(pair not in tried for pair in pairs) / (len(pairs) + 4)
+            meetings = self.meetings(setup).items()
+            gain = sum(weight / (1 + met.get(name, 0)) ** 2 for name, weight in meetings)
+            # Each further setting makes a refusal likelier, and a fault in one hides the others.
+            return gain / (1 + (len(self._settings_of(setup)) / _USUAL_SETTINGS) ** 4 / 4)
 
         return max((self._draw(rng) for _ in range(_CANDIDATES)), key=novelty)
 
+    def meetings(self, setup: Setup) -> dict[str, float]:
+        """Names what comes together in a set-up, each with its weight.
+
+        Most bugs lie where a kind of state, a connector and one setting meet.
+        """
+        state = State.of(self._models[setup.model].text_config(self._pinned))
+        way = f"connector {setup.connector}"
+        kind = "recurrent" if state.recurrent else "windows" if state.windows else "attention"
+        settings = sorted(self._settings_of(setup))
+        found = {f"{kind} & {way}": 3.0, f"{setup.model} & {way}": 1.0, setup.model: 2.0}
+        for setting in settings:
+            is_of_state = setting.startswith(_OF_STATE)
+            found[f"{kind} & {way} & {setting}"] = 2 if is_of_state else 0.5
+            found[f"{setup.model} & {setting}"] = 1 if is_of_state else 0.25
+        return found | {" & ".join(two): 0.1 for two in itertools.combinations(settings, 2)}
+
+    def _settings_of(self, setup: Setup) -> set[str]:
+        """Names those that are not pinned, and says which differ between P and D."""
+        shared, own, pinned = (
+            {flag.name.partition(".")[0] for flag in flags}
+            for flags in (*map(Flags.of_words, (setup.flags, setup.decode_flags)), self._pinned)
+        )
+        names = (shared - pinned) | {f"unequal {name}" for name in own}
+        if (sizes := (setup.prefill_tp, setup.decode_tp)) != (1, 1):
+            names.add("TP" if setup.one_engine or len(set(sizes)) == 1 else "unequal TP")
+        return names
+
+    @cached_property
+    def _pinned(self) -> Flags:
+        return Flags.parse(self.pinned)
+
     @cached_property
     def _models(self) -> dict[str, Model]:
-        return {name: find_model(name, Flags.parse(self.pinned)) for name in self.models}
+        return {name: find_model(name, self._pinned) for name in self.models}
 
     def _ways(self) -> Iterator[tuple[str, bool]]:
         for name in self.connectors:
@@ -145,7 +174,7 @@ class Space:
                 yield "offload", True
 
     def _draw(self, rng: random.Random) -> Setup:
-        name, pinned = rng.choice(self.models), Flags.parse(self.pinned)
+        name, pinned = rng.choice(self.models), self._pinned
         connector, one_engine = rng.choice(list(self._ways()))
         model = self._models[name]
         state = State.of(model.text_config(pinned))
@@ -156,7 +185,8 @@ class Space:
             if rng.random() < chance:
                 chosen = [shlex.split(words) for words in rng.choice(choices)]
                 names = {f.setting.partition(".")[0] for w in chosen for f in Flags.of_words(w)}
-                if taken.isdisjoint(names):
+                # Connectors refuse many differences between P and D, so a set-up has one at most.
+                if taken.isdisjoint(names) and not (sides[1] and len(chosen) > 1):
                     taken |= names
                     for side, words in zip(sides, chosen, strict=False):
                         side += words
@@ -199,10 +229,16 @@ def _settings(
 
     drafts = [shlex.join(_drafts(count)) for count in (1, 2, 3)]
     unequal_drafts = [] if one_engine else [("", *two) for two in itertools.permutations(drafts, 2)]
+    other_drafts = [
+        f"--speculative-config.model={TOY_PREFIX}{name} "
+        "--speculative-config.num_speculative_tokens=2"
+        for name in DRAFTER_NAMES
+    ]
     has_checkpoints = state.recurrent and not state.without_attention
     state_type = "--mamba-ssm-cache-dtype"
     return [
-        (when(has_drafter, 0.6), [*alike(*drafts * 3), *unequal_drafts[:2]]),
+        (when(has_drafter, 0.6), [*alike(*drafts * 3), *unequal_drafts[:3]]),
+        (when(not state.without_attention, 0.08), alike(*other_drafts)),
         (when(not one_engine, 0.2), alike("--no-enable-prefix-caching")),
         (0.3, alike("--no-async-scheduling")),
         (0.3, [*alike("--block-size=16", "--block-size=32"), *apart("--block-size", "16", "32")]),
@@ -218,7 +254,7 @@ def _settings(
             alike("--prefix-cache-retention-interval=None"),
         ),
         (
-            when(state.recurrent and not state.short_conv, 0.15),
+            when(state.recurrent and not state.short_conv, 0.25),
             [*alike(f"{state_type}=float16"), *apart(state_type, "float16", "bfloat16")],
         ),
         (when(connector == "nixl", 0.35), alike(_BIDIRECTIONAL)),

@@ -45,22 +45,24 @@ def _cuts(script: Script, block: int) -> Iterator[Script]:
     turns = script.turns
     for kept in _fewer(tuple(range(len(turns)))):
         yield _rewritten(script, {at: turns[at] for at in kept})
-    yield replace(script, has_small_pool=False)
+    yield replace(script, pool_requests=0)
     for at, wave in enumerate(script.rounds):
-        alone = replace(wave, in_flight=1, leaders=0)
-        yield replace(script, rounds=_with(script.rounds, at, alone))
+        for arrivals in _earlier(wave.arrivals):
+            yield replace(script, rounds=_with(script.rounds, at, replace(wave, arrivals=arrivals)))
     # Requests that share a piece must go on sharing it.
     for piece in dict.fromkeys(piece for turn in turns for piece in turn.prompt):
         for length in _shorter(piece.length, block):
-            new = replace(piece, length=length)
-            changed = (
-                replace(turn, prompt=tuple(new if one == piece else one for one in turn.prompt))
-                for turn in turns
-            )
-            yield _rewritten(script, dict(enumerate(changed)))
+            yield script.with_piece(piece, replace(piece, length=length))
     for at, turn in enumerate(turns):
         for plainer in _plainer(turn):
             yield _rewritten(script, dict(enumerate(turns)) | {at: plainer})
+
+
+def _earlier(arrivals: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    yield ()
+    for at, step in enumerate(arrivals):
+        for earlier in (0, step // 2, step - 1) if step else ():
+            yield _with(arrivals, at, earlier)
 
 
 def _plainer(turn: Turn) -> Iterator[Turn]:
@@ -101,9 +103,8 @@ def _rewritten(script: Script, turns: dict[int, Turn]) -> Script:
             for talk in wave.conversations
         ]
         if kept := tuple(filter(None, talks)):
-            leaders = min(sum(map(bool, talks[: wave.leaders])), len(kept) - 1)
-            in_flight = min(wave.in_flight, len(kept))
-            waves.append(Wave(conversations=kept, in_flight=in_flight, leaders=leaders))
+            steps = tuple(step for step, talk in zip(wave.arrivals, talks, strict=False) if talk)
+            waves.append(Wave(conversations=kept, arrivals=steps if len(kept) > 1 else ()))
     return replace(script, rounds=tuple(waves))
 
 

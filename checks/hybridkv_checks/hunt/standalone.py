@@ -5,10 +5,10 @@ It exits with 1 if any logprob differs by more than --tolerance. It needs only P
 
 import argparse
 import json
+import queue
 import random
 import secrets
 import sys
-import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -29,7 +29,7 @@ def tokens_of(pieces: list[dict[str, int]], vocab_size: int) -> list[int]:
     return [t for one in pieces for t in random.Random(one["seed"]).choices(ids, k=one["length"])]
 
 
-def converse(options: Any, talk: list[Any], salt: str, answering: threading.Event) -> list[Any]:
+def converse(options: Any, talk: list[Any], salt: str, steps: queue.Queue[bool]) -> list[Any]:
     """Returns each turn's prompt, its answer, and the logprobs of that answer."""
     said: list[Any] = []
     ticket: Any = None
@@ -52,12 +52,29 @@ def converse(options: Any, talk: list[Any], salt: str, answering: threading.Even
             replies = (json.load(whole) for whole in [post(options.url, body)])
         answer, logprobs = [], []
         for part in replies:
-            answering.set()
+            steps.put(True)
             ticket = part.get("kv_transfer_params")
             answer += part["choices"][0]["token_ids"]
             logprobs += part["choices"][0]["logprobs"]["token_logprobs"]
         said.append((prompt, answer, logprobs))
+    steps.put(False)
     return said
+
+
+def send(options: Any, round_: dict[str, Any], salt: str) -> list[Any]:
+    """A client cannot see an engine's steps, so it counts the tokens of the first answer."""
+    talks = round_["conversations"]
+    arrivals = round_.get("arrivals", [0] * len(talks))
+    leader: queue.Queue[bool] = queue.Queue()
+    with ThreadPoolExecutor(len(talks) if "arrivals" in round_ else 1) as pool:
+        sent, step, is_answering = [], min(arrivals), True
+        for arrival, talk in sorted(zip(arrivals, talks, strict=True), key=lambda one: one[0]):
+            while is_answering and step < arrival:
+                step, is_answering = step + 1, leader.get(timeout=600)
+            sent.append(
+                pool.submit(converse, options, talk, salt, queue.Queue() if sent else leader)
+            )
+        return [turn for talk in sent for turn in talk.result()]
 
 
 def largest_error(url: str, prompt: list[int], answer: list[int], logprobs: list[float]) -> float:
@@ -77,13 +94,7 @@ def main() -> int:
     options = parser.parse_args()
     salt, said = secrets.token_hex(8), []
     for round_ in ROUNDS:
-        with ThreadPoolExecutor(round_.get("in_flight", 1)) as pool:
-            talks = []
-            for place, talk in enumerate(round_["conversations"]):
-                talks.append(pool.submit(converse, options, talk, salt, began := threading.Event()))
-                if place < round_.get("leaders", 0):
-                    began.wait(60)
-            said += [turn for talk in talks for turn in talk.result()]
+        said += send(options, round_, salt)
     errors = [largest_error(options.url, *turn) for turn in said]
     for (prompt, _, _), error in zip(said, errors, strict=True):
         print(f"A prompt of {len(prompt)} tokens: its answer's logprobs are off by {error:.2g}.")

@@ -1,5 +1,6 @@
 """Sends scripts to one set-up under the other commands' judges, and notices a crash or a hang."""
 
+import copy
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from typing import Self
 from hybridkv.client.engine import EngineClient
 from hybridkv.client.metrics import Metrics
 from hybridkv.compat.known_bugs import matches
-from hybridkv.errors import EngineError, HybridKVError, UsageError
+from hybridkv.errors import EngineError, HybridKVError, StartupCrash, UsageError
 from hybridkv.launch import Pair, PairConfig, launch_pair, plan_pair
 from hybridkv_checks.cache.run import CacheRun
 from hybridkv_checks.compare.evidence import RequestEvidence
@@ -25,6 +26,8 @@ from hybridkv_checks.scenario.plans import read_pair_facts
 from hybridkv_checks.scenario.workload import DEFAULT_MEMORY_BUDGET, Workload
 from hybridkv_checks.tables.options import ScanOptions
 from hybridkv_checks.tables.run import Scan as TableScan
+from hybridkv_checks.verify.caches import read_cache_settings
+from hybridkv_checks.verify.calibration import Calibrations
 from hybridkv_checks.verify.run import TransferRun
 
 PATIENCE_SECONDS = 120.0
@@ -61,6 +64,8 @@ class Trial:
     """This gives a folder for each launch."""
     deadline: float = float("inf")
     patience: float = PATIENCE_SECONDS
+    skips_refusals: bool = True
+    """Whether a pair is given up at once if the table of known bugs says that no load can work."""
     _stack: ExitStack = field(default_factory=ExitStack)
     _pair: Pair | None = None
 
@@ -93,17 +98,25 @@ class Trial:
             raise
         finally:
             timer.cancel()
-        if not self.config.one_engine:
+        if self.skips_refusals and not self.config.one_engine:
             for match in matches(read_pair_facts(pair, pair.names())):
                 if match.bug.effect == "refused" and match.is_certain:
                     raise UsageError(match.text)
         with closing(Probes(pair)) as probes:
             self.edges = edges_of([probes[name] for name in pair.names()])
+            self.caches = read_cache_settings(probes, "decode") if self.config.one_engine else None
         self._pair, self._has_loaded = pair, False
+        self._calibrations: Calibrations = {}
         return pair
 
+    def crashed(self, crash: StartupCrash) -> Outcome:
+        return self._ended(Finding.of("start-crashed", crash.message, crash.hint))
+
     def send(self, traffic: Script | Scan, allow: Sequence[str] = ()) -> Outcome:
-        pair = self.start()
+        try:
+            pair = self.start()
+        except StartupCrash as crash:
+            return self.crashed(crash)
         if isinstance(traffic, Script) and traffic.longest() > self.edges.max_model_len:
             raise UsageError(
                 f"A request of {traffic.longest():,} tokens does not fit the context of "
@@ -113,14 +126,14 @@ class Trial:
         if outcome is None:
             self.stop()
             message = f"The engines answered no request for {self.patience:g} s."
-            return self._ended(pair, Finding.of("request-hung", message, ""))
+            return self._ended(Finding.of("request-hung", message, ""))
         if outcome.report.verdict != "pass" and (death := self._death(pair, outcome.report)):
             self.stop()
-            return self._ended(pair, Finding.of("engine-died", death.message, death.hint))
+            return self._ended(Finding.of("engine-died", death.message, death.hint))
         refusals = [one for one in outcome.report.findings if one.code == "connector-refused"]
         if refusals and self._has_loaded:
             message = f"Loads worked in earlier scenarios on these engines. {refusals[0].message}"
-            return self._ended(pair, Finding.of("load-failed", message))
+            return self._ended(Finding.of("load-failed", message))
         self._has_loaded |= bool(outcome.report.evidence.get("requests_moved"))
         return outcome
 
@@ -160,15 +173,20 @@ class Trial:
                 scan.cut_short(error)
             return Outcome(scan.finish())
         rounds = traffic.to_rounds(self.edges.vocab_size)
-        workload = Workload(rounds=rounds, has_small_pool=traffic.has_small_pool, allow=allow)
+        workload = Workload(rounds=rounds, pool_requests=traffic.pool_requests, allow=allow)
         kind = CacheRun if self.config.one_engine else TransferRun
         run = kind(pair_environment(pair.plan), workload, None, DEFAULT_MEMORY_BUDGET, None)
         run.observe(requests.append)
+        # What a scenario that went wrong has measured must not count as noise in the next.
+        run.calibrate_into(calibrations := copy.deepcopy(self._calibrations))
         try:
             run.send_through(pair)
         except EngineError as error:
             run.cut_short(error)
-        return Outcome(_with_nothing_to_move(run.report()), requests)
+        report = _with_nothing_to_move(run.report())
+        if report.verdict == "pass":
+            self._calibrations = calibrations
+        return Outcome(report, requests)
 
     def _death(self, pair: Pair, report: Report) -> HybridKVError | None:
         is_suspect = any(finding.code in _SIGNS_OF_DEATH for finding in report.findings)
@@ -182,9 +200,10 @@ class Trial:
                 return None
             time.sleep(_POLL_SECONDS)
 
-    def _ended(self, pair: Pair, finding: Finding) -> Outcome:
+    def _ended(self, finding: Finding) -> Outcome:
         builder = ReportBuilder([finding], evidence={"bytes_compared": 0})
-        return Outcome(builder.conclude("hunt", pair_environment(pair.plan), passed=""))
+        environment = pair_environment(plan_pair(self.config))
+        return Outcome(builder.conclude("hunt", environment, passed=""))
 
 
 def _requests_finished(pair: Pair) -> int | None:

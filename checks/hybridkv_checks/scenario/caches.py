@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from hybridkv_checks.compare.cache_settings import LONG_PROMPT, CacheSettings
 from hybridkv_checks.scenario.default import LONG_ANSWER, SHORT_ANSWER, TAIL, Writer, again
-from hybridkv_checks.scenario.records import Conversation, Edges, Request, Round, longest_of
+from hybridkv_checks.scenario.records import Conversation, Edges, Request, Round
 
 _IN_FLIGHT = 4
 _CROWD = 4
@@ -31,8 +31,6 @@ class CacheWriter(Writer):
         self._caches = caches
         # With prefix caching off, a recurrent state's block is the whole context.
         self._chunk = caches.chunk if caches.rules.block < edges.max_model_len else self._block
-        self.too_long: dict[str, None] = {}
-        """These are the labels of what the context is too short for."""
 
     def write(self, name: str) -> CacheScenario:
         """The scenario has no round if the engine lacks what it is about."""
@@ -124,7 +122,7 @@ class CacheWriter(Writer):
         return CacheScenario([Round([requests])] if adapted else [])
 
     def images(self) -> CacheScenario:
-        if not (placed := self.placed_images()):
+        if not (placed := [*self.placed_images(), *self.unclosed_images()]):
             return CacheScenario([])
         repeated: list[Conversation] = [[one, again(one)] for one in placed]
         shared = self.shared_images()
@@ -233,11 +231,6 @@ class CacheWriter(Writer):
         pause = Request("gives the stores time to end", self._draw(TAIL), SHORT_ANSWER)
         back = [replace(self._returning(one), label=f"{one.label}, offloaded") for one in stored]
         return [Round([[pause, *back, *back]])]
-
-    def _fits(self, conversation: Conversation) -> bool:
-        if not (fits := max(longest_of(conversation)) <= self._edges.max_model_len):
-            self.too_long[conversation[-1].label] = None
-        return fits
 
 
 SCENARIOS: dict[str, Callable[[CacheWriter], CacheScenario]] = {

@@ -36,25 +36,10 @@ def default_scenario(edges: Edges, rng: random.Random) -> DefaultScenario:
     singles = [*writer.singles(), *writer.adapted(), *writer.placed_images()]
     too_long = [request.label for request in singles if len(request.prompt) >= limit]
 
-    def fitting(conversations: list[Conversation]) -> list[Conversation]:
-        too_long.extend(one[-1].label for one in conversations if max(longest_of(one)) > limit)
-        return [one for one in conversations if max(longest_of(one)) <= limit]
-
-    leaders, joiners = fitting(writer.leaders()), fitting(writer.joiners())
-    rounds = [
-        Round(fitting(writer.sharers()), _IN_FLIGHT),
-        Round(fitting(writer.turns()), _IN_FLIGHT),
-        Round([*leaders, *joiners], len(leaders) + _IN_FLIGHT, len(leaders)),
-        # vLLM preempts the newest request, and alone this one is that.
-        Round(fitting([writer.preempted()])),
-        Round(fitting([[one, again(one)] for one in writer.adapted(first_step=False)]), _IN_FLIGHT),
-        Round(fitting(writer.shared_images()), _IN_FLIGHT),
-        Round(fitting(writer.preempted_image())),
-    ]
     return DefaultScenario(
         [request for request in singles if len(request.prompt) < limit],
-        [one for one in rounds if one.conversations],
-        list(dict.fromkeys(too_long)),
+        [one for one in writer.rounds() if one.conversations],
+        list(dict.fromkeys([*too_long, *writer.too_long])),
     )
 
 
@@ -66,6 +51,26 @@ class Writer:
     def __init__(self, edges: Edges, rng: random.Random) -> None:
         self._edges, self._rng = edges, rng
         self._block = max(edges.block_sizes)
+        self.too_long: dict[str, None] = {}
+        """These are the labels of the conversations that the context is too short for."""
+
+    def rounds(self) -> list[Round]:
+        def fitting(conversations: list[Conversation]) -> list[Conversation]:
+            return list(filter(self._fits, conversations))
+
+        leaders, joiners = fitting(self.leaders()), fitting(self.joiners())
+        return [
+            Round(fitting(self.sharers()), _IN_FLIGHT),
+            Round(fitting(self.turns()), _IN_FLIGHT),
+            Round([*leaders, *joiners], len(leaders) + _IN_FLIGHT, len(leaders)),
+            # vLLM preempts the newest request, and alone this one is that.
+            Round(fitting([self.preempted()])),
+            Round(fitting([[r, again(r)] for r in self.adapted(first_step=False)]), _IN_FLIGHT),
+            Round(fitting(self.shared_images()), _IN_FLIGHT),
+            Round(fitting(self.preempted_image())),
+            # These kill some engines, so they come when all else has been checked.
+            Round(fitting([[one] for one in self.unclosed_images()])),
+        ]
 
     def singles(self) -> list[Request]:
         block = self._block
@@ -166,10 +171,14 @@ class Writer:
             for shift, side in ((-1, "before"), (0, "at"), (1, "after"))
         ]
         requests.append(self._with_image("an image that ends the prompt", forms[0], TAIL, 0))
-        if unclosed := self._edges.unclosed_image:
-            label = "an image whose own token ends the prompt"
-            requests += [self._with_image(label, unclosed, shift, 0) for shift in (1, TAIL)]
         requests += [self._with_image("a large image", form, TAIL, TAIL) for form in forms[1:]]
+        return [replace(one, first_step=True) for one in requests]
+
+    def unclosed_images(self) -> list[Request]:
+        if not (form := self._edges.unclosed_image):
+            return []
+        label = "an image whose own token ends the prompt"
+        requests = (self._with_image(label, form, shift, 0) for shift in (1, TAIL))
         return [replace(one, first_step=True) for one in requests]
 
     def shared_images(self) -> list[Conversation]:
@@ -234,6 +243,11 @@ class Writer:
         if many > max((n for n in labels if n < edges.max_model_len), default=0):
             labels[many] = "many blocks"
         return labels
+
+    def _fits(self, conversation: Conversation) -> bool:
+        if not (fits := max(longest_of(conversation)) <= self._edges.max_model_len):
+            self.too_long[conversation[-1].label] = None
+        return fits
 
     def _short_of(self, edge: int) -> list[int]:
         return self._draw(max(edge - 4, 2))

@@ -3,10 +3,11 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from hybridkv.client.engine import Prompt
 from hybridkv.client.images import Image, ImageForm
+from hybridkv.probe.capture.watch import Arrival
 
 # Toys and most real vocabularies keep special tokens at one end or the other.
 _SPECIAL_SHARE = 0.05
@@ -30,6 +31,8 @@ class Request:
     """The client leaves once the answer has begun."""
     preempt_at: int = 0
     """Unless 0, the probe has D preempt it when it has generated so many tokens."""
+    arrival: Arrival | None = None
+    """If set, the probe keeps it from each engine's scheduler until that step."""
     first_step: bool = False
     """Whether the state at D's first step is always held to runs with the same chunks too."""
     aborted_in_load: bool = False
@@ -45,6 +48,14 @@ class Request:
     """The prompt has their tokens. A request with any neither follows, is followed nor hangs up."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """These fields override the runner's own, in the leg that answers."""
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt)
+
+    @property
+    def ends_in_image(self) -> bool:
+        return any(image.content.stop == self.length for image in self.images)
 
     @property
     def is_aborted(self) -> bool:
@@ -102,12 +113,23 @@ class Edges:
     most_images: int = 0
 
 
-def longest_of(conversation: Conversation) -> list[int]:
+class SizedRequest(Protocol):
+    @property
+    def length(self) -> int: ...
+    @property
+    def new_tokens(self) -> int: ...
+    @property
+    def follows(self) -> bool: ...
+    @property
+    def dropped(self) -> int: ...
+
+
+def longest_of(conversation: Sequence[SizedRequest]) -> list[int]:
     """Returns the most tokens that each request can come to, with its answer."""
     lengths: list[int] = []
     for request in conversation:
         earlier = lengths[-1] - request.dropped if request.follows else 0
-        lengths.append(earlier + len(request.prompt) + request.new_tokens)
+        lengths.append(earlier + request.length + request.new_tokens)
     return lengths
 
 

@@ -41,8 +41,8 @@ class Workload:
     """`verify_cache` sends only these of its scenarios."""
     rounds: Sequence[Round] = ()
     """These go in place of any other scenario, under one salt, to engines that carry the probe."""
-    has_small_pool: bool = False
-    """An engine alone then has so few blocks that the requests of `rounds` evict each other's."""
+    pool_requests: float = 0
+    """Unless 0, an engine alone has blocks for only so many of the longest request of `rounds`."""
 
     def __post_init__(self) -> None:
         check_allowed(self.allow)

@@ -16,16 +16,22 @@ class KnownBugFinder:
         self._loaded: set[str] = set()
         # For each request, this has the token at which that step begins, and the facts for it.
         self._suspects: dict[str, tuple[int, PairFacts]] = {}
+        self._short_starts: set[str] = set()
 
     def follow_schedule(self, step: Schedule) -> None:
         for request in step.released:
             self._loaded.discard(request)
             self._suspects.pop(request, None)
+            self._short_starts.discard(request)
         self._loaded.update(request for request, _, loaded in step.admitted if loaded)
 
     def follow_forward(self, forward: Forward) -> None:
         for row in forward.fresh:
             request, start = forward.requests[row], forward.starts[row]
+            # What a load brings was P's first step, if it is short.
+            first_step = start if request in self._loaded else 0 if start else forward.stops[row]
+            if 0 < first_step <= (self._pair.decode.draft_tokens or 0) + 1:
+                self._short_starts.add(request)
             if request in self._loaded:
                 self._loaded.remove(request)
                 # After a whole load, D computes only the prompt's last token.
@@ -37,7 +43,12 @@ class KnownBugFinder:
                 self._suspects[request] = 1, replace(self._pair, request=facts, connectors=())
 
     def explain(self, code: Code, where: Where) -> Match | None:
-        start, facts = self._suspects.get(str(where.get("request")), (None, None))
-        if facts is None or where.get("queries", [None])[0] != start:
+        request = str(where.get("request"))
+        start, facts = self._suspects.get(request, (None, None))
+        if code == "output-not-finite" and request in self._short_starts:
+            # Poison that a request has started from stays in its state to its end.
+            started = RequestFacts(prompt_tokens=1, short_start=True)
+            facts = replace(self._pair, request=started, connectors=())
+        elif facts is None or where.get("queries", [None])[0] != start:
             return None
         return next((match for match in matches(facts) if match.bug.shows_as(code)), None)

@@ -31,9 +31,8 @@ _CALIBRATION_PROMPT, _CALIBRATION_ANSWER = 60, 16
 class AnswerExaminer:
     """A reference computes the answer as a prompt. Its steps never match, so noise counts."""
 
-    def __init__(self, engines: Engines, tolerance: Tolerance) -> None:
-        self._engines, self._tolerance = engines, tolerance
-        self.noise = LogprobNoise(tolerance.layers, tolerance.model_rounding)
+    def __init__(self, engines: Engines, tolerance: Tolerance, noise: LogprobNoise) -> None:
+        self._engines, self._tolerance, self.noise = engines, tolerance, noise
         self._has_calibrated = False
 
     def examine(self, evidence: RequestEvidence, sent: Sent, legs: tuple[Leg, Leg]) -> None:

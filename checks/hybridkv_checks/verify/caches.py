@@ -33,6 +33,16 @@ from hybridkv_checks.wording import listed
 _OPENING = 8
 
 
+def read_cache_settings(probes: Probes, name: str) -> CacheSettings:
+    transfer = probes[name].facts.transfer
+    offloader = next(iter(offloaders_in(transfer)), None)
+    if transfer.get("kv_role") == "kv_both" and kind_of(transfer) not in CONNECTORS.values():
+        # A class that is not known, and that joins the engine to no peer, can only cache.
+        offloader = offloader or (transfer if transfer["kv_connector"] != MULTI else None)
+    plan = read_plans(probes.deployment, [name])[name]
+    return CacheSettings.of(probes[name].prepare_caches(), plan, offloader)
+
+
 class CacheTrial:
     def __init__(
         self, settings: RunSettings, probes: Probes, name: str, ledger: Ledger, *, is_alone: bool
@@ -45,15 +55,9 @@ class CacheTrial:
         self.audit = TransferAudit(probes, settings.memory_budget, (name, name))
         engines = Engines(probes, settings.memory_budget, (name, name))
         self._replicas = [engines.way((one, one)).decode for one in probe.replicas]
-        self.examiner = Examiner(engines)
+        self.examiner = Examiner(engines, settings.calibrations)
         self.coverage = self.audit.coverage
-        transfer = probe.facts.transfer
-        offloader = next(iter(offloaders_in(transfer)), None)
-        if transfer.get("kv_role") == "kv_both" and kind_of(transfer) not in CONNECTORS.values():
-            # A class that is not known, and that joins the engine to no peer, can only cache.
-            offloader = offloader or (transfer if transfer["kv_connector"] != MULTI else None)
-        plan = read_plans(probes.deployment, [name])[name]
-        self.caches = caches = CacheSettings.of(probe.prepare_caches(), plan, offloader)
+        self.caches = caches = read_cache_settings(probes, name)
         self.hits = HitLedger(caches, "" if is_alone else name)
         self.tiers: list[Tier] = []
         """These are the tiers that the scenarios so far were to hit."""
@@ -93,9 +97,9 @@ class CacheTrial:
             message = f"The context is too short to try {listed(writer.too_long)}."
             self._remark(Finding.of("edge-not-tried", message))
 
-    def send(self, rounds: Sequence[Round], *, has_small_pool: bool) -> None:
+    def send(self, rounds: Sequence[Round], *, pool_requests: float) -> None:
         longest = max(max(longest_of(one)) for round_ in rounds for one in round_.conversations)
-        pool = 2 * self.caches.most_blocks(longest) if has_small_pool else None
+        pool = int(pool_requests * self.caches.most_blocks(longest)) or None
         for engine in self._replicas:
             self._try(CacheScenario(rounds, pool), Way(None, engine), needs_a_hit=False)
 

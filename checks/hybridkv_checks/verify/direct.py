@@ -2,11 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import xxhash
 
+from hybridkv.compat.known_bugs import RequestFacts, matches
 from hybridkv.connector_table import offloaders_in
+from hybridkv.errors import EngineError
 from hybridkv.launch import Attached
 from hybridkv.state import Snapshot
 from hybridkv.state.capture_file import save_capture
@@ -18,6 +22,7 @@ from hybridkv_checks.report.records import Report
 from hybridkv_checks.scenario.caches import OF_OFFLOADERS
 from hybridkv_checks.scenario.engines import Engines, Probes
 from hybridkv_checks.scenario.inputs import with_adapters, with_images
+from hybridkv_checks.scenario.plans import read_pair_facts
 from hybridkv_checks.scenario.records import Conversation, Edges, Round
 from hybridkv_checks.scenario.replicas import Replicas, turns
 from hybridkv_checks.scenario.runner import Way
@@ -57,11 +62,11 @@ class DirectDriver(Driver):
         ledger.possible_paths = audit.possible_paths
         if engines.is_data_parallel:
             ledger.expect_replicas(*(probe.replicas for probe in engines.probes.values()))
-        self._examiner = examiner = Examiner(engines)
+        self._examiner = examiner = Examiner(engines, settings.calibrations)
         witness = Witness(audit, is_routed=False, needs_values=settings.save_to is not None)
         yield from self._try_offloaders()
         for round_, way_of in self._rounds_and_ways(engines, audit):
-            with witness.watching(round_, way_of=way_of) as requests:
+            with self._naming_a_death(round_), witness.watching(round_, way_of=way_of) as requests:
                 for seen in requests:
                     number = next(settings.numbers)
                     save = self._saver(number, seen.sent.keys)
@@ -71,6 +76,23 @@ class DirectDriver(Driver):
             if ledger.hopeless:
                 return
             yield
+
+    @contextmanager
+    def _naming_a_death(self, round_: Round) -> Iterator[None]:
+        """The facts are read first, since a dead engine could not give them."""
+        fatal = None
+        if request := next((one for one in round_.requests if one.ends_in_image), None):
+            pair = read_pair_facts(self._probes.deployment, self._route[:2])
+            facts = RequestFacts(prompt_tokens=request.length, ends_in_image=True)
+            found = matches(replace(pair, request=facts))
+            fatal = next((match for match in found if match.bug.effect == "fatal"), None)
+        try:
+            yield
+        except EngineError as error:
+            if fatal is None:
+                raise
+            message = f"{error.message.removesuffix('.')}. {fatal.text}"
+            raise EngineError(message, fatal.bug.advice) from None
 
     def _try_offloaders(self) -> Iterator[None]:
         """The default scenario evicts nothing, so it would never meet an offloader's load."""

@@ -24,6 +24,7 @@ from hybridkv_checks.scenario.plans import read_pair_facts
 from hybridkv_checks.scenario.prompts import Prompt
 from hybridkv_checks.scenario.records import Edges, Request, Round, random_tokens
 from hybridkv_checks.scenario.workload import Workload, check_length, check_tokens
+from hybridkv_checks.verify.calibration import Calibrations
 from hybridkv_checks.wording import counted, listed
 
 # Under load a round is longer than the number in flight, so that requests end as others begin.
@@ -71,6 +72,7 @@ class RunSettings:
         self.offloaders_tried: set[str] = set()
         self.observe: Callable[[RequestEvidence], None] = lambda _: None
         """This is called with each request, once it has been judged."""
+        self.calibrations: Calibrations = {}
         self._progress, self._last_progress = progress, 0.0
 
     def tell(self, route: Route, evidence: RequestEvidence, fault: RequestFault | None) -> None:

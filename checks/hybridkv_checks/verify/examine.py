@@ -1,31 +1,27 @@
 """Makes the comparisons of one request that need reference runs."""
 
-import itertools
 import random
 from collections.abc import Callable, Sequence
 from functools import cache
 
 from msgspec.structs import replace
 
-from hybridkv.probe.capture.messages import OUTPUT_LAYER, Step
+from hybridkv.probe.capture.messages import Step
 from hybridkv.probe.capture.watch import Stage
 from hybridkv.state import Snapshot
-from hybridkv.state.address import INDEX_KEYS
 from hybridkv.state.diff import Differ, Scope
-from hybridkv.state.values import rounding_step
 from hybridkv_checks.compare.delivery import Save
 from hybridkv_checks.compare.differences import null_entries
 from hybridkv_checks.compare.evidence import Comparison, RequestEvidence
 from hybridkv_checks.compare.judge import first_fault
 from hybridkv_checks.compare.logprobs import decoding_gaps
-from hybridkv_checks.compare.tolerance import Tolerance, is_quantized
 from hybridkv_checks.report.evidence import Evidence
 from hybridkv_checks.report.records import Finding
 from hybridkv_checks.scenario.engines import Engines, Run
 from hybridkv_checks.scenario.records import random_tokens
 from hybridkv_checks.scenario.replicas import Replicas
 from hybridkv_checks.verify.answers import AnswerExaminer
-from hybridkv_checks.verify.repeats import Repeatability
+from hybridkv_checks.verify.calibration import Calibrations, calibration_of
 from hybridkv_checks.verify.witness import Witnessed
 
 _CALIBRATION_TOKENS = 100
@@ -35,13 +31,11 @@ _NO_DRAFTS = Scope(known_tokens=0)
 
 
 class Examiner:
-    def __init__(self, engines: Engines) -> None:
+    def __init__(self, engines: Engines, calibrations: Calibrations | None = None) -> None:
         self._engines = engines
-        self._tolerance = _tolerance_of(engines)
-        self._answers = AnswerExaminer(engines, self._tolerance)
-        self._repeatability = {
-            role: Repeatability(probe.facts) for role, probe in engines.probes.items()
-        }
+        calibration = calibration_of(engines, {} if calibrations is None else calibrations)
+        self._tolerance, self._repeatability = calibration.tolerance, calibration.repeatability
+        self._answers = AnswerExaminer(engines, self._tolerance, calibration.noise)
         self._replicas: Replicas = (0, 0)
 
     def limits(self) -> Evidence:
@@ -208,26 +202,6 @@ class Examiner:
                     other = self._engines.replay(role, self._replicas, tokens, stepped, step)
                     tolerance.observe_decoding(_distance(whole[-1], other, step))
             self._tolerance.observe_between_engines(_distance(whole[0], whole[1], step))
-
-
-def _tolerance_of(engines: Engines) -> Tolerance:
-    facts = [probe.facts for probe in engines.probes.values()]
-    ranks = [probe.model for probe in engines.probes.values()]
-    layers = [*dict.fromkeys(part.layer for part in ranks[0].parts), OUTPUT_LAYER]
-    indexes = [part.layer for part in ranks[0].parts if part.name == INDEX_KEYS]
-    # The first index comes before its own layer's latent, which does not depend on it.
-    parts = [part for part in ranks[0].parts if part.layer not in indexes[:1]]
-    plain = itertools.takewhile(lambda part: not is_quantized(part.dtype), parts)
-    return Tolerance(
-        {part.dtype for rank in ranks for part in rank.parts},
-        any(engine.has_experts for engine in facts),
-        first_layer=next(layer for layer in layers if layer not in indexes),
-        indexes=indexes,
-        before_quantized={part.layer for part in plain},
-        model_dtype=max((engine.dtype for engine in facts), key=rounding_step),
-        layers=layers,
-        rounds_otherwise=engines.rounds_otherwise,
-    )
 
 
 def _distance(ours: Run, theirs: Run, step: range) -> dict[str, float]:

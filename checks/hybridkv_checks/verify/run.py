@@ -15,6 +15,7 @@ from hybridkv_checks.report.records import Finding, Report, gap_for
 from hybridkv_checks.scenario.caches import SCENARIOS
 from hybridkv_checks.scenario.engines import Probes
 from hybridkv_checks.scenario.workload import Workload
+from hybridkv_checks.verify.calibration import Calibrations
 from hybridkv_checks.verify.direct import DirectDriver
 from hybridkv_checks.verify.driver import Driver, Route, RunSettings
 from hybridkv_checks.verify.routed import RoutedDriver
@@ -50,6 +51,10 @@ class TransferRun:
 
     def observe(self, observer: Callable[[RequestEvidence], None]) -> None:
         self._settings.observe = observer
+
+    def calibrate_into(self, calibrations: Calibrations) -> None:
+        """The run starts from the noise that those hold, and adds what it measures."""
+        self._settings.calibrations = calibrations
 
     def send_through(self, deployment: Deployment) -> None:
         with closing(Probes(deployment)) as probes:

@@ -146,10 +146,9 @@ class UnprobedDriver(Driver):
         allowed = self.settings.workload.allow
         side = Side(vllm=self._engines.info[self._decode.name].vllm, bidirectional=True)
         connectors = [name for bug in allowed for name in KNOWN_BUGS[bug].connectors]
-        pair = PairFacts(
-            prefill=side, decode=side, connectors=connectors, state=State(recurrent=True)
-        )
+        state = State(recurrent=True, linear_attention=True)
+        pair = PairFacts(prefill=side, decode=side, connectors=connectors, state=state)
         # P computes one token of a prompt of two.
-        fault.evidence.decode_padded = fault.evidence.prompt_tokens <= 2
-        match = known_bug(fault, pair)
-        return match if match and match.bug.name in allowed else None
+        evidence = fault.evidence
+        evidence.decode_padded = evidence.short_start = evidence.prompt_tokens <= 2
+        return known_bug(fault, pair, among=allowed)

@@ -60,6 +60,7 @@ class Witness:
                 history=True,
                 finished=not self._is_routed,
                 preempt_at=request.preempt_at,
+                arrival=request.arrival,
                 cache=self._cache_orders(request) if audit.is_alone else None,
             ).fields
 

@@ -44,6 +44,9 @@ class HuntOptions(FlagOptions):
         "1/1"
     )
     until_fail: Annotated[bool, switch("--until-fail", "End with the first case.")] = False
+    no_known_bugs: Annotated[
+        bool, switch("--no-known-bugs", "Treat vLLM's known bugs like new ones.")
+    ] = False
     base: Annotated[
         str | None,
         option("--base", "PYTHON", "What also fails in this environment is only a warning."),
@@ -85,6 +88,7 @@ def hunt(
         seed=options.seed,
         shards=shards,
         base=options.base and _checked_base(options.base),
+        known_bugs=not options.no_known_bugs,
         device=plan.device,
         vllm=plan.vllm_version,
     )
@@ -124,7 +128,7 @@ def _shard(text: str) -> tuple[int, int]:
 
 
 def _checked_base(python: str) -> str:
-    from hybridkv_checks.hunt.search import run_in
+    from hybridkv_checks.hunt.settling import run_in
 
     try:
         has_replay = run_in(python, ["replay", "--help"], timeout=120) == 0

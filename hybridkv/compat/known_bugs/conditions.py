@@ -86,8 +86,16 @@ def drafts_after_one_token(facts: PairFacts) -> bool:
     return facts.state.recurrent and bool(facts.request and facts.request.padded)
 
 
+def decodes_from_nothing(facts: PairFacts) -> bool:
+    return facts.state.linear_attention and bool(facts.request and facts.request.short_start)
+
+
 def takes_back_other_tokens(facts: PairFacts) -> bool:
     return facts.decode.bidirectional and (not facts.request or facts.request.edited_history)
+
+
+def stops_inside_an_image(facts: PairFacts) -> bool:
+    return facts.state.recurrent and bool(facts.request and facts.request.ends_in_image)
 
 
 def prefill_is_on_ipv6(facts: PairFacts) -> bool:

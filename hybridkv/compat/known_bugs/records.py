@@ -19,7 +19,7 @@ class KnownBug:
     first: Release = OLDEST
     last: Release | None = None
     """None while the newest release has it."""
-    effect: Literal["wrong-state", "bypassed", "refused"]
+    effect: Literal["wrong-state", "bypassed", "fatal", "refused"]
     condition: Condition
     strikes: Literal["prefill", "decode"] = "decode"
     """The engine whose load a connector's bug spoils."""
@@ -39,9 +39,14 @@ class KnownBug:
     otherwise: str = ""
     """The same for a release without the bug, where the command still cannot pass."""
 
+    @property
+    def is_silent(self) -> bool:
+        """Its requests get HTTP 200."""
+        return self.effect in ("wrong-state", "bypassed")
+
     def shows_as(self, code: str) -> bool:
         """Says whether a request that it strikes may have a finding with this code."""
-        return self.effect != "refused" and code in (self.finding, *self.other_findings)
+        return self.is_silent and code in (self.finding, *self.other_findings)
 
     def is_in(self, release: Release) -> bool:
         return self.first <= release <= (self.last or NEWEST)

@@ -131,6 +131,21 @@ _WRONG_STATE = (
         ),
     ),
     KnownBug(
+        name="linear-attention-stale-start",
+        connectors=(),
+        effect="wrong-state",
+        condition=conditions.decodes_from_nothing,
+        message="vLLM clears Bailing's linear attention only for a prefill. A first step of one "
+        "token counts as a decode, and so starts from what an earlier request left in the block.",
+        advice="Keep prompts of one or two tokens from the engines, as a chat template does.",
+        command=f"{_VERIFY} twin:examples/bailing-linear --lengths 1",
+        finding="continuation-mismatch",
+        other_findings=(
+            *("restored-mismatch", "recompute-mismatch", "final-state-mismatch"),
+            *("output-mismatch", "state-not-finite", "output-not-finite"),
+        ),
+    ),
+    KnownBug(
         name="nixl-edited-history",
         connectors=("nixl",),
         effect="wrong-state",
@@ -143,6 +158,22 @@ _WRONG_STATE = (
         "-- --kv-transfer-config.kv_connector_extra_config.bidirectional_kv_xfer=true",
         finding="restored-mismatch",
         other_findings=("output-mismatch",),
+    ),
+)
+
+_FATAL = (
+    KnownBug(
+        name="nixl-cuts-image",
+        connectors=_NIXL,
+        effect="fatal",
+        condition=conditions.stops_inside_an_image,
+        strikes="prefill",
+        message="With recurrent state {connector} drops the prompt's last token on P, also if that "
+        "is part of an image. Under M-RoPE, P then dies.",
+        advice="Refuse prompts that end in an image's own token, or use --connector bundled.",
+        command=f"{_VERIFY} toy:qwen3.5-vision --connector nixl",
+        finding="engine-error",
+        error="broadcast shape must be non-negative.*nixl-cuts-image",
     ),
 )
 
@@ -320,7 +351,7 @@ _BYPASSED = (
 )
 
 KNOWN_BUGS = {
-    bug.name: bug for bug in (*_WRONG_STATE, *_BYPASSED, *_REFUSED_MODELS, *_REFUSED_PAIRS)
+    bug.name: bug for bug in (*_WRONG_STATE, *_BYPASSED, *_FATAL, *_REFUSED_MODELS, *_REFUSED_PAIRS)
 }
 
 

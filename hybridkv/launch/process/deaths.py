@@ -1,5 +1,6 @@
 """Whether a launched process has ended, and the words for how it did."""
 
+import re
 import signal
 from contextlib import suppress
 from pathlib import Path
@@ -7,6 +8,16 @@ from pathlib import Path
 import psutil
 
 from hybridkv.errors import EngineError
+
+# vLLM refuses settings with ValueError, NotImplementedError, RuntimeError and its assertions.
+_CRASH = re.compile(
+    r"(Attribute|Index|Key|Name|Recursion|Type|UnboundLocal|ZeroDivision)Error\b|StopIteration\b"
+    r"|was killed by SIG(ABRT|BUS|FPE|ILL|SEGV)"
+)
+
+
+def is_crash(how: str, cause: str | None) -> bool:
+    return any(_CRASH.match(text) for text in (how, cause or ""))
 
 
 def ending(status: int) -> str:

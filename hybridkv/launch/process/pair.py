@@ -17,7 +17,7 @@ import psutil
 from hybridkv.client import logs
 from hybridkv.client.deployment import Deployment, Endpoint
 from hybridkv.compat.inspection import require
-from hybridkv.errors import EngineError, HybridKVError, UsageError
+from hybridkv.errors import EngineError, HybridKVError, StartupCrash, UsageError
 from hybridkv.faults.firings import count_firings, firings_file
 from hybridkv.faults.settings import FIRINGS_VARIABLE
 from hybridkv.launch.planning.command import Command
@@ -125,7 +125,10 @@ class Pair(Deployment):
         elif cause:
             # The error is not called the cause: it may belong to an earlier request.
             what += ". The last error that it logged"
-        return deaths.engine_error(what, cause, log, self._fork_advice())
+        error = deaths.engine_error(what, cause, log, self._fork_advice())
+        if not started and deaths.is_crash(how, cause):
+            return StartupCrash(error.message, error.hint)
+        return error
 
     def _engine_commands(self) -> list[Command]:
         shared = {TOKEN_VARIABLE: self.probe_token} if self.probe_token else {}

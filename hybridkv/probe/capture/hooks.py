@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hybridkv.probe.capture.recorder import BatchRow, LifeRow, Recorder
-from hybridkv.probe.capture.watch import watch_of
+from hybridkv.probe.capture.watch import Watch, watch_of
 from hybridkv.probe.guard import guard
 from hybridkv.probe.history.fingerprinter import Position, StateUse
 from hybridkv.probe.recurrent_metadata import checkpoints, state_indices
@@ -52,6 +52,7 @@ class _RunnerHooks:
         self._lives: list[LifeRow] = []
         self._has_run = False
         self._loading: list[str] = []
+        self._starting: list[tuple[Watch, list[list[int]]]] = []
         recurrent = (paged for paged in recorder.parts if paged.part.is_recurrent)
         self._state_layers = {paged.placement.group: paged.part.layer for paged in recurrent}
 
@@ -76,6 +77,10 @@ class _RunnerHooks:
                 admissions = getattr(scheduler_output, "hybridkv_admissions", {})
                 admission = admissions.get(request.req_id)
                 recorder.begin_stint(request.req_id, watch.tag, tokens, most, admission)
+                if watch.poisons and not request.num_computed_tokens:
+                    zeroed = set(scheduler_output.new_block_ids_to_zero or ())
+                    stale = [[b for b in group if b not in zeroed] for group in request.block_ids]
+                    self._starting.append((watch, stale))
 
     def poison_loads(self, *_: Any, **__: Any) -> None:
         """Until now an offloader may still have had to store what these blocks last held."""
@@ -93,6 +98,8 @@ class _RunnerHooks:
     ) -> None:
         """Zeroing, block copies and the move of recurrent state are all queued by now."""
         self._rows, self._lives = [], []
+        while self._starting:
+            self._recorder.prepare_start(*self._starting.pop())
         if input_batch is not None and self._recorder.living:
             self._lives = self._living_rows(input_batch, attn_metadata)
             for life in self._lives:

@@ -16,7 +16,7 @@ from hybridkv.probe.history.fingerprinter import Fingerprinter, Position
 from hybridkv.probe.history.follower import Follower
 from hybridkv.state.address import NULL_BLOCK, Part, Span
 from hybridkv.state.paged import PagedPart
-from hybridkv.state.values import dtype_name
+from hybridkv.state.values import POISON_BYTE, dtype_name
 
 
 class _OverBudget(Exception):
@@ -191,6 +191,16 @@ class Recorder:
             with beside_the_model(self.parts[0].pages.device):
                 for paged, span, blocks in self._loaded(load):
                     paged.poison([NULL_BLOCK if b in shared else b for b in blocks], span)
+
+    def prepare_start(self, watch: Watch, blocks: Sequence[Sequence[int]]) -> None:
+        """Takes the blocks, by group, of a request that is about to compute its first token.
+
+        Its kernels must ignore the recurrent state in those. An unused block would hide that they
+        do not, so a request on trial gets poison. A reference gets zeros, and is right either way.
+        """
+        for paged in (one for one in self.parts if one.part.is_recurrent):
+            for block in blocks[paged.placement.group]:
+                paged.poison([block], (0, 1), POISON_BYTE if watch.history else 0)
 
     def after_load(self, request_id: str, *, failed: bool) -> None:
         with self._within_budget(request_id) as followed:

@@ -4,6 +4,7 @@ from typing import Any
 
 from hybridkv.compat.differences import chunk_limiter
 from hybridkv.probe.caches.calls import Admission
+from hybridkv.probe.capture import arrivals
 from hybridkv.probe.capture.members import transferred_tokens
 from hybridkv.probe.capture.messages import Load
 from hybridkv.probe.capture.watch import Watch, watch_of
@@ -12,6 +13,7 @@ from hybridkv.probe.guard import guard
 
 def install(scheduler: Any) -> None:
     scheduler.hybridkv_sampler = None
+    arrivals.install(scheduler)
     loads = _Loads(scheduler)
     guard.wrap(scheduler, "schedule", after=loads.announce)
     guard.wrap(scheduler, chunk_limiter(scheduler), after=_cut_chunk)

@@ -29,6 +29,16 @@ Stage = Literal["prefilled", "arrived", "resumed", "stepped", "finished"]
 """
 
 
+class Arrival(msgspec.Struct, frozen=True, kw_only=True):
+    """A request's place in a group that an engine lets in step by step, once all have come."""
+
+    group: str
+    size: int
+    place: int
+    step: int
+    """The scheduler sees the request when it has planned so many steps for the group."""
+
+
 class Watch(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     tag: str
     stages: tuple[Stage, ...]
@@ -46,6 +56,7 @@ class Watch(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Whether to follow the state through every step, by fingerprints."""
     preempt_at: int = 0
     """Unless 0, the request is preempted once, when it has generated so many tokens."""
+    arrival: Arrival | None = None
     cache: CacheOrders | None = None
     """This is set where the request goes to one engine alone, to try its caches."""
     owner: str = ""

@@ -121,6 +121,7 @@ Code = Literal[
     "soak-ended-early",
     "stale-table-row",
     "stale-window-entry",
+    "start-crashed",
     "state-changed",
     "state-column-wrong",
     "state-differs",

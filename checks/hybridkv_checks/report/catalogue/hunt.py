@@ -4,6 +4,12 @@ from hybridkv_checks.report.catalogue.codes import Code
 from hybridkv_checks.report.catalogue.entry import Entry
 
 HUNT: dict[Code, Entry] = {
+    "start-crashed": Entry(
+        levels=("error",),
+        meaning="An engine crashed while it started.",
+        causes="A signal such as SIGSEGV ended it, or an error such as KeyError, with which vLLM "
+        "refuses no settings.",
+    ),
     "in-base-too": Entry(
         levels=("warning",),
         meaning="A case also fails in the environment of `--base`.",
