@@ -50,7 +50,9 @@ RUNS = {
     "gemma3": Run("toy:gemma3", "nixl", ("nixl-window-edge",)),
     "granite": Run("toy:granite", "nixl", ("nixl-state-type", "nixl-edited-history")),
     "qwen3.5": Run("toy:qwen3.5", "none", ("padded-one-token-prompt",)),
-    "bailing": Run("twin:examples/bailing-linear", "none", ("linear-attention-stale-start",)),
+    "bailing": Run(
+        "twin:examples/configs/bailing-linear", "none", ("linear-attention-stale-start",)
+    ),
     "mooncake-gemma3": Run("toy:gemma3", "mooncake", ("mooncake-window-edge",)),
     "mooncake-granite": Run("toy:granite", "mooncake", ("mooncake-unequal-tp",)),
     "falcon-h1": Run("toy:falcon-h1", "nixl", ("nixl-copied-groups",)),

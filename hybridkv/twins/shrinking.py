@@ -148,7 +148,8 @@ class _Shrinker:
             r"mamba_d_state|(ssm_)?state_size": lambda width: (
                 min(width, target.state_width) if target.head_width else width
             ),
-            r"linear_\w*head_dim": lambda width: width // self._linear_narrowing(),
+            r"(linear|gdp)_\w*head_dim": lambda width: width // self._linear_narrowing(),
+            r"gdp_num_(heads|groups)": lambda count: self._fewer(count, _HEADS),
             r"head_dim": self._head_width,
             r"\w*(head_dim|head_size)|kv_channels|rotary_dim": lambda width: width // narrowing,
             r"query_pre_attn_scalar": lambda _: self._head // narrowing,
@@ -261,7 +262,7 @@ class _Shrinker:
 
     def _linear_narrowing(self) -> int:
         nested = self._text.get("linear_attn_config") or {}
-        width = self._field("linear_(key_)?head_dim") or nested.get("head_dim", 0)
+        width = self._field("linear_(key_)?head_dim|gdp_head_dim") or nested.get("head_dim", 0)
         return self._state_narrowing(width, self._target.state_width)
 
     def _hidden_width(self, width: int) -> int:

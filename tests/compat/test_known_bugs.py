@@ -30,11 +30,12 @@ from tests.cli.support import run_for_report
 from tests.layout.support import plan_all
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_release]
-each_row = pytest.mark.parametrize("bug", KNOWN_BUGS.values(), ids=KNOWN_BUGS)
+# A twin takes long to build, so its rows are shown by their commands alone.
+ON_TOYS = {name: bug for name, bug in KNOWN_BUGS.items() if "twin:" not in bug.command}
 
 REFUSAL_IN_CI = "nixl-same-settings"
-# The tests in tests/transfer/ run like pairs, and ask more of their findings.
-SHOWN_ELSEWHERE = ("nixl-window-edge", "nixl-copied-groups", "linear-attention-stale-start")
+# tests/transfer/test_nixl.py runs the same pairs, and asks more of their findings.
+SHOWN_ELSEWHERE = ("nixl-window-edge", "nixl-copied-groups")
 
 
 def split(line):
@@ -110,7 +111,7 @@ def marks_of(bug):
     if not is_tested(installed_vllm()):
         return ()
     is_last = release_of(installed_vllm()) == (bug.last or NEWEST)
-    is_due = bug.is_silent or bug.name == REFUSAL_IN_CI
+    is_due = (bug.is_silent and bug.name in ON_TOYS) or bug.name == REFUSAL_IN_CI
     return () if is_last and is_due and bug.name not in SHOWN_ELSEWHERE else pytest.mark.matrix
 
 
@@ -125,6 +126,7 @@ def test_the_command_shows_the_bug_on_just_the_releases_of_its_row(bug, results,
         assert exit_code != ExitCode.PASS, "vLLM has fixed this: give the row its last release"
         assert (exit_code, finding) == (1 if bug.is_silent else 3, bug.finding), text
         assert re.search(bug.error, text), text
+        assert bug.effect != "wrong-state" or bug.name in text, text
     elif bug.otherwise:
         assert re.search(bug.otherwise, text), text
     else:
@@ -145,10 +147,7 @@ def config_of(bug):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Parsed) as parsed:
         patch.setattr(EngineOptions, "config", stop)
         main(words)
-    config = parsed.value.args[0]
-    # A twin has the state of its original, and takes long to build.
-    model = config.model.removeprefix("twin:")
-    return replace(config, model=model, device="cpu", prefill_env=env, decode_env=env)
+    return replace(parsed.value.args[0], device="cpu", prefill_env=env, decode_env=env)
 
 
 def launchers_facts(bug):
@@ -168,16 +167,15 @@ def applies(bug, facts):
 @pytest.fixture(scope="module")
 def plans(tmp_path_factory):
     """Of the pairs that config.json and the flags say too little of, from one import of vLLM."""
-    unsettled = [bug for bug in KNOWN_BUGS.values() if not applies(bug, launchers_facts(bug))]
+    unsettled = [bug for bug in ON_TOYS.values() if not applies(bug, launchers_facts(bug))]
     commands = {}
     for bug, config in zip(unsettled, map(config_of, unsettled), strict=True):
-        if config.model.startswith("toy:"):
-            get_toy(config.model.removeprefix("toy:")).build()
+        get_toy(config.model.removeprefix("toy:")).build()
         commands |= {f"{bug.name}-{it.role}": it for it in set_up(config).commands}
     return plan_all(commands, None, tmp_path_factory.mktemp("plans"))
 
 
-@each_row
+@pytest.mark.parametrize("bug", ON_TOYS.values(), ids=ON_TOYS)
 def test_the_command_meets_the_condition_of_its_row(bug, plans):
     facts = launchers_facts(bug)
     if f"{bug.name}-decode" in plans:
@@ -189,7 +187,6 @@ def test_the_command_meets_the_condition_of_its_row(bug, plans):
         request = RequestFacts(
             prompt_tokens=1,
             padded=decode.draft_tokens > 0,
-            short_start=True,
             ends_in_image="vision" in bug.command,
             edited_history=True,
         )
@@ -198,6 +195,6 @@ def test_the_command_meets_the_condition_of_its_row(bug, plans):
             prefill=prefill,
             decode=decode,
             state=State.of_plan(decode.plan),
-            request=None if re.search(r"--lengths \d\d", bug.command) else request,
+            request=None if "--lengths" in bug.command else request,
         )
     assert [match.bug.name for match in matches(facts)] == [bug.name]

@@ -3,6 +3,8 @@
 from hybridkv.compat.known_bugs.facts import PairFacts
 from hybridkv.probe.cache_plan.records import CachePlan, Group
 
+_DELTA_PRODUCT = "Gated DeltaProduct"
+
 
 def has_recurrent_state(facts: PairFacts) -> bool:
     return facts.state.recurrent
@@ -13,11 +15,18 @@ def has_no_attention(facts: PairFacts) -> bool:
 
 
 def has_other_recurrent_family(facts: PairFacts) -> bool:
+    # vLLM takes Kimi's delta attention and Gated DeltaProduct for Gated DeltaNet.
+    carried = {"Mamba2", "Gated DeltaNet", "Kimi delta attention", _DELTA_PRODUCT}
+    return facts.state.short_conv or bool(_recurrent_families(facts) - carried)
+
+
+def _recurrent_families(facts: PairFacts) -> set[str | None]:
     pages = facts.decode.plan.pages if facts.decode.plan else []
-    families = {page.family for group, page in pages if group.kind == "recurrent"}
-    # vLLM takes Kimi's delta attention for Gated DeltaNet.
-    carried = {"Mamba2", "Gated DeltaNet", "Kimi delta attention"}
-    return facts.state.short_conv or bool(families - carried)
+    return {page.family for group, page in pages if group.kind == "recurrent"}
+
+
+def splits_a_delta_product(facts: PairFacts) -> bool:
+    return splits_recurrent_state(facts) and _DELTA_PRODUCT in _recurrent_families(facts)
 
 
 def splits_recurrent_state(facts: PairFacts) -> bool:

@@ -89,6 +89,21 @@ _WRONG_STATE = (
         other_findings=_WITHOUT_VALUES,
     ),
     KnownBug(
+        name="nixl-delta-product",
+        connectors=_NIXL,
+        last=Release(0, 35),
+        effect="wrong-state",
+        condition=conditions.splits_a_delta_product,
+        message="At unequal TP {connector} splits the conv state of Nemotron 4's Gated "
+        "DeltaProduct as Gated DeltaNet's, which has other parts.",
+        advice="Use equal TP, or --connector bundled.",
+        command=f"{_VERIFY} twin:examples/configs/nemotron4 --connector nixl --decode-tp 2 "
+        "--lengths 40",
+        finding="transfer-mismatch",
+        other_findings=_WITHOUT_VALUES,
+        otherwise="Conv split not supported",
+    ),
+    KnownBug(
         name="nixl-state-type",
         connectors=_NIXL,
         effect="wrong-state",
@@ -138,7 +153,7 @@ _WRONG_STATE = (
         message="vLLM clears Bailing's linear attention only for a prefill. A first step of one "
         "token counts as a decode, and so starts from what an earlier request left in the block.",
         advice="Keep prompts of one or two tokens from the engines, as a chat template does.",
-        command=f"{_VERIFY} twin:examples/bailing-linear --lengths 1",
+        command=f"{_VERIFY} twin:examples/configs/bailing-linear --lengths 1",
         finding="continuation-mismatch",
         other_findings=(
             *("restored-mismatch", "recompute-mismatch", "final-state-mismatch"),

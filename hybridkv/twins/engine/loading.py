@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
@@ -38,6 +38,9 @@ class PlainConfigParser(ConfigParserBase):
 
 def _plain(fields: dict[str, Any]) -> PlainConfig:
     nested = {k: _plain(v) for k, v in fields.items() if isinstance(v, dict) and "model_type" in v}
+    if (tower := fields.get("vision_config") or {}).get("model_type") == "pixtral":
+        # Nemotron 4 insists on this class, even where it builds no tower.
+        nested["vision_config"] = CONFIG_MAPPING["pixtral"].from_dict(tower)
     return PlainConfig(**fields | nested)
 
 
