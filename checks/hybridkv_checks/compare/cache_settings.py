@@ -41,7 +41,8 @@ class Offloader:
         name, kind, extra = connector_name(config), kind_of(config), extra_of(config)
         capacity = float(extra.get(OFFLOAD_SIZE) or math.inf)
         if kind == CONNECTORS["simple-offload"]:
-            capacity = float(extra.get(f"{OFFLOAD_SIZE}_per_rank") or 0) * plan.tp or capacity
+            per_rank = float(extra.get(f"{OFFLOAD_SIZE}_per_rank") or 0)
+            capacity = per_rank * plan.tp * plan.pp or capacity
             if blocks := extra.get("num_cpu_blocks"):
                 capacity = blocks * plan.block_bytes * plan.tp
             off = "" if plan.prefix_caching else "--no-enable-prefix-caching"

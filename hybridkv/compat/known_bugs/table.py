@@ -98,7 +98,7 @@ _WRONG_STATE = (
         "DeltaProduct as Gated DeltaNet's, which has other parts.",
         advice="Use equal TP, or --connector bundled.",
         command=f"{_VERIFY} twin:examples/configs/nemotron4 --connector nixl --decode-tp 2 "
-        "--lengths 40",
+        "--lengths 40 -- --block-size 256",
         finding="transfer-mismatch",
         other_findings=_WITHOUT_VALUES,
         otherwise="Conv split not supported",
