@@ -67,7 +67,7 @@ RUNS = {
     ),
     "offload_boundary": undone("toy:granite", "offload", "offload_boundary", "restored-mismatch"),
     "offload_never_serves": undone(
-        "toy:qwen3.5", "offload", "offload_never_serves", "stored-never-served", "hit-missed"
+        "toy:qwen3.5", "offload", "offload_never_serves", "stored-never-served"
     ),
 }
 

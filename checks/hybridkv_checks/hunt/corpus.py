@@ -3,6 +3,8 @@
 import random
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from hybridkv_checks.compare.cache_settings import CacheSettings
 from hybridkv_checks.hunt.script import MOST_TOKENS, Piece, Script, Turn, Wave
 from hybridkv_checks.scenario.caches import SCENARIOS, CacheWriter
@@ -10,6 +12,8 @@ from hybridkv_checks.scenario.default import Writer
 from hybridkv_checks.scenario.records import Edges, Request, Round, longest_of
 
 _SEEDS = 1 << 20
+# Others join at known steps, so an answer that leads need not be long.
+LEADING_ANSWER = 24
 
 
 class _PieceWriter(Writer):
@@ -47,7 +51,8 @@ def _wave(round_: Round) -> Wave:
     """Conversations go one after another, unless the round is about their overlap."""
     talks = tuple(tuple(map(_turn, one)) for one in round_.conversations)
     if round_.leaders:
-        singles = tuple((turn,) for talk in talks for turn in talk)
+        turns = (turn for talk in talks for turn in talk)
+        singles = tuple((replace(t, new_tokens=min(t.new_tokens, LEADING_ANSWER)),) for t in turns)
         joiners = range(2, 2 * (len(singles) - round_.leaders + 1), 2)
         return Wave(conversations=singles, arrivals=(*[0] * round_.leaders, *joiners))
     if round_.in_flight >= len(talks) > 1 and all(len(talk) == 1 for talk in talks):

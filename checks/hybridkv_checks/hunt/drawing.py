@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from hybridkv.errors import UsageError
 from hybridkv_checks.compare.cache_settings import CacheSettings
 from hybridkv_checks.compare.evidence import RequestEvidence
-from hybridkv_checks.hunt.corpus import cache_scripts, transfer_scripts
+from hybridkv_checks.hunt.corpus import LEADING_ANSWER, cache_scripts, transfer_scripts
 from hybridkv_checks.hunt.script import Piece, Script, Turn, Wave
 from hybridkv_checks.scenario.default import LONG_ANSWER, SHORT_ANSWER, TAIL
 from hybridkv_checks.scenario.records import Edges
@@ -16,7 +16,6 @@ from hybridkv_checks.scenario.records import Edges
 _MOST_REQUESTS = 32
 _MOST_DRAWS = 200
 _EDGES_IN_A_SCRIPT = 16
-_LEADING_ANSWER = 24
 _LATEST_ARRIVAL = 6
 
 
@@ -55,7 +54,10 @@ class Drawer:
         """The longer a launch lasts, the more of its scripts are changed copies of kept ones."""
         rng = self.rng
         self._drawn += 1
-        if self._drawn == 1 and not self.caches:
+        if self._drawn == 1:
+            # A fault that strikes every request then costs little to find, and to shrink.
+            return self._singles([max(self.edges.block_sizes) + TAIL])
+        if self._drawn == 2 and not self.caches:
             return self._at_the_edges()
         if self.kept and rng.random() < min(self._drawn / 16, 0.7):
             return self._changed(rng.choice(self.kept))
@@ -70,7 +72,9 @@ class Drawer:
         return self._changed(script) if rng.random() < 0.3 else script
 
     def _at_the_edges(self) -> Script:
-        lengths = [self._length() for _ in range(_EDGES_IN_A_SCRIPT)]
+        return self._singles([self._length() for _ in range(_EDGES_IN_A_SCRIPT)])
+
+    def _singles(self, lengths: list[int]) -> Script:
         turns = (Turn(prompt=(self._new(length),)) for length in dict.fromkeys(lengths))
         return Script(rounds=(Wave(conversations=tuple((turn,) for turn in turns)),))
 
@@ -119,7 +123,7 @@ class Drawer:
         turns = [turn for talk in wave.conversations for turn in talk if not turn.follows]
         arrivals = sorted(rng.randint(0, _LATEST_ARRIVAL) for _ in turns)
         if rng.random() < 0.7:
-            turns.insert(0, Turn(prompt=(self._new(self._length()),), new_tokens=_LEADING_ANSWER))
+            turns.insert(0, Turn(prompt=(self._new(self._length()),), new_tokens=LEADING_ANSWER))
             arrivals.insert(0, 0)
         return Wave(conversations=tuple((turn,) for turn in turns), arrivals=tuple(arrivals))
 

@@ -20,10 +20,9 @@ from hybridkv_checks.wording import counted
 
 # Stopping the engines and writing the report must fit in the budget too.
 _CLOSING_SECONDS, _CLOSING_SHARE = 12.0, 0.25
-_LEAST_SCRIPTS, _MOST_SCRIPTS = 5, 14
+_LEAST_SCRIPTS, _MOST_SCRIPTS = 6, 14
 _SCAN_CHANCE, _SCAN_REQUESTS = 0.15, 40
 _SUSPECT_SECONDS = 60.0
-_MOST_SETBACKS = 2
 _MOST_REFUSALS_IN_A_ROW = 40
 _ONE_REQUEST = Script(rounds=(Wave(conversations=((Turn(prompt=(Piece(seed=0, length=4),)),),)),))
 
@@ -134,7 +133,7 @@ class Hunt:
                 return False
             # A set-up that keeps failing in a way that is known hides all else.
             setbacks += outcome.report.verdict != "pass" or _is_mostly_excused(outcome)
-            if setbacks >= _MOST_SETBACKS and 2 * setbacks > number:
+            if 2 * setbacks > number:
                 return False
             if number >= _LEAST_SCRIPTS and not is_new:
                 break

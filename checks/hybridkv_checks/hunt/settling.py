@@ -16,7 +16,7 @@ from hybridkv_checks.hunt.journal import CASES, Found, remove_case, write_case
 from hybridkv_checks.hunt.progress import Progress
 from hybridkv_checks.hunt.script import Script
 from hybridkv_checks.hunt.setups import Setup
-from hybridkv_checks.hunt.shrinking import shrink, smaller_scripts, smaller_setups
+from hybridkv_checks.hunt.shrinking import shrink, smaller_scripts, smaller_setups, up_to
 from hybridkv_checks.hunt.trial import OutOfTime, Trial
 from hybridkv_checks.report.records import Finding, load_report
 
@@ -80,6 +80,8 @@ class Settler:
                 return False
             return self._shows(trial, replace(found.case, script=candidate), tries=1)
 
+        if isinstance(request := found.finding.where.get("request"), int):
+            script = next(filter(fails, up_to(script, request)), script)
         shrink(script, partial(smaller_scripts, block=max(trial.edges.block_sizes)), fails)
 
     def _shrink_setup(self) -> None:

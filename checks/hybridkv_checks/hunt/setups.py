@@ -37,6 +37,8 @@ DEFAULT_MODELS = tuple(
 DEFAULT_CONNECTORS = ("nixl", "nixl-push", "bundled", NO_OFFLOADER, "offload", "simple-offload")
 _CANDIDATES = 100
 _USUAL_SETTINGS = 4
+# Each further rank makes a launch and its steps slower by about this share.
+_COST_OF_A_RANK = 0.5
 # These settings change what state there is, or which way it goes. The others change its timing.
 _OF_STATE = ("unequal", "--speculative-config", "--kv-transfer-config")
 # A launch that hangs must not take the whole budget.
@@ -127,7 +129,8 @@ class Space:
             meetings = self.meetings(setup).items()
             gain = sum(weight / (1 + met.get(name, 0)) ** 2 for name, weight in meetings)
             # Each further setting makes a refusal likelier, and a fault in one hides the others.
-            return gain / (1 + (len(self._settings_of(setup)) / _USUAL_SETTINGS) ** 4 / 4)
+            gain /= 1 + (len(self._settings_of(setup)) / _USUAL_SETTINGS) ** 4 / 4
+            return gain / (1 + _COST_OF_A_RANK * (setup.prefill_tp + setup.decode_tp - 2))
 
         return max((self._draw(rng) for _ in range(_CANDIDATES)), key=novelty)
 

@@ -41,6 +41,14 @@ def smaller_scripts(script: Script, block: int) -> Iterator[Script]:
     return (one for one in _cuts(script, block) if not any(one.flaws()))
 
 
+def up_to(script: Script, request: int) -> Iterator[Script]:
+    """Gives the request of this number alone, and then with all that came before it."""
+    turns = list(enumerate(script.turns))[:request]
+    for kept in (turns[-1:], turns):
+        if not any((cut := _rewritten(script, dict(kept))).flaws()):
+            yield cut
+
+
 def _cuts(script: Script, block: int) -> Iterator[Script]:
     turns = script.turns
     for kept in _fewer(tuple(range(len(turns)))):

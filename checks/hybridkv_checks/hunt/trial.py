@@ -173,7 +173,9 @@ class Trial:
                 scan.cut_short(error)
             return Outcome(scan.finish())
         rounds = traffic.to_rounds(self.edges.vocab_size)
-        workload = Workload(rounds=rounds, pool_requests=traffic.pool_requests, allow=allow)
+        workload = Workload(
+            rounds=rounds, pool_requests=traffic.pool_requests, allow=allow, until_fail=True
+        )
         kind = CacheRun if self.config.one_engine else TransferRun
         run = kind(pair_environment(pair.plan), workload, None, DEFAULT_MEMORY_BUDGET, None)
         run.observe(requests.append)

@@ -61,6 +61,11 @@ class Workload:
         return not (self.lengths or self.prompts or self.rounds)
 
     @property
+    def ends_within_a_round(self) -> bool:
+        """Whether the rest of a round goes unjudged once one of its requests has failed."""
+        return self.until_fail and bool(self.rounds)
+
+    @property
     def repeats(self) -> bool:
         return self.until_fail or self.requests is not None or self.duration is not None
 

@@ -145,6 +145,8 @@ class CacheTrial:
                 self.examiner.examine(evidence, one, lambda *_: None)
                 self._note_hits(served, one, evidence, scenario)
                 settings.tell(Route("", self._name), evidence, self._ledger.add(evidence))
+                if self._ledger.failed and settings.workload.ends_within_a_round:
+                    return [], []
         floods = scenario.needs_a_load and bool(scenario.pool_blocks)
         return served, list(due_hits(served, self.caches, floods=floods))
 

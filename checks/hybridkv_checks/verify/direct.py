@@ -73,6 +73,8 @@ class DirectDriver(Driver):
                     evidence = witness.evidence(seen, number, save)
                     examiner.examine(evidence, seen, save)
                     settings.tell(self._route, evidence, ledger.add(evidence))
+                    if ledger.failed and settings.workload.ends_within_a_round:
+                        return
             if ledger.hopeless:
                 return
             yield
