@@ -54,7 +54,9 @@ RUNS = {
         "twin:examples/configs/bailing-linear", "none", ("linear-attention-stale-start",)
     ),
     "mooncake-gemma3": Run("toy:gemma3", "mooncake", ("mooncake-window-edge",)),
-    "mooncake-granite": Run("toy:granite", "mooncake", ("mooncake-unequal-tp",)),
+    "mooncake-granite": Run(
+        "toy:granite", "mooncake", ("mooncake-unequal-tp", "mooncake-state-type")
+    ),
     "falcon-h1": Run("toy:falcon-h1", "nixl", ("nixl-copied-groups",)),
     "unequal-drafts": Run("toy:qwen3.5", "nixl", ("nixl-draft-taps-shifted",)),
     "Redelivered": Run("toy:nemotron-h", "damage:Redelivered", codes=("state-changed",)),

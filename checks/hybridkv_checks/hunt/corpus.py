@@ -28,18 +28,20 @@ class _CachePieceWriter(_PieceWriter, CacheWriter):
     pass
 
 
-def transfer_scripts(edges: Edges, rng: random.Random) -> list[Script]:
-    writer = _PieceWriter(edges, rng)
-    return [_script([round_]) for round_ in writer.rounds() if round_.conversations]
+def corpus(edges: Edges, rng: random.Random, caches: CacheSettings | None) -> dict[str, Script]:
+    """Only an engine alone has `caches`, and gets the scenarios about them too."""
+    rounds = _PieceWriter(edges, rng).rounds().items()
+    scripts = {name: _script([round_]) for name, round_ in rounds if round_.conversations}
+    return scripts | (_cache_scripts(edges, rng, caches) if caches else {})
 
 
-def cache_scripts(edges: Edges, rng: random.Random, caches: CacheSettings) -> list[Script]:
-    writer, scripts = _CachePieceWriter(edges, rng, caches), []
-    for scenario in map(writer.write, SCENARIOS):
-        if rounds := scenario.rounds:
+def _cache_scripts(edges: Edges, rng: random.Random, caches: CacheSettings) -> dict[str, Script]:
+    writer, scripts = _CachePieceWriter(edges, rng, caches), {}
+    for name in SCENARIOS:
+        if rounds := (scenario := writer.write(name)).rounds:
             longest = max(max(longest_of(one)) for r in rounds for one in r.conversations)
             pool = (scenario.pool_blocks or 0) / caches.most_blocks(longest)
-            scripts.append(_script(rounds, pool_requests=pool and max(pool, 1)))
+            scripts[name] = _script(rounds, pool_requests=pool and max(pool, 1))
     return scripts
 
 

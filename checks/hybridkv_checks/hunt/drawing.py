@@ -1,6 +1,7 @@
 """Draws scripts from an engine's own edges, and changes those that reached something new."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -8,14 +9,14 @@ from msgspec.structs import replace
 from hybridkv.errors import UsageError
 from hybridkv_checks.compare.cache_settings import CacheSettings
 from hybridkv_checks.compare.evidence import RequestEvidence
-from hybridkv_checks.hunt.corpus import LEADING_ANSWER, cache_scripts, transfer_scripts
+from hybridkv_checks.hunt.corpus import LEADING_ANSWER, corpus
 from hybridkv_checks.hunt.script import Piece, Script, Turn, Wave
 from hybridkv_checks.scenario.default import LONG_ANSWER, SHORT_ANSWER, TAIL
 from hybridkv_checks.scenario.records import Edges
 
 _MOST_REQUESTS = 32
 _MOST_DRAWS = 200
-_EDGES_IN_A_SCRIPT = 16
+_EDGES, _EDGES_AT_ONCE = "edges", 16
 _LATEST_ARRIVAL = 6
 
 
@@ -36,10 +37,13 @@ class Drawer:
     rng: random.Random
     caches: CacheSettings | None
     """Only an engine alone has these."""
+    settings: Sequence[str] = ("",)
+    """These name what the set-up has that bears on its state."""
+    met: dict[str, float] = field(default_factory=dict)
+    """This counts how often each scenario has met each of those, over all launches."""
     kept: list[Script] = field(default_factory=list)
     """Each of these reached a combination of paths that no earlier script had."""
     _lengths: list[int] = field(default_factory=list)
-    _corpus: list[Script] = field(default_factory=list)
     _drawn: int = 0
 
     def next(self) -> Script:
@@ -51,28 +55,27 @@ class Drawer:
         raise UsageError(f"No scenario fits a context of {self.edges.max_model_len} tokens.")
 
     def _draw(self) -> Script:
-        """The longer a launch lasts, the more of its scripts are changed copies of kept ones."""
         rng = self.rng
         self._drawn += 1
         if self._drawn == 1:
             # A fault that strikes every request then costs little to find, and to shrink.
             return self._singles([max(self.edges.block_sizes) + TAIL])
-        if self._drawn == 2 and not self.caches:
-            return self._at_the_edges()
-        if self.kept and rng.random() < min(self._drawn / 16, 0.7):
+        scripts = corpus(self.edges, rng, self.caches)
+        names = rng.sample([*scripts, _EDGES], len(scripts) + 1)
+        # The edges come first among equals, since most requests there take only a step or two.
+        name = max(names, key=lambda name: (self._novelty(name), name == _EDGES))
+        is_stale = self._novelty(name) < 1
+        if is_stale and self.kept and rng.random() < 0.6:
             return self._changed(rng.choice(self.kept))
-        if not self._corpus:
-            if self.caches:
-                self._corpus = cache_scripts(self.edges, rng, self.caches)
-            else:
-                self._corpus = transfer_scripts(self.edges, rng)
-            self._corpus.append(self._at_the_edges())
-            rng.shuffle(self._corpus)
-        script = self._corpus.pop()
-        return self._changed(script) if rng.random() < 0.3 else script
+        for setting in self.settings:
+            self.met[f"{setting} & {name}"] = self.met.get(f"{setting} & {name}", 0) + 1
+        script = scripts.get(name) or self._singles([self._length() for _ in range(_EDGES_AT_ONCE)])
+        return self._changed(script) if is_stale else script
 
-    def _at_the_edges(self) -> Script:
-        return self._singles([self._length() for _ in range(_EDGES_IN_A_SCRIPT)])
+    def _novelty(self, name: str) -> float:
+        """It is 1 or more while the scenario has yet to meet one of the settings."""
+        counts = [self.met.get(f"{setting} & {name}", 0) for setting in self.settings]
+        return counts.count(0) or 1 / (2 + sum(counts))
 
     def _singles(self, lengths: list[int]) -> Script:
         turns = (Turn(prompt=(self._new(length),)) for length in dict.fromkeys(lengths))

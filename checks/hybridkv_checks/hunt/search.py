@@ -13,14 +13,14 @@ from hybridkv_checks.hunt.journal import JOURNAL_FILE, Found, Journal, Terms, wa
 from hybridkv_checks.hunt.progress import Progress
 from hybridkv_checks.hunt.script import Piece, Script, Turn, Wave
 from hybridkv_checks.hunt.settling import Settler
-from hybridkv_checks.hunt.setups import DEFAULT_CONNECTORS, DEFAULT_MODELS, Setup, Space
+from hybridkv_checks.hunt.setups import DEFAULT_CONNECTORS, DEFAULT_MODELS, OF_STATE, Setup, Space
 from hybridkv_checks.hunt.trial import Outcome, OutOfTime, Trial
 from hybridkv_checks.report.records import Finding
 from hybridkv_checks.wording import counted
 
 # Stopping the engines and writing the report must fit in the budget too.
 _CLOSING_SECONDS, _CLOSING_SHARE = 12.0, 0.25
-_LEAST_SCRIPTS, _MOST_SCRIPTS = 6, 14
+_LEAST_SCRIPTS, _MOST_SCRIPTS = 7, 14
 _SCAN_CHANCE, _SCAN_REQUESTS = 0.15, 40
 _SUSPECT_SECONDS = 60.0
 _MOST_REFUSALS_IN_A_ROW = 40
@@ -113,11 +113,13 @@ class Hunt:
         """What one feature kept from running has hardly met, and will soon be chosen again."""
         meetings = self.journal.meetings
         for meeting in self._space.meetings(setup):
-            meetings[meeting] = meetings.get(meeting, 0) + (1 if has_run else 0.25)
+            meetings[meeting] = meetings.get(meeting, 0) + (1 if has_run else 0.4)
 
     def _explore(self, setup: Setup, trial: Trial, rng: random.Random) -> bool:
         """Returns whether the set-up had its whole turn."""
-        drawer = Drawer(trial.edges, rng, trial.caches)
+        meetings = self._space.meetings(setup)
+        settings = [name for name, weight in meetings.items() if weight >= OF_STATE]
+        drawer = Drawer(trial.edges, rng, trial.caches, settings, self.journal.meetings)
         seen: set[str] = set()
         setbacks = 0
         for number in range(1, _MOST_SCRIPTS + 1):

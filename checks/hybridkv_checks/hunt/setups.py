@@ -40,7 +40,11 @@ _USUAL_SETTINGS = 4
 # Each further rank makes a launch and its steps slower by about this share.
 _COST_OF_A_RANK = 0.5
 # These settings change what state there is, or which way it goes. The others change its timing.
-_OF_STATE = ("unequal", "--speculative-config", "--kv-transfer-config")
+_STATE_SETTINGS = ("unequal", "--speculative-config", "--kv-transfer-config")
+OF_STATE = 2.0
+"""This is the weight of such a setting, where it meets a kind of state and a connector."""
+# vLLM's classes of the other models hand no hidden states to EAGLE-3 or DFlash.
+_TAKE_TOY_DRAFTERS = ("toy:nemotron-h", "toy:qwen3.5", "toy:qwen3", "toy:gemma4")
 # A launch that hangs must not take the whole budget.
 _SEEDED_STARTUP_SECONDS = 300.0
 _BIDIRECTIONAL = "--kv-transfer-config.kv_connector_extra_config.bidirectional_kv_xfer=true"
@@ -143,10 +147,10 @@ class Space:
         way = f"connector {setup.connector}"
         kind = "recurrent" if state.recurrent else "windows" if state.windows else "attention"
         settings = sorted(self._settings_of(setup))
-        found = {f"{kind} & {way}": 3.0, f"{setup.model} & {way}": 1.0, setup.model: 2.0}
+        found = {f"{kind} & {way}": 3.0, f"{setup.model} & {way}": 1.0, setup.model: 1.5}
         for setting in settings:
-            is_of_state = setting.startswith(_OF_STATE)
-            found[f"{kind} & {way} & {setting}"] = 2 if is_of_state else 0.5
+            is_of_state = setting.startswith(_STATE_SETTINGS)
+            found[f"{kind} & {way} & {setting}"] = OF_STATE if is_of_state else 0.5
             found[f"{setup.model} & {setting}"] = 1 if is_of_state else 0.25
         return found | {" & ".join(two): 0.1 for two in itertools.combinations(settings, 2)}
 
@@ -169,6 +173,13 @@ class Space:
     def _models(self) -> dict[str, Model]:
         return {name: find_model(name, self._pinned) for name in self.models}
 
+    def _drafters(self, name: str) -> list[str]:
+        """Returns the flag of each drafter that the model can have. A repeat makes it likelier."""
+        toys = DRAFTER_NAMES if name in _TAKE_TOY_DRAFTERS else ()
+        flags = [f"--speculative-config.model={TOY_PREFIX}{toy}" for toy in toys]
+        has_mtp = self._models[name].has_mtp_layer(self._pinned)
+        return [*flags, *["--speculative-config.method=mtp"] * 8 * has_mtp]
+
     def _ways(self) -> Iterator[tuple[str, bool]]:
         for name in self.connectors:
             yield name, name in (NO_OFFLOADER, *OFFLOADERS)
@@ -181,7 +192,7 @@ class Space:
         connector, one_engine = rng.choice(list(self._ways()))
         model = self._models[name]
         state = State.of(model.text_config(pinned))
-        settings = _settings(state, connector, one_engine, model.has_mtp_layer(pinned))
+        settings = _settings(state, connector, one_engine, self._drafters(name))
         taken = {flag.setting.partition(".")[0] for flag in pinned}
         sides: list[list[str]] = [[], [], []]
         for chance, choices in settings:
@@ -208,15 +219,8 @@ class Space:
         )
 
 
-def _drafts(count: int) -> list[str]:
-    return [
-        "--speculative-config.method=mtp",
-        f"--speculative-config.num_speculative_tokens={count}",
-    ]
-
-
 def _settings(
-    state: State, connector: str, one_engine: bool, has_drafter: bool
+    state: State, connector: str, one_engine: bool, drafters: Sequence[str]
 ) -> list[tuple[float, list[tuple[str, ...]]]]:
     """Gives each setting's chance and choices. A choice has flags for both engines, for P and D."""
 
@@ -230,21 +234,18 @@ def _settings(
     def when(condition: object, chance: float) -> float:
         return chance if condition else 0
 
-    drafts = [shlex.join(_drafts(count)) for count in (1, 2, 3)]
-    unequal_drafts = [] if one_engine else [("", *two) for two in itertools.permutations(drafts, 2)]
-    other_drafts = [
-        f"--speculative-config.model={TOY_PREFIX}{name} "
-        "--speculative-config.num_speculative_tokens=2"
-        for name in DRAFTER_NAMES
-    ]
+    count = "--speculative-config.num_speculative_tokens"
+    drafts = alike(*(f"{drafter} {count}={n}" for drafter in drafters for n in (1, 2, 3)))
+    drafts += [(drafter, p, d) for drafter in drafters for _, p, d in apart(count, "1", "2")]
+    # vLLM raises a small block until it holds a recurrent state.
+    blocks = "16", "128" if state.recurrent else "32"
     has_checkpoints = state.recurrent and not state.without_attention
     state_type = "--mamba-ssm-cache-dtype"
     return [
-        (when(has_drafter, 0.6), [*alike(*drafts * 3), *unequal_drafts[:3]]),
-        (when(not state.without_attention, 0.08), alike(*other_drafts)),
+        (min(len(drafters) / 16, 0.6), drafts),
         (when(not one_engine, 0.2), alike("--no-enable-prefix-caching")),
         (0.3, alike("--no-async-scheduling")),
-        (0.3, [*alike("--block-size=16", "--block-size=32"), *apart("--block-size", "16", "32")]),
+        (0.3, [*alike(*(f"--block-size={n}" for n in blocks)), *apart("--block-size", *blocks)]),
         (0.3, alike(*(f"--max-num-batched-tokens={count}" for count in (160, 256, 512)))),
         (0.15, alike("--long-prefill-token-threshold=70")),
         (0.1, alike("--max-num-seqs=2", "--max-num-seqs=3")),

@@ -38,7 +38,7 @@ def default_scenario(edges: Edges, rng: random.Random) -> DefaultScenario:
 
     return DefaultScenario(
         [request for request in singles if len(request.prompt) < limit],
-        [one for one in writer.rounds() if one.conversations],
+        [one for one in writer.rounds().values() if one.conversations],
         list(dict.fromkeys([*too_long, *writer.too_long])),
     )
 
@@ -54,23 +54,27 @@ class Writer:
         self.too_long: dict[str, None] = {}
         """These are the labels of the conversations that the context is too short for."""
 
-    def rounds(self) -> list[Round]:
+    def rounds(self) -> dict[str, Round]:
+        """A name that `verify-cache` has too stands for the same kind of traffic."""
+
         def fitting(conversations: list[Conversation]) -> list[Conversation]:
             return list(filter(self._fits, conversations))
 
         leaders, joiners = fitting(self.leaders()), fitting(self.joiners())
-        return [
-            Round(fitting(self.sharers()), _IN_FLIGHT),
-            Round(fitting(self.turns()), _IN_FLIGHT),
-            Round([*leaders, *joiners], len(leaders) + _IN_FLIGHT, len(leaders)),
+        return {
+            "branches": Round(fitting(self.sharers()), _IN_FLIGHT),
+            "generated-answer": Round(fitting(self.turns()), _IN_FLIGHT),
+            "joiners": Round([*leaders, *joiners], len(leaders) + _IN_FLIGHT, len(leaders)),
             # vLLM preempts the newest request, and alone this one is that.
-            Round(fitting([self.preempted()])),
-            Round(fitting([[r, again(r)] for r in self.adapted(first_step=False)]), _IN_FLIGHT),
-            Round(fitting(self.shared_images()), _IN_FLIGHT),
-            Round(fitting(self.preempted_image())),
+            "preemption": Round(fitting([self.preempted()])),
+            "adapters": Round(
+                fitting([[r, again(r)] for r in self.adapted(first_step=False)]), _IN_FLIGHT
+            ),
+            "images": Round(fitting(self.shared_images()), _IN_FLIGHT),
+            "preempted-image": Round(fitting(self.preempted_image())),
             # These kill some engines, so they come when all else has been checked.
-            Round(fitting([[one] for one in self.unclosed_images()])),
-        ]
+            "unclosed-images": Round(fitting([[one] for one in self.unclosed_images()])),
+        }
 
     def singles(self) -> list[Request]:
         block = self._block

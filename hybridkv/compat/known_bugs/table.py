@@ -32,6 +32,14 @@ _WINDOW_EDGE = (
     "At some prompt lengths {connector} leaves out the block in which D's sliding window starts, "
     "and D's answer changes."
 )
+_STATE_TYPE = (
+    "{connector} does not compare the types of recurrent state, so D reads P's bytes as another "
+    "type of the same width."
+)
+_TYPES_ALIKE = "Give P and D the same --mamba-ssm-cache-dtype."
+_TWO_STATE_TYPES = (
+    "--prefill-args=--mamba-ssm-cache-dtype=float16 --decode-args=--mamba-ssm-cache-dtype=bfloat16"
+)
 # A request that is too large for the memory budget is judged by its fingerprints alone.
 _WITHOUT_VALUES = ("restored-mismatch",)
 _NOT_HYBRID = (
@@ -108,12 +116,19 @@ _WRONG_STATE = (
         connectors=_NIXL,
         effect="wrong-state",
         condition=conditions.state_types_differ,
-        message="{connector} does not compare the types of recurrent state, so D reads P's bytes "
-        "as another type of the same width.",
-        advice="Give P and D the same --mamba-ssm-cache-dtype.",
-        command=f"{_VERIFY} toy:nemotron-h --connector nixl --lengths 40 "
-        "--prefill-args=--mamba-ssm-cache-dtype=float16 "
-        "--decode-args=--mamba-ssm-cache-dtype=bfloat16",
+        message=_STATE_TYPE,
+        advice=_TYPES_ALIKE,
+        command=f"{_VERIFY} toy:nemotron-h --connector nixl --lengths 40 {_TWO_STATE_TYPES}",
+        finding="continuation-mismatch",
+    ),
+    KnownBug(
+        name="mooncake-state-type",
+        connectors=("mooncake",),
+        effect="wrong-state",
+        condition=conditions.state_types_differ,
+        message=_STATE_TYPE,
+        advice=_TYPES_ALIKE,
+        command=f"{_VERIFY} toy:nemotron-h --connector mooncake --lengths 40 {_TWO_STATE_TYPES}",
         finding="continuation-mismatch",
     ),
     KnownBug(
