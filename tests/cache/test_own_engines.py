@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.matrix
 def test_the_example_for_connector_authors_passes_in_another_project(tmp_path):
     shutil.copytree(ROOT / "examples/offloader", tmp_path, dirs_exist_ok=True)
     argv = [sys.executable, "-m", "pytest", "-q"]

@@ -1,4 +1,4 @@
-"""One run of each command, as a user types it, for each release. tests/soak has that of `soak`."""
+"""One run of each command, as a user types it, for each release. `soak` is in tests/soak."""
 
 import json
 import signal

@@ -33,9 +33,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.every_release]
 # A twin takes long to build, so its rows are shown by their commands alone.
 ON_TOYS = {name: bug for name, bug in KNOWN_BUGS.items() if "twin:" not in bug.command}
 
-REFUSAL_IN_CI = "nixl-same-settings"
-# tests/transfer/test_nixl.py runs the same pairs, and asks more of their findings.
-SHOWN_ELSEWHERE = ("nixl-window-edge", "nixl-copied-groups")
+# tests/transfer has pairs that show more of the bugs, and asks more of their findings.
+IN_CI = ("nixl-edited-history", "nixl-draft-taps-shifted", "nixl-same-settings")
 
 
 def split(line):
@@ -104,15 +103,14 @@ def results():
 
 
 def marks_of(bug):
-    """CI shows each silent bug once, on the last release that has it, and one refusal.
+    """CI runs a few, each on the last release that has its bug.
 
     The other runs only measure vLLM, whose releases never change. An untested vLLM gets them all.
     """
     if not is_tested(installed_vllm()):
         return ()
     is_last = release_of(installed_vllm()) == (bug.last or NEWEST)
-    is_due = (bug.is_silent and bug.name in ON_TOYS) or bug.name == REFUSAL_IN_CI
-    return () if is_last and is_due and bug.name not in SHOWN_ELSEWHERE else pytest.mark.matrix
+    return () if is_last and bug.name in IN_CI else pytest.mark.matrix
 
 
 @pytest.mark.parametrize(

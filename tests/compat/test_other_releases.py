@@ -133,6 +133,7 @@ def load():
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_selftest_loses_only_the_faults_that_have_lost_their_place(tmp_path):
     """One has lost it in the source, one in the running engine, and one in its own mechanism."""
     head = "def update_requests(self, {}) -> None:"

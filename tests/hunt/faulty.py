@@ -9,6 +9,13 @@ from tests.transfer.faulty_nixl import planted
 
 
 class Faulty(HybridKVConnector):
+    def __init__(self, vllm_config, role, kv_cache_config):
+        if planted("refusal"):
+            raise ValueError("These settings will not do.")
+        if planted("start"):
+            raise KeyError("layers")
+        super().__init__(vllm_config, role, kv_cache_config)
+
     def on_new_request(self, request):
         is_struck = request.num_prompt_tokens > 70 and asks_for(request, "do_remote_prefill")
         if is_struck and planted("crash"):

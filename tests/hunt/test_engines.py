@@ -4,10 +4,11 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+from hybridkv_checks import Finding
 from hybridkv_checks.hunt.case import load_case
 from hybridkv_checks.hunt.trial import Trial
 from tests.cli.support import run_for_report
-from tests.hunt.samples import SETUP, script_of, turn
+from tests.hunt.samples import FINDING, SETUP, case, script_of, turn
 
 pytestmark = pytest.mark.slow
 
@@ -43,12 +44,12 @@ def test_a_hunt_finds_a_bug_whose_case_fails_until_it_is_mended(tmp_path):
 
 
 def test_the_script_beside_a_case_needs_no_probe(tmp_path):
-    from hybridkv_checks.hunt.case import case_of
     from hybridkv_checks.hunt.drafts import files_of
 
     def run(length):
-        case = case_of(SETUP, script_of(turn(length)), finding, "")
-        text = files_of(case, finding)[f"{case.name}.py"]
+        turns = turn(30, 1, new_tokens=8), turn(length)
+        shown = case(script=script_of(*turns, arrivals=(0, 3)), finding=finding)
+        text = files_of(shown, finding)[f"{shown.name}.py"]
         words = [sys.executable, "-I", "-S", "-", pair.decode_url, "--prefill", pair.prefill_url]
         return subprocess.run(words, input=text, text=True, capture_output=True)
 
@@ -69,3 +70,19 @@ def test_a_crash_and_a_hang_are_failures_and_the_engines_start_again(tmp_path, m
         assert trial.send(script_of(turn(70))).report.verdict == "pass"
         trial.patience = 3
         assert codes(trial.send(script_of(turn(71)))) == ["request-hung"]
+
+
+def test_a_crash_at_the_start_is_a_failure_only_of_its_own_case(tmp_path, monkeypatch):
+    (switch := tmp_path / "fault").write_text("start")
+    monkeypatch.setenv("FAULT_FILE", str(switch))
+    setup, path = replace(SETUP, connector=FAULTY), tmp_path / "case.json"
+
+    def replay(finding):
+        path.write_text(case(setup, finding=finding).to_json())
+        words = "--trust", FAULTY, "--bisect", "--device", "cpu", "--out", tmp_path / "out"
+        return run_for_report("replay", path, *words)[0]
+
+    crash = Finding.of("start-crashed", "It crashed.")
+    assert (replay(crash), replay(FINDING)) == (1, 125)
+    switch.write_text("refusal")
+    assert replay(crash) == 125

@@ -111,3 +111,12 @@ def test_the_base_excuses_only_the_same_failure(code, is_excused, tmp_path, monk
     folder = shard(tmp_path, 1, case(), terms=terms, is_finished=False)
     (hunt := Hunt(terms, 1, folder, print)).run(0.001, time.monotonic())
     assert hunt.journal.report().verdict == ("pass" if is_excused else "fail")
+
+
+@pytest.mark.parametrize(("known_bugs", "allowed"), [(True, ["nixl-window-edge"]), (False, [])])
+def test_with_the_table_off_a_known_bug_is_never_passed_over(known_bugs, allowed):
+    journal = Journal(terms=replace(TERMS, known_bugs=known_bugs))
+    finding = replace(FINDING, where={"known_bugs": ["nixl-window-edge"]})
+    met = journal.case_of(case().setup, case().script, finding)
+    journal.found.append(Found(case=met, finding=finding, seconds=1))
+    assert journal.allowed() == allowed

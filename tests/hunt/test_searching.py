@@ -1,3 +1,4 @@
+import operator
 import random
 from collections import Counter
 
@@ -6,9 +7,11 @@ from msgspec.structs import replace
 
 from hybridkv.launch.planning.flags import Flags
 from hybridkv_checks.hunt.case import needs_trust
+from hybridkv_checks.hunt.corpus import corpus
 from hybridkv_checks.hunt.drawing import Drawer
 from hybridkv_checks.hunt.setups import DEFAULT_CONNECTORS, Setup, Space
 from hybridkv_checks.hunt.shrinking import shrink, smaller_scripts, smaller_setups
+from hybridkv_checks.scenario.default import Writer
 from hybridkv_checks.scenario.records import Edges
 from tests.cache.test_hits import EAGER, FULL, WINDOW, caches
 from tests.hunt.samples import script_of, turn
@@ -112,3 +115,23 @@ def test_a_setup_shrinks_to_what_the_fault_needs_and_what_was_pinned():
     )
     words = Flags.of_words([*needed, "--dtype=bfloat16"]).words()
     assert small == replace(large, connector="nixl", decode_tp=1, flags=words)
+
+
+def test_the_corpus_has_the_prompts_of_the_default_scenario():
+    def shape(prompts):
+        """Says in which places each prompt agrees with each other one."""
+        return [list(map(operator.eq, one, other)) for one in prompts for other in prompts]
+
+    (stored,) = corpus(EDGES, random.Random(0), None)["branches"].to_rounds(1 << 20)
+    wide = Writer(Edges(**vars(EDGES) | {"vocab_size": 1 << 20}), random.Random(0))
+    written = wide.rounds()["branches"]
+    assert shape([r.prompt for r in stored.requests]) == shape([r.prompt for r in written.requests])
+
+
+def test_a_later_launch_begins_with_the_scenarios_that_earlier_ones_left_out():
+    met, names = {}, corpus(EDGES, random.Random(0), CACHES)
+    for seed in range(2):
+        drawer = Drawer(EDGES, random.Random(seed), CACHES, ["drafts"], met)
+        for _ in range(len(names) // 2 + 2):
+            drawer.next()
+    assert {f"drafts & {name}" for name in names} <= met.keys()

@@ -23,7 +23,6 @@ def soak(folder, fault=None, connector="bundled", **options):
     return run_soak(plan_soak(planting(config, fault) if fault else config, wanted), wanted, folder)
 
 
-@pytest.mark.every_release
 def test_a_short_soak_loses_nothing(tmp_path):
     report = soak(tmp_path)
     assert report.verdict == "pass", [finding.text() for finding in report.findings]
@@ -38,6 +37,7 @@ def test_a_planted_fault_fails_both_witnesses(tmp_path):
     assert {"wrong-answer", "transfer-mismatch"} <= {finding.code for finding in report.findings}
 
 
+@pytest.mark.matrix
 def test_a_connector_that_leaks_fails_each_of_the_holdings(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=":")
     # A leak needs rests to show, and no fault.

@@ -73,6 +73,7 @@ def test_running_engines_get_adapters_and_only_closed_images(pair):
     assert report.evidence["paths"]["another adapter"] == 6
 
 
+@pytest.mark.matrix
 def test_an_image_shares_no_cached_state_with_another(tmp_path):
     offloader = "tests.cache.undone:OffloadingConnector"
     with undoable(tmp_path, one_engine=True, offloader=offloader) as (engine, switch):

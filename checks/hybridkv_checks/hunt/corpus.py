@@ -64,7 +64,8 @@ def _wave(round_: Round) -> Wave:
 
 def _turn(request: Request) -> Turn:
     fields = {name: getattr(request, name) for name in Turn.__struct_fields__}
-    return Turn(**fields | {"prompt": tuple(_pieces(fields["prompt"]))})
+    fields["prompt"] = tuple(_pieces(fields["prompt"]))
+    return Turn(**fields)
 
 
 def _pieces(marks: Sequence[int]) -> Iterator[Piece]:

@@ -10,7 +10,7 @@ import random
 import secrets
 import sys
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 # Each prompt is a list of seeds and lengths, from which its tokens are drawn.
@@ -67,7 +67,8 @@ def send(options: Any, round_: dict[str, Any], salt: str) -> list[Any]:
     arrivals = round_.get("arrivals", [0] * len(talks))
     leader: queue.Queue[bool] = queue.Queue()
     with ThreadPoolExecutor(len(talks) if "arrivals" in round_ else 1) as pool:
-        sent, step, is_answering = [], min(arrivals), True
+        sent: list[Future[list[Any]]] = []
+        step, is_answering = min(arrivals), True
         for arrival, talk in sorted(zip(arrivals, talks, strict=True), key=lambda one: one[0]):
             while is_answering and step < arrival:
                 step, is_answering = step + 1, leader.get(timeout=600)
