@@ -19,8 +19,8 @@ settings.load_profile("seeded")
 
 OPT_IN = ("gpu", "matrix")
 SERVERS = "servers"
-# Only the tests' own connectors read these, and an engine imports those after its fork.
-OUR_VARIABLES = {"FAULT_FILE", "HYBRIDKV_TEST_GATES", "UNDONE_FIX"}
+# An engine reads these after its fork: vLLM as it builds its routes, and the tests' own connectors.
+OUR_VARIABLES = {"VLLM_SERVER_DEV_MODE", "FAULT_FILE", "HYBRIDKV_TEST_GATES", "UNDONE_FIX"}
 # How the ids begin of the slow tests that start no server, and so can run beside a pair. All others
 # are taken to start one. Those of host/ and toys/ call a small engine with no API server.
 WITHOUT_SERVERS = (

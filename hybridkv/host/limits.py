@@ -21,10 +21,16 @@ _CAUSES = {
 }
 
 
+def why_it_needs_a_gpu(architecture: str, text_config: Mapping[str, Any]) -> str | None:
+    for start, (field, cause) in _CAUSES.items():
+        if architecture.startswith(start) and (field is None or text_config.get(field)):
+            return cause
+    return None
+
+
 def refuse_what_needs_a_gpu(architectures: Iterable[str], text_config: Mapping[str, Any]) -> None:
     for architecture in architectures:
-        for start, (field, cause) in _CAUSES.items():
-            if architecture.startswith(start) and (field is None or text_config.get(field)):
-                raise UsageError(
-                    f"{architecture} needs a GPU: {cause}. The host has no kernels for that."
-                )
+        if cause := why_it_needs_a_gpu(architecture, text_config):
+            raise UsageError(
+                f"{architecture} needs a GPU: {cause}. The host has no kernels for that."
+            )

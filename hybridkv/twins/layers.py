@@ -13,7 +13,7 @@ from math import ceil
 
 from hybridkv.probe.cache_plan.records import CachePlan, Group, Page
 
-# A twin grows to this depth to have two layers of each kind, and as many cache groups.
+# A twin grows to so many layers with state to have two of each kind, and as many cache groups.
 _USUAL_DEPTH = 12
 # Past this depth, it forgoes layers that differ in nothing but their other modules.
 _GREATEST_DEPTH = 24
@@ -65,7 +65,8 @@ def choose_layers(layers: Sequence[Layer]) -> list[int]:
         tail -= 1
     owners, borrowers = layers[:tail], layers[tail:]
     least = _shortest_with_each_kind(owners)
-    depths = range(least, max(least, min(_USUAL_DEPTH - bool(borrowers) * 4, tail)) + 1)
+    stateful = [at + 1 for at, layer in enumerate(owners[:_GREATEST_DEPTH]) if layer.state]
+    depths = range(least, max([least, *stateful[: _USUAL_DEPTH - bool(borrowers) * 4]]) + 1)
     depth = min(depths, key=lambda depth: _unlikeness(owners[:depth], owners))
     return [*range(depth), *range(tail, tail + _shortest_with_each_kind(borrowers))]
 

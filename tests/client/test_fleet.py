@@ -26,6 +26,7 @@ from hybridkv_checks import (
     verify_transfer,
 )
 from hybridkv_cli.main import main
+from tests.host.forking import opt_in
 from tests.sweep.sums import write_sums
 from tests.transfer.support import outcome
 
@@ -123,6 +124,7 @@ def test_the_one_bad_route_is_named(fleet, plant):
     assert report.summary.startswith("1 of 4 routes fails. On prefill to decode-2:")
 
 
+@pytest.mark.matrix
 def test_with_no_api_port_state_is_compared_through_the_router(fleet, plant):
     engines = all_of(fleet)
     engines.behind_front_end = engines.names()
@@ -165,6 +167,7 @@ def test_a_request_that_was_tried_twice_vouches_for_no_route(fleet, second_try):
         assert audit.examine(audited, 1, "retried") is None
 
 
+@pytest.mark.matrix
 def test_checks_pass_beside_other_traffic_and_leave_it_alone(fleet):
     with other_traffic(fleet):
         verified = verify_transfer(first_of(fleet), FEW)
@@ -251,8 +254,8 @@ def test_http_alone_also_goes_through_the_router(fleet):
 @pytest.mark.parametrize(
     ("attaching", "fault", "expected"),
     [
-        (lambda f: all_of(f, router=None), None, ("pass", [])),
-        (all_of, None, ("inconclusive", ["route-not-tried"])),
+        opt_in(lambda f: all_of(f, router=None), None, ("pass", [])),
+        opt_in(all_of, None, ("inconclusive", ["route-not-tried"])),
         (first_of, "success-wrong-bytes", ("fail", ["transfer-mismatch", "row-stopped"])),
         (lambda f: first_of(f, http_only=True), None, ("pass", ["edge-not-tried", "probe-absent"])),
         (

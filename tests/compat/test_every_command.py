@@ -21,7 +21,7 @@ ON_CPU = ("--device", "cpu")
 
 
 def repeated_on_the_newest(test):
-    """The whole suite runs on the newest release, and a test in the command's folder does this."""
+    """The whole suite runs on the newest release, and tests in the command's folder do the like."""
     return pytest.mark.matrix(test) if release_of(installed_vllm()) == NEWEST else test
 
 
@@ -32,6 +32,7 @@ def passing(command, out, *words):
     return report
 
 
+@repeated_on_the_newest
 def test_verify_transfer_beside_an_offloader_and_then_diff(tmp_path):
     words = ("toy:qwen3.5", "--connector", "bundled+offload", "--save", *ON_CPU, "--", *mtp(2))
     allow = ("--allow", "padded-one-token-prompt")

@@ -29,7 +29,7 @@ from hybridkv_cli.options import EngineOptions
 from tests.cli.support import run_for_report
 from tests.layout.support import plan_all
 
-pytestmark = [pytest.mark.slow, pytest.mark.every_release]
+pytestmark = pytest.mark.slow
 # A twin takes long to build, so its rows are shown by their commands alone.
 ON_TOYS = {name: bug for name, bug in KNOWN_BUGS.items() if "twin:" not in bug.command}
 
@@ -113,6 +113,7 @@ def marks_of(bug):
     return () if is_last and bug.name in IN_CI else pytest.mark.matrix
 
 
+@pytest.mark.every_release
 @pytest.mark.parametrize(
     "bug", [pytest.param(bug, id=name, marks=marks_of(bug)) for name, bug in KNOWN_BUGS.items()]
 )
@@ -124,7 +125,7 @@ def test_the_command_shows_the_bug_on_just_the_releases_of_its_row(bug, results,
         assert exit_code != ExitCode.PASS, "vLLM has fixed this: give the row its last release"
         assert (exit_code, finding) == (1 if bug.is_silent else 3, bug.finding), text
         assert re.search(bug.error, text), text
-        assert bug.effect != "wrong-state" or bug.name in text, text
+        assert bug.effect not in ("wrong-state", "fatal") or bug.name in text, text
     elif bug.otherwise:
         assert re.search(bug.otherwise, text), text
     else:

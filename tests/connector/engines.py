@@ -46,7 +46,7 @@ def client():
 @contextlib.contextmanager
 def running(directory, *, env=None, prefill_env=None, decode_env=None, **config):
     config.setdefault("connector", "tests.connector.faulty:FaultyConnector")
-    shared = {"PYTHONPATH": str(ROOT), "HYBRIDKV_TEST_GATES": str(directory), **(env or {})}
+    shared = {"HYBRIDKV_TEST_GATES": str(directory), **(env or {})}
     config = PairConfig(
         device="cpu",
         prefill_env=shared | (prefill_env or {}),

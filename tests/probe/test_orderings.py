@@ -37,6 +37,8 @@ class Runner:
             get_transfer_results=lambda results: results, handle_preemptions=lambda _: self.store()
         )
         self.store = lambda: None
+        # Its pages hold their final state from the start, which the probe must then leave there.
+        self.zeroed = [block for table in self.rank.tables for block in table]
         self.execute_model_state = None
         self.drafter = lambda: None
         self.recorder = Recorder(self.rank.parts, 0, prefix_caching=False)
@@ -61,6 +63,8 @@ class Runner:
             sampling_params=arguments,
             prompt_len=prompt_tokens,
             prefill_token_ids=[],
+            num_computed_tokens=start,
+            block_ids=self.rank.tables,
         )
         batch = SimpleNamespace(
             req_ids=[request],
@@ -70,7 +74,10 @@ class Runner:
             num_tokens=scheduled,
         )
         output = SimpleNamespace(
-            scheduled_new_reqs=[new], finished_req_ids=(), hybridkv_hits={request: 0}
+            scheduled_new_reqs=[new],
+            finished_req_ids=(),
+            hybridkv_hits={request: 0},
+            new_block_ids_to_zero=self.zeroed,
         )
         self.execute_model(output, batch)
 
@@ -98,8 +105,8 @@ def runner(monkeypatch):
     return Runner("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def watching(*stages):
-    return Watch(tag="tag", stages=stages, memory_budget=1 << 20)
+def watching(*stages, **fields):
+    return Watch(tag="tag", stages=stages, memory_budget=1 << 20, **fields)
 
 
 class _NoHostReads(TorchFunctionMode):
@@ -198,3 +205,16 @@ def test_a_store_that_is_still_due_reads_no_poison(runner):
     runner.begin_load(watching("arrived"))
     assert torch.equal(as_bits(stored[0]), as_bits(earlier))
     assert not torch.equal(as_bits(pages), as_bits(earlier))
+
+
+@pytest.mark.parametrize(("history", "byte"), [(True, POISON_BYTE), (False, 0)])
+def test_a_first_step_meets_poison_in_its_recurrent_state_unless_it_is_a_reference(
+    runner, history, byte
+):
+    before = [paged.pages.clone() for paged in runner.rank.parts]
+    with never_waiting():
+        runner.recorder.prepare_start(watching(history=history), runner.rank.tables)
+    for paged, earlier in zip(runner.rank.parts, before, strict=True):
+        own = [block for block in runner.rank.tables[paged.placement.group] if block]
+        now, earlier = (one[own].contiguous().view(torch.uint8) for one in (paged.pages, earlier))
+        assert (now == (byte if paged.part.is_recurrent else earlier)).all()

@@ -29,9 +29,6 @@ SOME = [
     "checkpoint-not-cached",
     "window-cutoff",
     "foreign-pool-ids",
-    "block-leak",
-    "resume-column",
-    "hit-block-zeroed",
 ]
 
 

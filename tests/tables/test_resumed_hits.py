@@ -53,8 +53,9 @@ def judge(hit, fresh, rechunked=None, *, restored=7, kept=True, **model):
         state = rechunked if rechunked and len(cuts) > 2 else fresh
         return Run(role, trace_of(state, 0))
 
+    probe = SimpleNamespace(facts=rank.engine, model=rank, engine=SimpleNamespace(name="decode"))
     engines = SimpleNamespace(
-        probes=dict.fromkeys(ENGINE_ROLES, SimpleNamespace(facts=rank.engine, model=rank)),
+        probes=dict.fromkeys(ENGINE_ROLES, probe),
         edges=SimpleNamespace(max_model_len=100, vocab_size=100),
         rounds_otherwise=False,
         holding=nullcontext,

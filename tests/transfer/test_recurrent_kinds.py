@@ -31,6 +31,7 @@ KINDS = {
     "lfm3": ("short conv", "conv k v", "region-alias"),
 }
 LENGTHS = [3, 40, 129, 300]
+STALE_STARTS = {"bailing-linear": ["linear-attention-stale-start"], "zaya": ["zaya-stale-start"]}
 
 
 @pytest.fixture(scope="module", params=KINDS)
@@ -57,6 +58,12 @@ def test_the_transfer_passes(running):
     report = verify_transfer(running.pair, Workload(lengths=LENGTHS, concurrency=2))
     assert_clean(report)
     assert running.family in report.evidence["layers"].values()
+
+
+def test_a_first_step_of_one_token_ignores_what_the_block_held(running):
+    report = verify_transfer(running.pair, Workload(lengths=[1, 2, 3]))
+    bugs = {name for one in report.findings for name in one.where.get("known_bugs", [one.code])}
+    assert [*bugs] == STALE_STARTS.get(running.name, []), [one.text() for one in report.findings]
 
 
 def test_the_state_is_read_as_transformers_has_it(running, tmp_path):
@@ -90,7 +97,7 @@ def test_layout_puts_each_part_where_the_probe_finds_it(running):
 
 
 def test_a_poisoned_scan_passes(running):
-    bugs = ["linear-attention-stale-start"] if running.name == "bailing-linear" else []
+    bugs = STALE_STARTS.get(running.name, [])
     report = scan_tables(running.pair, requests=16, poison=True, allow=bugs)
     expected = "pass", ["known-bug-allowed"] * len(bugs)
     assert outcome(report) == expected, [finding.text() for finding in report.findings]

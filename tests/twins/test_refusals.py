@@ -5,6 +5,8 @@ import pytest
 from hybridkv.compat.architectures import absence
 from hybridkv.errors import UsageError
 from hybridkv.launch import PairConfig, plan_pair
+from hybridkv.launch.planning.flags import Flags
+from hybridkv.launch.planning.models import twin_folder
 from hybridkv_checks import plan_layout
 from tests.layout.configs import NANO
 
@@ -79,3 +81,11 @@ def test_remote_code_never_runs_and_a_field_that_vllm_refuses_is_named(folder_wi
     with pytest.raises(UsageError, match="has no attribute 'max_position_embeddings'"):
         plan_pair(PairConfig(model=f"twin:{folder_with(config)}", device="cpu"))
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_cache_type_in_modelopts_own_file_makes_another_twin(folder_with):
+    name = f"twin:{(folder := folder_with(NANO))}"
+    plain = twin_folder(name, Flags.parse([]))
+    quantization = {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(quantization))
+    assert twin_folder(name, Flags.parse([])) != plain

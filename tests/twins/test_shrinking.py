@@ -30,6 +30,7 @@ def layers_of(pattern):
         ("GGGA" * 12, "GGGAGGGA"),
         ("WA" * 18, "WAWA"),
         ("MMMMMAMMMM" * 4, "MMMMMAMMMM"),
+        ("M0M0MA0M0M0MA0" + "M0M0MA0" * 2 + "M0M0M0MA0" * 2, "M0M0MA0M0M0MA0M"),
         ("A0A0A0A1" * 8, "A0A0A0A1"),
         ("WWWA" * 4 + "wwwa" * 2, "WWWAWWWAwwwa"),
         ("M" * 40 + "A", "M" * 40 + "A"),

@@ -267,9 +267,8 @@ def _alone(leg: Leg, number: int, label: str, failure: RequestFailed | None) -> 
 
 
 def _started_short(leg: Leg) -> bool:
-    most = leg.ranks[0].engine.draft_tokens + 1
     firsts = [step for stint in leg.stints for step in stint.steps[:1]]
-    return any(step.start == 0 and step.scheduled <= most for step in firsts)
+    return any((step.start, step.stop) == (0, 1) for step in firsts)
 
 
 def _was_padded(leg: Leg) -> bool:

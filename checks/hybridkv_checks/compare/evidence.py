@@ -128,7 +128,7 @@ class RequestEvidence(msgspec.Struct, kw_only=True):
     decode_padded: bool = False
     """This is true if D's first step was one token at position 0, padded with drafts."""
     short_start: bool = False
-    """This is true if an engine began it at position 0 with a step that could pass for a decode."""
+    """This is true if an engine began it with a step that computed only its first token."""
     logprob_error: float | None = None
     same_token: bool | None = None
     prefill_padded: bool = False

@@ -14,7 +14,7 @@ from hybridkv_checks.hunt.script import Piece, Script, Turn, Wave
 from hybridkv_checks.scenario.default import LONG_ANSWER, SHORT_ANSWER, TAIL
 from hybridkv_checks.scenario.records import Edges
 
-_MOST_REQUESTS = 32
+_MOST_REQUESTS = 48
 _MOST_DRAWS = 200
 _EDGES, _EDGES_AT_ONCE = "edges", 16
 _LATEST_ARRIVAL = 6

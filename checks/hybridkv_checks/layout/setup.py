@@ -7,12 +7,12 @@ from pathlib import Path
 
 from hybridkv import transfer_config
 from hybridkv.errors import UsageError
-from hybridkv.host.limits import refuse_what_needs_a_gpu
+from hybridkv.host.limits import why_it_needs_a_gpu
 from hybridkv.launch import Command, PairConfig, PairPlan
 from hybridkv.launch.planning import devices
 from hybridkv.launch.planning.engine import user_flags
 from hybridkv.launch.planning.flags import Flags
-from hybridkv.launch.planning.models import find_model
+from hybridkv.launch.planning.models import QUANTIZATION_FILE, find_model
 from hybridkv.launch.planning.plan import plan_engines
 from hybridkv.roles import ENGINE_ROLES
 from hybridkv.transfer_config import KV_TRANSFER_FLAG
@@ -22,7 +22,6 @@ Capability = tuple[int, int]
 DEFAULT_CAPABILITY: Capability = (9, 0)
 _NO_WEIGHTS = ("--load-format", "dummy", "--skip-tokenizer-init")
 _HOST_BACKENDS = ("AUTO", "TRITON_ATTN", "TRITON_MLA")
-_QUANTIZATION_FILE = "hf_quant_config.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,12 +117,10 @@ def _beyond_the_host(config: PairConfig) -> str | None:
         backend = backend or flags.json_object("--attention-config").get("backend")
         if backend and str(backend).upper() not in _HOST_BACKENDS:
             return str(backend)
-        is_quantized = "--quantization" in flags or Path(model.path, _QUANTIZATION_FILE).exists()
+        is_quantized = "--quantization" in flags or Path(model.path, QUANTIZATION_FILE).exists()
         if is_quantized or model.text_config(flags).get("quantization_config"):
             return "quantized weights"
-        architectures = list(model.config.get("architectures") or ())
-        try:
-            refuse_what_needs_a_gpu(architectures, model.text_config(flags))
-        except UsageError:
-            return str(architectures[0])
+        for architecture in model.config.get("architectures") or ():
+            if why_it_needs_a_gpu(architecture, model.text_config(flags)):
+                return str(architecture)
     return None

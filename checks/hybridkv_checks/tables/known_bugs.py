@@ -9,7 +9,7 @@ from hybridkv_checks.report.where import Where
 
 
 class KnownBugFinder:
-    """Follows one engine. A bug explains only the one step at which its condition is met."""
+    """Follows one engine. A bug explains only the steps of one request that it can spoil."""
 
     def __init__(self, pair: PairFacts) -> None:
         self._pair = pair
@@ -28,9 +28,8 @@ class KnownBugFinder:
     def follow_forward(self, forward: Forward) -> None:
         for row in forward.fresh:
             request, start = forward.requests[row], forward.starts[row]
-            # What a load brings was P's first step, if it is short.
-            first_step = start if request in self._loaded else 0 if start else forward.stops[row]
-            if 0 < first_step <= (self._pair.decode.draft_tokens or 0) + 1:
+            # What a load brings was P's first step, if it is one token.
+            if (start if request in self._loaded else forward.stops[row]) == 1:
                 self._short_starts.add(request)
             if request in self._loaded:
                 self._loaded.remove(request)

@@ -1,5 +1,6 @@
 """Sends the workload to one P and one D that carry the probe, and makes every comparison."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
@@ -91,7 +92,7 @@ class DirectDriver(Driver):
         try:
             yield
         except EngineError as error:
-            if fatal is None:
+            if fatal is None or not re.search(fatal.bug.error, error.message):
                 raise
             message = f"{error.message.removesuffix('.')}. {fatal.text}"
             raise EngineError(message, fatal.bug.advice) from None

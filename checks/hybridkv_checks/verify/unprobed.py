@@ -146,7 +146,7 @@ class UnprobedDriver(Driver):
         allowed = self.settings.workload.allow
         side = Side(vllm=self._engines.info[self._decode.name].vllm, bidirectional=True)
         connectors = [name for bug in allowed for name in KNOWN_BUGS[bug].connectors]
-        state = State(recurrent=True, linear_attention=True)
+        state = State(recurrent=True, families=("linear attention", "compressed conv"))
         pair = PairFacts(prefill=side, decode=side, connectors=connectors, state=state)
         # P computes one token of a prompt of two.
         evidence = fault.evidence

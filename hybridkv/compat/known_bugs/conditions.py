@@ -1,6 +1,7 @@
 """When each known bug strikes. The rules of NIXL's handshake are in `nixl_handshake`."""
 
 from hybridkv.compat.known_bugs.facts import PairFacts
+from hybridkv.compat.known_bugs.records import Condition
 from hybridkv.probe.cache_plan.records import CachePlan, Group
 
 _DELTA_PRODUCT = "Gated DeltaProduct"
@@ -17,16 +18,11 @@ def has_no_attention(facts: PairFacts) -> bool:
 def has_other_recurrent_family(facts: PairFacts) -> bool:
     # vLLM takes Kimi's delta attention and Gated DeltaProduct for Gated DeltaNet.
     carried = {"Mamba2", "Gated DeltaNet", "Kimi delta attention", _DELTA_PRODUCT}
-    return facts.state.short_conv or bool(_recurrent_families(facts) - carried)
-
-
-def _recurrent_families(facts: PairFacts) -> set[str | None]:
-    pages = facts.decode.plan.pages if facts.decode.plan else []
-    return {page.family for group, page in pages if group.kind == "recurrent"}
+    return facts.state.short_conv or not carried.issuperset(facts.state.families)
 
 
 def splits_a_delta_product(facts: PairFacts) -> bool:
-    return splits_recurrent_state(facts) and _DELTA_PRODUCT in _recurrent_families(facts)
+    return splits_recurrent_state(facts) and _DELTA_PRODUCT in facts.state.families
 
 
 def splits_recurrent_state(facts: PairFacts) -> bool:
@@ -95,8 +91,11 @@ def drafts_after_one_token(facts: PairFacts) -> bool:
     return facts.state.recurrent and bool(facts.request and facts.request.padded)
 
 
-def decodes_from_nothing(facts: PairFacts) -> bool:
-    return facts.state.linear_attention and bool(facts.request and facts.request.short_start)
+def starts_with_one_token(family: str) -> Condition:
+    def holds(facts: PairFacts) -> bool:
+        return family in facts.state.families and bool(facts.request and facts.request.short_start)
+
+    return holds
 
 
 def takes_back_other_tokens(facts: PairFacts) -> bool:

@@ -17,8 +17,8 @@ class State:
 
     recurrent: bool = False
     short_conv: bool = False
-    linear_attention: bool = False
-    """This is Bailing's, which has no convolution. Only a plan of the cache tells."""
+    families: Collection[str] = ()
+    """These are those of its recurrent state. Only a plan of the cache tells them."""
     without_attention: bool = False
     windows: bool = False
     conv_groups: int | None = None
@@ -54,7 +54,7 @@ class State:
         return cls(
             recurrent="recurrent" in kinds,
             short_conv="conv" in parts,
-            linear_attention=any(page.family == "linear attention" for _, page in plan.pages),
+            families={page.family for group, page in plan.pages if group.kind == "recurrent"},
             without_attention=kinds == {"recurrent"},
             windows="sliding-window" in kinds,
             conv_groups=parts["conv.B"].total_heads if "conv.B" in parts else None,
@@ -96,7 +96,7 @@ class RequestFacts:
     padded: bool = False
     """An engine began it with one token at position 0, and padded that with drafts."""
     short_start: bool = False
-    """An engine began it at position 0 with no more tokens than a step that decodes has."""
+    """An engine began it with a step that computed only its first token."""
     ends_in_image: bool = False
     edited_history: bool = False
     """P was offered D's state of an earlier turn, whose answer the client has since changed."""

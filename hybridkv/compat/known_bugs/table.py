@@ -27,6 +27,7 @@ _UNEQUAL_DRAFTS = (
 )
 _TAPS_REFUSED = "not a multiple of the other side"
 _DRAFT_ALIKE = "Draft as many tokens on both sides, or use --connector bundled."
+_NO_SHORT_PROMPTS = "Keep prompts of one or two tokens from the engines, as a chat template does."
 _USE_BUNDLED = "Use --connector bundled."
 _WINDOW_EDGE = (
     "At some prompt lengths {connector} leaves out the block in which D's sliding window starts, "
@@ -42,6 +43,10 @@ _TWO_STATE_TYPES = (
 )
 # A request that is too large for the memory budget is judged by its fingerprints alone.
 _WITHOUT_VALUES = ("restored-mismatch",)
+_OF_A_STALE_START = (
+    *("restored-mismatch", "recompute-mismatch", "final-state-mismatch"),
+    *("output-mismatch", "state-not-finite", "output-not-finite"),
+)
 _NOT_HYBRID = (
     "{connector} cannot carry this model: it does not support vLLM's hybrid cache manager, "
     "which recurrent state needs."
@@ -152,7 +157,7 @@ _WRONG_STATE = (
         condition=conditions.drafts_after_one_token,
         message="Under speculation vLLM pads a one-token prompt that joins a decoding batch, and "
         "folds the placeholders into its recurrent state.",
-        advice="Keep prompts of one or two tokens from the engines, as a chat template does.",
+        advice=_NO_SHORT_PROMPTS,
         command=f"{_VERIFY} toy:qwen3.5 -- {_MTP} {_DRAFT_COUNT}=2",
         finding="continuation-mismatch",
         other_findings=(
@@ -164,16 +169,27 @@ _WRONG_STATE = (
         name="linear-attention-stale-start",
         connectors=(),
         effect="wrong-state",
-        condition=conditions.decodes_from_nothing,
+        condition=conditions.starts_with_one_token("linear attention"),
         message="vLLM clears Bailing's linear attention only for a prefill. A first step of one "
         "token counts as a decode, and so starts from what an earlier request left in the block.",
-        advice="Keep prompts of one or two tokens from the engines, as a chat template does.",
+        advice=_NO_SHORT_PROMPTS,
         command=f"{_VERIFY} twin:examples/configs/bailing-linear --lengths 1",
         finding="continuation-mismatch",
-        other_findings=(
-            *("restored-mismatch", "recompute-mismatch", "final-state-mismatch"),
-            *("output-mismatch", "state-not-finite", "output-not-finite"),
-        ),
+        other_findings=_OF_A_STALE_START,
+    ),
+    KnownBug(
+        name="zaya-stale-start",
+        connectors=(),
+        first=Release(0, 36),
+        effect="wrong-state",
+        condition=conditions.starts_with_one_token("compressed conv"),
+        message="After a first step of one token, Zaya's convolution takes what an earlier request "
+        "left in the block for the input before that token.",
+        advice=_NO_SHORT_PROMPTS,
+        command=f"{_VERIFY} twin:examples/configs/zaya --lengths 1",
+        finding="continuation-mismatch",
+        other_findings=_OF_A_STALE_START,
+        otherwise="Cannot build",
     ),
     KnownBug(
         name="nixl-edited-history",
@@ -203,7 +219,7 @@ _FATAL = (
         advice="Refuse prompts that end in an image's own token, or use --connector bundled.",
         command=f"{_VERIFY} toy:qwen3.5-vision --connector nixl",
         finding="engine-error",
-        error="broadcast shape must be non-negative.*nixl-cuts-image",
+        error="broadcast shape must be non-negative",
     ),
 )
 

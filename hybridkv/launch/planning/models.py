@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ _SPLIT = {
     "linear_num_value_heads": "Gated DeltaNet value heads",
 }
 _GROUP_KEYS = ("n_groups", "mamba_n_groups")
+QUANTIZATION_FILE = "hf_quant_config.json"
 _MTP_KEYS = (
     "num_nextn_predict_layers",
     "mtp_num_hidden_layers",
@@ -85,7 +87,8 @@ class Model:
 
     def has_mtp_layer(self, flags: Flags) -> bool:
         config = self.text_config(flags)
-        return any(config.get(key) for key in _MTP_KEYS)
+        # Qwen3-Next has one, though its config does not say so.
+        return any(map(config.get, _MTP_KEYS)) or config.get("model_type") == "qwen3_next"
 
     def check_drafter(self, flags: Flags) -> None:
         """For some architectures vLLM assumes an MTP layer, so a silent config is left to it."""
@@ -138,7 +141,7 @@ def find_model(name: str, flags: Flags) -> Model:
     if os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true") or "--hf-token" in flags:
         # The model is on ModelScope, or needs a token that only the engines are given.
         return Model(name, name, {})
-    file = _hub_config(name, flags)
+    file = _hub_file(name, flags)
     return Model(name, name, check_model_folder(file.parent, flags, complete=False) if file else {})
 
 
@@ -167,11 +170,20 @@ def _twin_source(name: str, flags: Flags) -> tuple[dict[str, Any], tuple[str, ..
     if not path.exists():
         _refuse_missing_folder(source)
     file = (path / "config.json" if path.is_dir() else path) if path.exists() else None
-    if not (file := file or _hub_config(source, flags)) or not file.exists():
+    if not (file := file or _hub_file(source, flags)) or not file.exists():
         raise UsageError(f"{source} has no config.json, which a twin is made from.")
+    config = read_json_object(file)
+    if not config.get("quantization_config"):
+        beside: Path | None = file.with_name(QUANTIZATION_FILE)
+        if not path.exists():
+            with suppress(UsageError):  # The cached config.json still serves with no network.
+                beside = _hub_file(source, flags, QUANTIZATION_FILE)
+        if beside and beside.exists():
+            # Older ModelOpt checkpoints ask for their fp8 cache there.
+            config["quantization_config"] = {"quant_method": "modelopt"} | read_json_object(beside)
     # A window is fitted to the block, so the user's own block size goes into the twin.
     size = flags.value("--block-size")
-    return read_json_object(file), ("--block-size", size) if size else ()
+    return config, ("--block-size", size) if size else ()
 
 
 def _toy(name: str) -> Model:
@@ -185,22 +197,20 @@ def _toy(name: str) -> Model:
     return Model(name, str(toy.path), toy.config, tuple(toy.serve_args), toy.gpu_args)
 
 
-def _hub_config(name: str, flags: Flags) -> Path | None:
-    """Returns the config.json of a hub model, in the hub's cache."""
+def _hub_file(name: str, flags: Flags, file: str = "config.json") -> Path | None:
+    """Returns a file of a hub model, in the hub's cache."""
     import huggingface_hub as hub
     from huggingface_hub import errors
 
     revision, token = flags.value("--revision"), flags.value("--hf-token")
     forms = "MODEL is a hub name, a folder, toy:NAME or twin:MODEL."
     try:
-        cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
+        cached = hub.try_to_load_from_cache(name, file, revision=revision)
         if isinstance(cached, str):
             return Path(cached)
         # This asks once, where a download would retry for half a minute before giving up.
-        hub.get_hf_file_metadata(
-            hub.hf_hub_url(name, "config.json", revision=revision), token=token
-        )
-        return Path(hub.hf_hub_download(name, "config.json", revision=revision, token=token))
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, file, revision=revision), token=token)
+        return Path(hub.hf_hub_download(name, file, revision=revision, token=token))
     except errors.GatedRepoError:
         raise UsageError(
             f"The model {name} is gated.", "Ask for access on the hub, then run `hf auth login`."

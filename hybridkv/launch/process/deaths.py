@@ -17,6 +17,9 @@ _CRASH = re.compile(
 
 
 def is_crash(how: str, cause: str | None) -> bool:
+    # That is how vLLM refuses a connector's class that its module lacks.
+    if (cause or "").startswith("AttributeError: Class "):
+        return False
     return any(_CRASH.match(text) for text in (how, cause or ""))
 
 

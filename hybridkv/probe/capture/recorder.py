@@ -198,7 +198,8 @@ class Recorder:
         Its kernels must ignore the recurrent state in those. An unused block would hide that they
         do not, so a request on trial gets poison. A reference gets zeros, and is right either way.
         """
-        for paged in (one for one in self.parts if one.part.is_recurrent):
+        # Of opaque state, nobody knows which bytes a first step must write.
+        for paged in (one for one in self.parts if one.part.is_recurrent and not one.part.packing):
             for block in blocks[paged.placement.group]:
                 paged.poison([block], (0, 1), POISON_BYTE if watch.history else 0)
 

@@ -135,7 +135,7 @@ def _build_at(
     text = language_section(config)
     has_drafter = any(_DRAFT_LAYERS.fullmatch(key) and value for key, value in text.items())
     no_drafter = _apart("it cannot be given weights", config, models.draw, folder, both)
-    if has_drafter:
+    if has_drafter or not no_drafter:
         drafter = f"none ({no_drafter})" if no_drafter else "MTP"
         found.append(Trait("drafter", "MTP", drafter, kept=not no_drafter))
     # An engine knows a twin by this file.

@@ -22,7 +22,7 @@ It also reports `live-entry-null`. With several routes, each has its own errors.
 
 | Pattern | The wrong values | Usual causes |
 |---|---|---|
-| `unwritten` | Still hold the probe's poison | A read was cut short, dropped, or failed unnoticed |
+| `unwritten` | Still hold the probe's poison | A read or a first step left them out |
 | `zeros` | Are all zero | Zeroing ran after the load, or the null block was read |
 | `nan` | Are all NaN or infinite | Another type's bytes were read as this one |
 | `bit-flip` | Are one value, wrong in one bit | The transport or the memory is faulty |
