@@ -43,6 +43,9 @@ class AttentionLayer:
         self._backend = self._module.get_attn_backend().get_name()
         self._layout = KVCacheLayout[cache.kv_cache_layout]
         self._tp = config.parallel_config.tensor_parallel_size
+        if config.model_config.hf_text_config.model_type == "zaya":
+            # Every rank has all of its heads, as at TP 1, though the spec does not say so.
+            self._tp = 1
         self._shards = min(self._tp, spec.max_tp_shards or self._tp)
         self._is_index = (
             self._backend == "DEEPSEEK_V32_INDEXER"
@@ -69,7 +72,7 @@ class AttentionLayer:
         """A per-tensor fp8 cache keeps its scales with the weights, so they do not move."""
         if self._spec.kv_quant_mode.name != "FP8_PER_TENSOR":
             return {}
-        heads, facts = shard(self._total_heads(), rank, self._tp), {}
+        heads, facts = shard(self._total_heads(), rank % self._tp, self._tp), {}
         for side in "kv":
             scale = getattr(self._module, f"_{side}_scale", None)
             # Other kinds of layer may have no scales. Were these renamed, any peer would match.
@@ -107,7 +110,7 @@ class AttentionLayer:
                 name=self._name_of_a_cell(),
                 dtype=self._dtype(),
                 total_heads=total,
-                heads=shard(total, rank, self._tp),
+                heads=shard(total, rank % self._tp, self._tp),
                 tokens=tokens,
                 cell=spec.state_content_size_bytes,
                 head_stride=head_stride,
@@ -132,7 +135,7 @@ class AttentionLayer:
             name="opaque",
             dtype=f"{self._dtype()} in kernel blocks of {tokens}",
             total_heads=self._shards,
-            heads=shard(self._shards, rank, self._tp),
+            heads=shard(self._shards, rank % self._tp, self._tp),
             tokens=tokens,
             cell=cell,
             head_stride=cell,

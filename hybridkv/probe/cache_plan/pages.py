@@ -178,6 +178,9 @@ def _fields(layer: Any, spec: AttentionSpec, backend: str, dtype: str, item: int
 def _total_heads(config: Any, layer: Any, spec: AttentionSpec) -> int:
     if isinstance(spec, MLAAttentionSpec):
         return 1
+    if config.model_config.hf_text_config.model_type == "zaya":
+        # vLLM does not shard its attention.
+        return int(spec.num_kv_heads)
     total: int = spec.num_kv_heads * config.parallel_config.tensor_parallel_size
     if spec.num_kv_heads > 1:
         return total

@@ -65,7 +65,10 @@ def _layer(runner: Any, rank: int, name: str, index: int, group: Any, owner: Any
     site = LayerSite(
         layer=name,
         rank=rank,
-        tp=config.parallel_config.tensor_parallel_size,
+        # Each rank computes all of Zaya's heads, though its spec does not say so.
+        tp=1
+        if type(owner).__name__ == "ZayaAttention"
+        else config.parallel_config.tensor_parallel_size,
         group=index,
         block_size=group.block_size,
         window=chunk or getattr(module, "sliding_window", None) or kept,
