@@ -25,6 +25,11 @@ _UNEQUAL_DRAFTS = (
     f"{_VERIFY} toy:qwen3.5 --connector nixl --lengths 40 "
     f"--prefill-args={_DRAFT_COUNT}=1 --decode-args={_DRAFT_COUNT}=2 -- {_MTP}"
 )
+_DELTA_PRODUCT_AT_TWO_TPS = (
+    f"{_VERIFY} twin:examples/configs/nemotron4 --connector nixl --decode-tp 2 --lengths 40 "
+    "-- --block-size 256"
+)
+_NOT_SHARDED_ALIKE = "do not shard this layer the same way"
 _TAPS_REFUSED = "not a multiple of the other side"
 _DRAFT_ALIKE = "Draft as many tokens on both sides, or use --connector bundled."
 _NO_SHORT_PROMPTS = "Keep prompts of one or two tokens from the engines, as a chat template does."
@@ -110,11 +115,10 @@ _WRONG_STATE = (
         message="At unequal TP {connector} splits the conv state of Nemotron 4's Gated "
         "DeltaProduct as Gated DeltaNet's, which has other parts.",
         advice="Use equal TP, or --connector bundled.",
-        command=f"{_VERIFY} twin:examples/configs/nemotron4 --connector nixl --decode-tp 2 "
-        "--lengths 40 -- --block-size 256",
+        command=_DELTA_PRODUCT_AT_TWO_TPS,
         finding="transfer-mismatch",
         other_findings=_WITHOUT_VALUES,
-        otherwise="Conv split not supported",
+        otherwise=_NOT_SHARDED_ALIKE,
     ),
     KnownBug(
         name="nixl-state-type",
@@ -336,6 +340,19 @@ _REFUSED_PAIRS = (
         finding="connector-refused",
         error=_TAPS_REFUSED,
         otherwise="D's state differs from P's in conv",
+    ),
+    KnownBug(
+        name="nixl-delta-product-tp",
+        connectors=_NIXL,
+        first=Release(0, 36),
+        effect="refused",
+        condition=conditions.splits_a_delta_product,
+        message="{connector} moves Nemotron 4's Gated DeltaProduct only between equal TP sizes.",
+        advice="Use equal TP, or --connector bundled.",
+        command=_DELTA_PRODUCT_AT_TWO_TPS,
+        finding="connector-refused",
+        error=_NOT_SHARDED_ALIKE,
+        otherwise="known bug nixl-delta-product",
     ),
     KnownBug(
         name="nixl-head-split",
