@@ -12,6 +12,7 @@ from torch import Tensor
 
 # Below these sizes, the call to oneDNN costs more than the product.
 _FEWEST_WEIGHTS = 1 << 16
+_FEWEST_EMULATED_WEIGHTS = 1 << 15
 FEWEST_MULTIPLICATIONS = 1 << 22
 _TYPICAL_ROWS = 64
 
@@ -43,7 +44,9 @@ def pack_linear_layers(model: torch.nn.Module) -> None:
         is_head = isinstance(layer, ParallelLMHead) and type(method) is UnquantizedEmbeddingMethod
         if is_head or type(method) is UnquantizedLinearMethod:
             weight: Any = layer.weight
-            if weight.dim() == 2 and weight.numel() >= _FEWEST_WEIGHTS:
+            is_emulated = weight.dtype == torch.bfloat16 and not _has_bfloat16()
+            fewest = _FEWEST_EMULATED_WEIGHTS if is_emulated else _FEWEST_WEIGHTS
+            if weight.dim() == 2 and weight.numel() >= fewest:
                 method.apply = functools.partial(_multiply, _pack(weight.data))
 
 
