@@ -96,6 +96,18 @@ def test_a_case_explains_only_what_has_all_its_features_and_its_kind_of_fault():
     assert not case().explains(replace(case(), known_bug="nixl-window-edge"))
 
 
+def test_the_values_of_flags_make_no_second_cause():
+    few, many = (case(replace(SETUP, flags=(f"--max-num-seqs={n}",))) for n in (2, 3))
+    assert few.explains(many) and not few.explains(case())
+
+
+def test_a_request_that_took_other_paths_has_another_cause():
+    joining = replace(case(), paths=("a prompt of one token", "joining a decoding batch"))
+    drafting = replace(case(), paths=("accepted draft", "joining a decoding batch"))
+    assert not joining.explains(drafting) and joining.is_shown_by(drafting)
+    assert joining.explains(replace(drafting, paths=(*drafting.paths, *joining.paths)))
+
+
 def test_only_a_fault_in_the_answers_gets_a_script():
     shown = replace(FINDING, where={"answer_token": 0})
     preempted = case(script=script_of(turn(9, new_tokens=4, preempt_at=2)))

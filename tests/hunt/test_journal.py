@@ -12,7 +12,7 @@ from hybridkv_checks.hunt.settling import Settler
 from hybridkv_checks.report.builder import ReportBuilder
 from hybridkv_cli.main import main
 from tests.cli.support import run_for_report
-from tests.hunt.samples import FINDING, SETUP, case
+from tests.hunt.samples import FINDING, SETUP, case, script_of, turn
 
 TERMS = Terms(device="cpu", vllm="0.36.0", shards=2)
 JUDGED = {"toy:gemma3, nixl": 3}
@@ -111,6 +111,21 @@ def test_the_base_excuses_only_the_same_failure(code, is_excused, tmp_path, monk
     folder = shard(tmp_path, 1, case(), terms=terms, is_finished=False)
     (hunt := Hunt(terms, 1, folder, print)).run(0.001, time.monotonic())
     assert hunt.journal.report().verdict == ("pass" if is_excused else "fail")
+
+
+@pytest.mark.parametrize(("paths", "left"), [(("transfer",), 1), (("preemption",), 2)])
+def test_failures_that_shrink_to_one_cause_leave_one_case(paths, left, tmp_path, monkeypatch):
+    def shrink(settler, _):
+        small = replace(settler._found.case, setup=SETUP, is_confirmed=True)
+        settler._keep(small, FINDING)
+
+    monkeypatch.setattr(Settler, "_shrink_and_confirm", shrink)
+    first = replace(case(replace(SETUP, decode_tp=2)), paths=("abort", "transfer"))
+    second = replace(case(replace(SETUP, prefill_tp=2), script_of(turn(95))), paths=paths)
+    folder = shard(tmp_path, 1, first, second, is_finished=False)
+    (hunt := Hunt(TERMS, 1, folder, print)).run(0.001, time.monotonic())
+    assert sum(found.sightings for found in hunt.journal.found) == 2
+    assert len(hunt.journal.found) == len(list(folder.glob("cases/*.json"))) == left
 
 
 @pytest.mark.parametrize(("known_bugs", "allowed"), [(True, ["nixl-window-edge"]), (False, [])])

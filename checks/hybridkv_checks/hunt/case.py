@@ -73,6 +73,8 @@ class Case(Record, frozen=True, kw_only=True):
     message: str
     part: str = ""
     known_bug: str = ""
+    paths: tuple[str, ...] = ()
+    """The request that failed took these when it was first seen, and at each step of shrinking."""
     vllm: str
     is_confirmed: bool = False
     """It failed again on fresh engines."""
@@ -97,13 +99,20 @@ class Case(Record, frozen=True, kw_only=True):
 
     def explains(self, other: "Case") -> bool:
         """Says whether `other` has all that this case needs, and goes wrong in the same way."""
+        has_its_paths = bool(self.known_bug) or set(self.paths) <= set(other.paths)
+        return has_its_paths and self.is_shown_by(other)
+
+    def is_shown_by(self, other: "Case") -> bool:
+        """Says whether `other` goes wrong in the same way, and has this set-up's features."""
         if self.known_bug or other.known_bug:
             return self.known_bug == other.known_bug
         is_alike = self.code == other.code or (self.part and self.part == other.part)
         return bool(is_alike) and self.setup.features() <= other.setup.features()
 
 
-def case_of(setup: Setup, traffic: Script | Scan, finding: Finding, vllm: str) -> Case:
+def case_of(
+    setup: Setup, traffic: Script | Scan, finding: Finding, vllm: str, paths: Collection[str] = ()
+) -> Case:
     return Case(
         version=VERSION,
         setup=setup,
@@ -113,6 +122,7 @@ def case_of(setup: Setup, traffic: Script | Scan, finding: Finding, vllm: str) -
         message=finding.message,
         part=finding.where.get("part", "").partition(".")[0],
         known_bug=next(iter(finding.where.get("known_bugs", ())), ""),
+        paths=tuple(sorted(paths)),
         vllm=vllm,
     )
 

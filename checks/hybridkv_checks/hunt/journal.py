@@ -1,7 +1,7 @@
 """What a hunt has done so far. It is enough to resume the hunt, to merge it and to report it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -90,9 +90,31 @@ class Journal(msgspec.Struct, kw_only=True):
     def write(self, folder: Path) -> None:
         write_together(folder, {JOURNAL_FILE: msgspec.json.encode(self).decode()})
 
-    def case_of(self, setup: Setup, traffic: Script | Scan, finding: Finding) -> Case:
-        case = case_of(setup, traffic, finding, self.terms.vllm)
+    def case_of(
+        self, setup: Setup, traffic: Script | Scan, finding: Finding, paths: Collection[str] = ()
+    ) -> Case:
+        case = case_of(setup, traffic, finding, self.terms.vllm, paths)
         return case if self.terms.known_bugs else replace(case, known_bug="")
+
+    def add(self, found: Found) -> tuple[Found, Found] | None:
+        """Keeps one case for each cause. If two had the same, returns the kept and the dropped."""
+        for at, known in enumerate(self.found):
+            is_alike = known.case.explains(found.case) or found.case.explains(known.case)
+            if is_alike and known.fails_in_base == found.fails_in_base:
+                # A case that fresh engines did not show again is of less use than one they did.
+                kept, dropped = sorted(
+                    (known, found),
+                    key=lambda one: (
+                        not one.case.is_confirmed,
+                        not (one.case.explains(known.case) and one.case.explains(found.case)),
+                    ),
+                )
+                kept.sightings += dropped.sightings
+                kept.seconds = min(kept.seconds, dropped.seconds)
+                self.found[at] = kept
+                return kept, dropped
+        self.found.append(found)
+        return None
 
     def allowed(self) -> list[str]:
         """A known bug that has its case would hide what else goes wrong in its scenarios."""
@@ -212,14 +234,7 @@ def _add(whole: Journal, part: Journal) -> None:
     whole.gaps += part.gaps
     whole.allowed_met |= part.allowed_met
     for found in part.found:
-        for at, known in enumerate(whole.found):
-            is_alike = known.case.explains(found.case) or found.case.explains(known.case)
-            if is_alike and known.fails_in_base == found.fails_in_base:
-                smaller = known if known.case.explains(found.case) else found
-                whole.found[at] = replace(smaller, sightings=known.sightings + found.sightings)
-                break
-        else:
-            whole.found.append(found)
+        whole.add(found)
 
 
 def _path_of(case: Case) -> str:

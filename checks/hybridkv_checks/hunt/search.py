@@ -110,10 +110,9 @@ class Hunt:
         return True
 
     def _note_meetings(self, setup: Setup, *, has_run: bool) -> None:
-        """What one feature kept from running has hardly met, and will soon be chosen again."""
         meetings = self.journal.meetings
-        for meeting in self._space.meetings(setup):
-            meetings[meeting] = meetings.get(meeting, 0) + (1 if has_run else 0.4)
+        for meeting, credit in self._space.credits(setup, has_run=has_run).items():
+            meetings[meeting] = meetings.get(meeting, 0) + credit
 
     def _explore(self, setup: Setup, trial: Trial, rng: random.Random) -> bool:
         """Returns whether the set-up had its whole turn."""
@@ -172,7 +171,10 @@ class Hunt:
         """Returns whether a new failure has ended this set-up's turn."""
         journal, progress = self.journal, self._progress
         # A scenario's later errors are mostly the consequences of its first.
-        cases = [(journal.case_of(setup, traffic, error), error) for error in outcome.errors]
+        cases = [
+            (journal.case_of(setup, traffic, error, outcome.paths_to(error)), error)
+            for error in outcome.errors
+        ]
         firsts = {case.known_bug: (case, error) for case, error in reversed(cases)}
         new = []
         for case, error in reversed(firsts.values()):

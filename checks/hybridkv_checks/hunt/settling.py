@@ -33,23 +33,27 @@ class Settler:
         if base := self._journal.terms.base:
             trial.stop()
             found.fails_in_base = self._fails_in(base, found.case)
-        if found.fails_in_base:
-            self._excuse()
-        else:
+        if not found.fails_in_base:
             self._shrink_and_confirm(trial)
-            path = self._progress.folder / CASES / f"{found.case.name}.json"
-            self._progress.tell(f"its case is {path}")
         found.is_settled = True
+        kept = self._join_its_like()
+        if not found.fails_in_base:
+            path = self._progress.folder / CASES / f"{kept.case.name}.json"
+            self._progress.tell(f"its case is {path}")
         self._progress.save()
 
-    def _excuse(self) -> None:
-        found = self._found
-        others = [one for one in self._journal.found if one is not found]
-        alike = (one for one in others if one.fails_in_base and one.case.explains(found.case))
-        if known := next(alike, None):
-            known.sightings += 1
-            self._journal.found = others
-            remove_case(self._progress.folder, found, keeping=known)
+    def _join_its_like(self) -> Found:
+        """Two failures that began unlike each other may have shrunk to one cause."""
+        found, journal = self._found, self._journal
+        waiting = [one for one in journal.found if not one.is_settled]
+        journal.found = [one for one in journal.found if one.is_settled and one is not found]
+        joined = journal.add(found)
+        journal.found += waiting
+        if joined is None:
+            return found
+        kept, dropped = joined
+        remove_case(self._progress.folder, dropped, keeping=kept)
+        return kept
 
     def _shrink_and_confirm(self, trial: Trial) -> None:
         found = self._found
@@ -99,9 +103,11 @@ class Settler:
     def _shows(self, trial: Trial, case: Case, tries: int) -> bool:
         """If `case` goes wrong as the failure did, it becomes the failure's case."""
         for _ in range(tries):
-            for error in trial.send(case.traffic, self._allowed_beside(case)).errors:
-                shown = self._journal.case_of(case.setup, case.traffic, error)
-                if case.explains(shown):
+            outcome = trial.send(case.traffic, self._allowed_beside(case))
+            for error in outcome.errors:
+                paths = outcome.paths_to(error).intersection(case.paths)
+                shown = self._journal.case_of(case.setup, case.traffic, error, paths)
+                if case.is_shown_by(shown):
                     self._keep(replace(shown, is_confirmed=case.is_confirmed), error)
                     return True
         return False
@@ -136,7 +142,7 @@ class Settler:
             return None
         findings = load_report(out / "report.json").findings
         errors = (one for one in findings if one.severity == "error")
-        return any(case.explains(journal.case_of(case.setup, case.traffic, e)) for e in errors)
+        return any(case.is_shown_by(journal.case_of(case.setup, case.traffic, e)) for e in errors)
 
 
 def run_in(python: str, words: Sequence[str], timeout: float) -> int:

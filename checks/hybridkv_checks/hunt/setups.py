@@ -39,8 +39,9 @@ _CANDIDATES = 100
 _USUAL_SETTINGS = 4
 # Each further rank makes a launch and its steps slower by about this share.
 _COST_OF_A_RANK = 0.5
+_UNEQUAL = "unequal"
 # These settings change what state there is, or which way it goes. The others change its timing.
-_STATE_SETTINGS = ("unequal", "--speculative-config", "--kv-transfer-config")
+_STATE_SETTINGS = (_UNEQUAL, "--speculative-config", "--kv-transfer-config")
 OF_STATE = 2.0
 """This is the weight of such a setting, where it meets a kind of state and a connector."""
 # vLLM's classes of the other models hand no hidden states to EAGLE-3 or DFlash.
@@ -96,12 +97,15 @@ class Setup(Record, frozen=True, kw_only=True):
         return [*words, "--", *self.flags] if self.flags else words
 
     def features(self) -> set[str]:
-        """Returns all that sets it apart from the default, but for its model."""
+        """Names all that sets it apart from the default, but for its model.
+
+        Flags count without their values: a fault with two drafts and with three has one cause.
+        """
         found = {f"connector {self.connector}", "one engine" if self.one_engine else "a pair"}
         found |= {f"P at TP {self.prefill_tp}"} if self.prefill_tp > 1 else set()
         found |= {f"D at TP {self.decode_tp}"} if self.decode_tp > 1 else set()
         for side, words in (("", self.flags), ("P", self.prefill_flags), ("D", self.decode_flags)):
-            found |= {" ".join((side, *flag.words())) for flag in Flags.of_words(words)}
+            found |= {f"{side} {flag.name}" for flag in Flags.of_words(words)}
         return found
 
 
@@ -152,7 +156,22 @@ class Space:
             is_of_state = setting.startswith(_STATE_SETTINGS)
             found[f"{kind} & {way} & {setting}"] = OF_STATE if is_of_state else 0.5
             found[f"{setup.model} & {setting}"] = 1 if is_of_state else 0.25
-        return found | {" & ".join(two): 0.1 for two in itertools.combinations(settings, 2)}
+        for two in itertools.combinations(settings, 2):
+            is_of_state = any(setting.startswith(_STATE_SETTINGS) for setting in two)
+            found[" & ".join((kind, *two))] = 0.6 if is_of_state else 0.1
+        return found
+
+    def credits(self, setup: Setup, *, has_run: bool) -> dict[str, float]:
+        """Says how far each meeting counts as tried.
+
+        What ends a set-up early is mostly a difference between P and D. That has then been tried,
+        and the rest will soon be chosen again without it.
+        """
+        meetings = self.meetings(setup)
+        if has_run:
+            return dict.fromkeys(meetings, 1.0)
+        rest = 0.1 if setup.decode_flags else 0.4
+        return {name: 1.5 if f"{_UNEQUAL} --" in name else rest for name in meetings}
 
     def _settings_of(self, setup: Setup) -> set[str]:
         """Names those that are not pinned, and says which differ between P and D."""
@@ -160,9 +179,9 @@ class Space:
             {flag.name.partition(".")[0] for flag in flags}
             for flags in (*map(Flags.of_words, (setup.flags, setup.decode_flags)), self._pinned)
         )
-        names = (shared - pinned) | {f"unequal {name}" for name in own}
+        names = (shared - pinned) | {f"{_UNEQUAL} {name}" for name in own}
         if (sizes := (setup.prefill_tp, setup.decode_tp)) != (1, 1):
-            names.add("TP" if setup.one_engine or len(set(sizes)) == 1 else "unequal TP")
+            names.add("TP" if setup.one_engine or len(set(sizes)) == 1 else f"{_UNEQUAL} TP")
         return names
 
     @cached_property
@@ -244,7 +263,7 @@ def _settings(
     return [
         (min(len(drafters) / 16, 0.6), drafts),
         (when(not one_engine, 0.2), alike("--no-enable-prefix-caching")),
-        (0.3, alike("--no-async-scheduling")),
+        (0.45, alike("--no-async-scheduling")),
         (0.3, [*alike(*(f"--block-size={n}" for n in blocks)), *apart("--block-size", *blocks)]),
         (0.3, alike(*(f"--max-num-batched-tokens={count}" for count in (160, 256, 512)))),
         (0.15, alike("--long-prefill-token-threshold=70")),

@@ -54,6 +54,13 @@ class Outcome:
     def errors(self) -> list[Finding]:
         return [finding for finding in self.report.findings if finding.severity == "error"]
 
+    def paths_to(self, finding: Finding) -> set[str]:
+        """Names the paths of the request in which `finding` was made."""
+        for evidence in self.requests:
+            if evidence.number == finding.where.get("request"):
+                return {*evidence.paths, *["a prompt of one token"] * (evidence.prompt_tokens == 1)}
+        return set()
+
 
 @dataclass
 class Trial:

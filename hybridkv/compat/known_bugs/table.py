@@ -174,7 +174,7 @@ _WRONG_STATE = (
         connectors=(),
         effect="wrong-state",
         condition=conditions.starts_with_one_token("linear attention"),
-        message="vLLM clears Bailing's linear attention only for a prefill. A first step of one "
+        message="Bailing's linear attention is cleared only for a prefill. A first step of one "
         "token counts as a decode, and so starts from what an earlier request left in the block.",
         advice=_NO_SHORT_PROMPTS,
         command=f"{_VERIFY} twin:examples/configs/bailing-linear --lengths 1",
