@@ -75,13 +75,14 @@ def test_each_kind_of_state_meets_each_connector_early_and_no_setup_needs_trust(
     assert all(one.config("cpu") for one in setups)
 
 
-def test_a_refused_difference_between_p_and_d_leaves_the_rest_untried():
-    space = Space(["toy:granite"], ["nixl"], ())
-    plain = Setup(model="toy:granite", connector="nixl", flags=("--no-async-scheduling",))
-    unequal = replace(plain, prefill_flags=("--block-size=16",), decode_flags=("--block-size=128",))
-    credits = space.credits(unequal, has_run=False)
-    rest = max(credits[name] for name in space.meetings(plain))
-    assert rest < 0.5 < min(credits[name] for name in credits.keys() - space.meetings(plain))
+@pytest.mark.parametrize("seed", range(3))
+def test_unequal_flags_that_are_refused_take_few_launches(seed):
+    space, met, refused = Space(["toy:nemotron-h"], ["nixl"], ()), Counter(), []
+    for number in range(14):
+        setup = space.choose(random.Random(f"{seed}, {number}"), met)
+        met.update(space.credits(setup, has_run=not setup.decode_flags))
+        refused += setup.decode_flags
+    assert 2 <= len(refused) <= 4
 
 
 def test_a_pinned_setting_is_never_varied():

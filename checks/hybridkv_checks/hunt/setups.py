@@ -39,6 +39,7 @@ _CANDIDATES = 100
 _USUAL_SETTINGS = 4
 # Each further rank makes a launch and its steps slower by about this share.
 _COST_OF_A_RANK = 0.5
+_COST_OF_A_DEAD_END = 2
 _UNEQUAL = "unequal"
 # These settings change what state there is, or which way it goes. The others change its timing.
 _STATE_SETTINGS = (_UNEQUAL, "--speculative-config", "--kv-transfer-config")
@@ -138,6 +139,7 @@ class Space:
             gain = sum(weight / (1 + met.get(name, 0)) ** 2 for name, weight in meetings)
             # Each further setting makes a refusal likelier, and a fault in one hides the others.
             gain /= 1 + (len(self._settings_of(setup)) / _USUAL_SETTINGS) ** 4 / 4
+            gain /= 1 + _COST_OF_A_DEAD_END * met.get(self._dead_end(setup), 0)
             return gain / (1 + _COST_OF_A_RANK * (setup.prefill_tp + setup.decode_tp - 2))
 
         return max((self._draw(rng) for _ in range(_CANDIDATES)), key=novelty)
@@ -156,7 +158,9 @@ class Space:
             is_of_state = setting.startswith(_STATE_SETTINGS)
             found[f"{kind} & {way} & {setting}"] = OF_STATE if is_of_state else 0.5
             found[f"{setup.model} & {setting}"] = 1 if is_of_state else 0.25
-        for two in itertools.combinations(settings, 2):
+        # Most connectors refuse unequal flags, so what those would meet is no reason for a launch.
+        alike = (setting for setting in settings if not setting.startswith(f"{_UNEQUAL} --"))
+        for two in itertools.combinations(alike, 2):
             is_of_state = any(setting.startswith(_STATE_SETTINGS) for setting in two)
             found[" & ".join((kind, *two))] = 0.6 if is_of_state else 0.1
         return found
@@ -170,8 +174,15 @@ class Space:
         meetings = self.meetings(setup)
         if has_run:
             return dict.fromkeys(meetings, 1.0)
-        rest = 0.1 if setup.decode_flags else 0.4
-        return {name: 1.5 if f"{_UNEQUAL} --" in name else rest for name in meetings}
+        if not setup.decode_flags:
+            return dict.fromkeys(meetings, 0.4)
+        credits = {name: 1.5 if f"{_UNEQUAL} --" in name else 0.1 for name in meetings}
+        return credits | {self._dead_end(setup): 1}
+
+    def _dead_end(self, setup: Setup) -> str:
+        """Under this name are counted the early ends of a connector with these unequal flags."""
+        names = sorted(flag.name for flag in Flags.of_words(setup.decode_flags))
+        return " & ".join(("ended early", setup.connector, *names))
 
     def _settings_of(self, setup: Setup) -> set[str]:
         """Names those that are not pinned, and says which differ between P and D."""
