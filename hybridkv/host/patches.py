@@ -46,6 +46,7 @@ def patch_worker() -> None:
     _allow_ungated_experts()
     _index_as_on_cuda()
     _allow_any_latent_width()
+    _copy_out_latent_prefills()
     _compile_nothing()
     _allow_aligned_state_indices()
     _keep_freed_memory()
@@ -185,6 +186,17 @@ def _allow_any_latent_width() -> None:
         from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 
         MLACommonBackend.get_supported_head_sizes = classmethod(lambda backend: [])
+
+
+def _copy_out_latent_prefills() -> None:
+    """vLLM's CPU prefill for MLA offers to write in place, and refuses that for cached tokens.
+
+    Kimi's layer takes up the offer when only some of a step's prefills have cached tokens.
+    """
+    with contextlib.suppress(ImportError):
+        from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
+
+        CPUSDPAMLAPrefillBackend.supports_out = lambda backend: False
 
 
 def _compile_nothing() -> None:

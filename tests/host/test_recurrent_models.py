@@ -32,8 +32,10 @@ def test_a_model_agrees_with_transformers(name):
         engine = start(name, folder)
         prompts = [engines.prompt_of(length) for length in (1, 2, 47, 64, 65, 300)]
         outputs = engines.generate(engine, prompts, max_tokens=8)
-        resumed = engines.generate(engine, [prompts[-1], prompts[-1] + engines.prompt_of(70)])
-        assert all(output.num_cached_tokens >= 256 for output in resumed)
+        # A prefill with no cached tokens shares its step with those that have some.
+        later = [engines.prompt_of(20), prompts[-1], prompts[-1] + engines.prompt_of(70)]
+        resumed = engines.generate(engine, later)
+        assert all(output.num_cached_tokens >= 256 for output in resumed[1:])
         if name == "kimi-k3":
             recurrent_models.build("kimi-linear", folder)
         reference = engines.reference_model(folder)
