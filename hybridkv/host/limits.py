@@ -1,10 +1,12 @@
-"""The architectures that the host platform cannot run, with the cause. Imports nothing heavy."""
+"""What the host platform cannot run, with the cause. Imports nothing heavy."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from hybridkv.errors import UsageError
 
+CANNOT_RUN = "The host platform cannot run"
+"""An engine's error begins so where the host lacks a kernel, which is no fault of vLLM's."""
 _POOLED = "its indexer pools several tokens into one key, and keeps the newest in a ring"
 # By the start of an architecture's name: the config's field that brings the cause, and the cause.
 _CAUSES = {
@@ -34,3 +36,11 @@ def refuse_what_needs_a_gpu(architectures: Iterable[str], text_config: Mapping[s
             raise UsageError(
                 f"{architecture} needs a GPU: {cause}. The host has no kernels for that."
             )
+
+
+def refuse_layers_without_kernels(layers: Iterable[Any]) -> None:
+    """The host warms nothing up, so such a layer would otherwise end the first request."""
+    for layer in layers:
+        is_kimis = type(layer).__module__.startswith("vllm.models.kimi_k3.")
+        if is_kimis and getattr(layer, "kv_cache_dtype", "").startswith("fp8"):
+            raise NotImplementedError(f"{CANNOT_RUN} Kimi's MLA layer with an fp8 cache.")

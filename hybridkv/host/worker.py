@@ -20,6 +20,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from hybridkv.host.connectors import patch_connectors
 from hybridkv.host.environment import selected_threads
 from hybridkv.host.kernels.linear import pack_linear_layers
+from hybridkv.host.limits import refuse_layers_without_kernels
 
 _SMALLEST_POOL_BYTES = 64 << 20
 
@@ -45,6 +46,7 @@ class HostWorker(gpu_worker.Worker):
         patches.install_kernels()
         super().load_model(load_dummy_weights=load_dummy_weights)
         patches.install_kernels()
+        refuse_layers_without_kernels(self.get_model().modules())
         pack_linear_layers(self.get_model())
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:

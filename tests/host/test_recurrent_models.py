@@ -10,7 +10,7 @@ from tests.host.forking import on_host, opt_in, use_torch_kernels
 from tests.host.test_models import FLOAT32_ERROR
 
 
-def start(name, folder):
+def start(name, folder, *flags):
     from tests.host import engines
 
     if name.startswith("kimi"):
@@ -18,7 +18,7 @@ def start(name, folder):
         importlib.import_module("vllm.models.kimi_k3")
     use_torch_kernels()
     model = recurrent_models.build(name, folder)
-    return engines.start(model, *recurrent_models.flags(name))
+    return engines.start(model, *recurrent_models.flags(name), *flags)
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,14 @@ def test_a_model_agrees_with_transformers(name):
             recurrent_models.build("kimi-linear", folder)
         reference = engines.reference_model(folder)
         assert engines.largest_logprob_error(outputs + resumed, reference) < FLOAT32_ERROR
+
+
+@pytest.mark.matrix
+@on_host
+def test_kimis_fp8_cache_is_refused_before_any_request():
+    refused = pytest.raises(NotImplementedError, match="Kimi's MLA layer with an fp8 cache")
+    with tempfile.TemporaryDirectory() as folder, refused:
+        start("kimi-linear", folder, "--kv-cache-dtype", "fp8")
 
 
 @pytest.mark.parametrize("name", ["bailing-linear", "nemotron4"])

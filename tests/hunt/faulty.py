@@ -5,6 +5,7 @@ import time
 
 from hybridkv.connector.connector import HybridKVConnector
 from hybridkv.connector.control.prompts import asks_for
+from hybridkv.host.limits import CANNOT_RUN
 from tests.transfer.faulty_nixl import planted
 
 
@@ -20,6 +21,8 @@ class Faulty(HybridKVConnector):
         is_struck = request.num_prompt_tokens > 70 and asks_for(request, "do_remote_prefill")
         if is_struck and planted("crash"):
             os._exit(1)
+        if is_struck and planted("kernel"):
+            raise NotImplementedError(f"{CANNOT_RUN} this kernel.")
         if is_struck and planted("hang"):
             time.sleep(600)
         super().on_new_request(request)

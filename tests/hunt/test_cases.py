@@ -108,6 +108,16 @@ def test_a_request_that_took_other_paths_has_another_cause():
     assert joining.explains(replace(drafting, paths=(*drafting.paths, *joining.paths)))
 
 
+def test_engines_that_die_of_other_errors_have_other_causes():
+    def death(pid, error):
+        message = f"The engine lost a process (pid {pid}). The last error that it logged: {error}"
+        return case(finding=Finding.of("engine-died", message))
+
+    lost = death(7, "KeyError: 'cmpl-3fa1' is not running")
+    assert lost.explains(death(80, "KeyError: 'cmpl-9b' is not running"))
+    assert not lost.explains(death(7, "AssertionError: no free block"))
+
+
 def test_only_a_fault_in_the_answers_gets_a_script():
     shown = replace(FINDING, where={"answer_token": 0})
     preempted = case(script=script_of(turn(9, new_tokens=4, preempt_at=2)))

@@ -72,6 +72,17 @@ def test_a_crash_and_a_hang_are_failures_and_the_engines_start_again(tmp_path, m
         assert codes(trial.send(script_of(turn(71)))) == ["request-hung"]
 
 
+@pytest.mark.matrix
+def test_a_kernel_that_the_host_lacks_is_no_failure(tmp_path, monkeypatch):
+    (switch := tmp_path / "fault").write_text("kernel")
+    monkeypatch.setenv("FAULT_FILE", str(switch))
+    path = tmp_path / "case.json"
+    path.write_text(case(replace(SETUP, connector=FAULTY)).to_json())
+    words = "--trust", FAULTY, "--bisect", "--device", "cpu", "--out", tmp_path / "out"
+    code, report = run_for_report("replay", path, *words)
+    assert code == 125 and "cannot run this kernel" in report["summary"]
+
+
 def test_a_crash_at_the_start_is_a_failure_only_of_its_own_case(tmp_path, monkeypatch):
     (switch := tmp_path / "fault").write_text("start")
     monkeypatch.setenv("FAULT_FILE", str(switch))

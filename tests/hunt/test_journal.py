@@ -15,7 +15,7 @@ from tests.cli.support import run_for_report
 from tests.hunt.samples import FINDING, SETUP, case, script_of, turn
 
 TERMS = Terms(device="cpu", vllm="0.36.0", shards=2)
-JUDGED = {"toy:gemma3, nixl": 3}
+JUDGED = {"toy:gemma3 with nixl": 3}
 
 
 def shard(folder, number, *cases, **fields):

@@ -24,6 +24,7 @@ VERSION = 1
 _MOST_BYTES = 1 << 20
 _MOST_REQUESTS = 512
 _TRIES_OF_A_RACE = 3
+_DEATHS, _LAST_WORDS = ("engine-died", "start-crashed"), 6
 _TYPE = "auto|float32|float16|bfloat16|half|float|fp8|fp8_e4m3|fp8_e5m2"
 _SWITCH = ""
 # With these values, a flag names no code, file or host, and asks for no great amount of memory.
@@ -107,7 +108,13 @@ class Case(Record, frozen=True, kw_only=True):
         if self.known_bug or other.known_bug:
             return self.known_bug == other.known_bug
         is_alike = self.code == other.code or (self.part and self.part == other.part)
+        is_alike = is_alike and self._last_words() == other._last_words()
         return bool(is_alike) and self.setup.features() <= other.setup.features()
+
+    def _last_words(self) -> list[str]:
+        """Returns how a dead engine's error began. Words with digits differ from run to run."""
+        words = self.message.partition(": ")[2].split() if self.code in _DEATHS else []
+        return [word for word in words if not re.search(r"\d", word)][:_LAST_WORDS]
 
 
 def case_of(

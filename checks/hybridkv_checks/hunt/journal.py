@@ -30,6 +30,7 @@ VERSION = 1
 JOURNAL_FILE, CASES = "hunt.json", "cases"
 _MOST_BYTES = 64 << 20
 _MOST_REASONS = 10
+_WITH = " with "
 
 
 class Terms(msgspec.Struct, frozen=True, kw_only=True):
@@ -70,7 +71,7 @@ class Journal(msgspec.Struct, kw_only=True):
     requests: int = 0
     bytes_compared: int = 0
     judged: dict[str, int] = {}
-    """This counts the scenarios that got a pass or a fail, by "MODEL, CONNECTOR"."""
+    """This counts the scenarios that got a pass or a fail, by "MODEL with CONNECTOR"."""
     not_judged: dict[str, int] = {}
     paths: dict[str, int] = {}
     combinations: set[str] = set()
@@ -161,7 +162,7 @@ class Journal(msgspec.Struct, kw_only=True):
         return builder.conclude("hunt", self._environment(), passed=passed)
 
     def _ways(self) -> list[tuple[str, str]]:
-        return [(way.rpartition(", ")[0], way.rpartition(", ")[2]) for way in sorted(self.judged)]
+        return [way.rpartition(_WITH)[::2] for way in sorted(self.judged)]
 
     def _environment(self) -> dict[str, Any]:
         return base_environment() | {
@@ -183,7 +184,7 @@ class Journal(msgspec.Struct, kw_only=True):
 
 
 def way_of(setup: Setup) -> str:
-    return f"{setup.model}, {setup.connector}"
+    return f"{setup.model}{_WITH}{setup.connector}"
 
 
 def write_case(folder: Path, found: Found) -> None:

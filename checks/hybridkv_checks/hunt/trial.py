@@ -14,6 +14,7 @@ from hybridkv.client.engine import EngineClient
 from hybridkv.client.metrics import Metrics
 from hybridkv.compat.known_bugs import matches
 from hybridkv.errors import EngineError, HybridKVError, StartupCrash, UsageError
+from hybridkv.host.limits import CANNOT_RUN
 from hybridkv.launch import Pair, PairConfig, launch_pair, plan_pair
 from hybridkv_checks.cache.run import CacheRun
 from hybridkv_checks.compare.evidence import RequestEvidence
@@ -136,6 +137,8 @@ class Trial:
             return self._ended(Finding.of("request-hung", message, ""))
         if outcome.report.verdict != "pass" and (death := self._death(pair, outcome.report)):
             self.stop()
+            if CANNOT_RUN in death.message:
+                raise death
             return self._ended(Finding.of("engine-died", death.message, death.hint))
         refusals = [one for one in outcome.report.findings if one.code == "connector-refused"]
         if refusals and self._has_loaded:

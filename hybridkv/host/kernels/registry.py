@@ -19,6 +19,7 @@ from vllm.logger import init_logger
 from vllm.triton_utils.dispatcher import register_kernels
 
 from hybridkv.compat.differences import renamed_parameters
+from hybridkv.host.limits import CANNOT_RUN
 
 logger = init_logger("vllm.hybridkv.host")
 
@@ -103,7 +104,7 @@ class Dispatcher:
             arguments["grid"] = grid
             return self._function(**{name: arguments[name] for name in self._wanted})
         if self._always:
-            raise NotImplementedError(f"The host platform cannot run {self._target}: {reason}.")
+            raise NotImplementedError(f"{CANNOT_RUN} {self._target}: {reason}.")
         logger.warning_once("%s runs under Triton's interpreter: %s.", self._target, reason)
         return (self._original if grid is None else self._original[grid])(*args, **kwargs)
 
