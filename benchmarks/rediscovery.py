@@ -53,11 +53,13 @@ RUNS = {
     "bailing": Run(
         "twin:examples/configs/bailing-linear", "none", ("linear-attention-stale-start",)
     ),
+    "zaya": Run("twin:examples/configs/zaya", "none", ("zaya-stale-start",)),
     "mooncake-gemma3": Run("toy:gemma3", "mooncake", ("mooncake-window-edge",)),
     "mooncake-granite": Run(
         "toy:granite", "mooncake", ("mooncake-unequal-tp", "mooncake-state-type")
     ),
     "falcon-h1": Run("toy:falcon-h1", "nixl", ("nixl-copied-groups",)),
+    "nemotron4": Run("twin:examples/configs/nemotron4", "nixl", ("nixl-delta-product",)),
     "unequal-drafts": Run("toy:qwen3.5", "nixl", ("nixl-draft-taps-shifted",)),
     "Redelivered": Run("toy:nemotron-h", "damage:Redelivered", codes=("state-changed",)),
     "LongOnly": Run("toy:nemotron-h", "damage:LongOnly", codes=("transfer-mismatch",)),

@@ -9,7 +9,7 @@ import torch
 from hybridkv.state.address import Part
 from hybridkv.state.damage import Damage
 from hybridkv.state.snapshot import Snapshot
-from hybridkv.state.values import POISON_BYTE, as_bits
+from hybridkv.state.values import POISON_BYTE, START_POISON_BYTE, as_bits
 
 _SEARCH_BYTES = 256 << 20
 _MAX_CANDIDATES = 64
@@ -29,7 +29,7 @@ def find_pattern(damage: Damage, expected: Snapshot | None) -> Pattern | None:
         changed &= (1 << 8 * damage.actual.element_size()) - 1
         if changed.bit_count() == 1:
             return Pattern("bit-flip", f"bit {changed.bit_length() - 1} of one value is flipped")
-    if damage.is_all(POISON_BYTE):
+    if damage.is_all(POISON_BYTE) or damage.is_all(START_POISON_BYTE):
         return Pattern("unwritten", "nothing wrote them: they still hold the probe's poison")
     if damage.is_all(0):
         return Pattern("zeros", "they are all zero")

@@ -5,6 +5,10 @@ import torch
 
 POISON_BYTE = 0x3D
 """Repeated, it is a small finite number in every float type, so it spreads no NaN."""
+START_POISON_BYTE = 0x42
+"""Repeated, it is 48.5 in bfloat16 and 3.1 in float16. A state that a kernel wrongly starts from
+is only added to, so a small one would be lost in the rounding of 16 bits.
+"""
 
 RAW = "uint8"
 """The type of bytes that are no numbers, and so are either equal or not."""

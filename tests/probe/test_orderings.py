@@ -16,7 +16,7 @@ from hybridkv.probe.capture.recorder import Recorder
 from hybridkv.probe.capture.watch import WATCH_ARGUMENT, Watch
 from hybridkv.probe.settings import TOKEN_VARIABLE
 from hybridkv.state.diff import Differ
-from hybridkv.state.values import POISON_BYTE, as_bits
+from hybridkv.state.values import POISON_BYTE, START_POISON_BYTE, as_bits
 from tests.state.pools import Layout, Model, Rank, healthy
 
 TOKENS = Model().tokens
@@ -207,7 +207,7 @@ def test_a_store_that_is_still_due_reads_no_poison(runner):
     assert not torch.equal(as_bits(pages), as_bits(earlier))
 
 
-@pytest.mark.parametrize(("history", "byte"), [(True, POISON_BYTE), (False, 0)])
+@pytest.mark.parametrize(("history", "byte"), [(True, START_POISON_BYTE), (False, 0)])
 def test_a_first_step_meets_poison_in_its_recurrent_state_unless_it_is_a_reference(
     runner, history, byte
 ):

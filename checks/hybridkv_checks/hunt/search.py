@@ -125,7 +125,8 @@ class Hunt:
             script = drawer.next()
             outcome = self._send(setup, trial, script)
             reached = {combination(evidence, trial.edges) for evidence in outcome.requests}
-            if not reached <= seen:
+            # The first script is one plain request, and little comes of changing that.
+            if number > 1 and not reached <= seen:
                 drawer.kept.append(script)
             seen |= reached
             is_new = not reached <= self.journal.combinations

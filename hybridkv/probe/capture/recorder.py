@@ -16,7 +16,7 @@ from hybridkv.probe.history.fingerprinter import Fingerprinter, Position
 from hybridkv.probe.history.follower import Follower
 from hybridkv.state.address import NULL_BLOCK, Part, Span
 from hybridkv.state.paged import PagedPart
-from hybridkv.state.values import POISON_BYTE, dtype_name
+from hybridkv.state.values import START_POISON_BYTE, dtype_name
 
 
 class _OverBudget(Exception):
@@ -201,7 +201,7 @@ class Recorder:
         # Of opaque state, nobody knows which bytes a first step must write.
         for paged in (one for one in self.parts if one.part.is_recurrent and not one.part.packing):
             for block in blocks[paged.placement.group]:
-                paged.poison([block], (0, 1), POISON_BYTE if watch.history else 0)
+                paged.poison([block], (0, 1), START_POISON_BYTE if watch.history else 0)
 
     def after_load(self, request_id: str, *, failed: bool) -> None:
         with self._within_budget(request_id) as followed:
