@@ -6,7 +6,7 @@ import pytest
 
 from hybridkv.probe.caches.calls import Admission, CacheRules
 from hybridkv_checks.compare.cache_settings import CacheGroup, CacheSettings, Offloader
-from hybridkv_checks.compare.due_hits import Served, due_from_prefix_cache
+from hybridkv_checks.compare.due_hits import Served, due_from_offloader, due_from_prefix_cache
 from hybridkv_checks.compare.hits import HitLedger, due_hits
 from hybridkv_checks.scenario.caches import CacheWriter
 from hybridkv_checks.scenario.records import Edges
@@ -62,6 +62,14 @@ def test_the_due_hit_follows_the_groups_and_the_settings(settings, first, second
 def test_a_request_leaves_nothing_of_the_chunks_before_its_load(shared, due):
     requests = [served(0, TEXT[:50], began_at=40), served(1, [*TEXT[:shared], -5])]
     assert due_from_prefix_cache(requests[1], requests, caches(FULL, CHUNKS)) == due
+
+
+@pytest.mark.parametrize(("starts", "hit", "due"), [(True, 8, 48), (False, 8, 0), (False, 16, 48)])
+def test_an_offloader_may_decline_to_add_to_a_hit_inside_a_chunk(starts, hit, due):
+    offloader = Offloader(name="simple-offload", is_eager=True, starts_inside_chunks=starts)
+    settings = caches(FULL, CHUNKS, offloader=offloader)
+    requests = [served(0, TEXT[:50]), served(1, TEXT[:50], began_at=hit)]
+    assert due_from_offloader(requests[1], requests, settings) == due
 
 
 def test_a_third_branch_is_due_what_the_second_had_to_compute():

@@ -34,6 +34,8 @@ class Offloader:
     """This is in bytes, over all ranks."""
     switched_off_by: str = ""
     """Under this setting it does not serve a prompt that returns."""
+    starts_inside_chunks: bool = True
+    """It adds to a hit of the prefix cache that ends inside a chunk of chunked attention."""
 
     @classmethod
     def of(cls, config: Mapping[str, Any], block: int, plan: CachePlan) -> "Offloader":
@@ -47,7 +49,13 @@ class Offloader:
                 capacity = blocks * plan.block_bytes * plan.tp
             off = "" if plan.prefix_caching else "--no-enable-prefix-caching"
             is_eager = not extra.get("lazy_offload")
-            return cls(name=name, is_eager=is_eager, capacity=capacity, switched_off_by=off)
+            return cls(
+                name=name,
+                is_eager=is_eager,
+                capacity=capacity,
+                switched_off_by=off,
+                starts_inside_chunks=False,
+            )
         if kind != CONNECTORS["offload"]:
             return cls(name=name, capacity=capacity)
         is_off = {

@@ -62,6 +62,9 @@ def due_from_offloader(request: Served, others: Sequence[Served], caches: CacheS
     """Returns where a request must begin if the offloader has stored every earlier prompt."""
     if not caches.offloader or caches.offloader.switched_off_by or "other" in caches.kinds:
         return 0
+    is_inside_a_chunk = any(request.local_hit % size for size in _attention_chunks(caches))
+    if is_inside_a_chunk and not caches.offloader.starts_inside_chunks:
+        return 0
     due, chunk = 0, caches.chunk
     for source, reach in _sources(request, others, caches):
         last = _last_reusable(source, caches, caches.rules.match_unit)
@@ -88,8 +91,11 @@ def _sources(
 
 def _has_its_chunks(source: Served, point: int, caches: CacheSettings) -> bool:
     """A request holds no block of the chunks that had ended before its first step."""
-    sizes = (group.window for group in caches.groups if group.kind == "chunked-attention")
-    return all(point >= source.began_at // size * size for size in sizes if size)
+    return all(point >= source.began_at // size * size for size in _attention_chunks(caches))
+
+
+def _attention_chunks(caches: CacheSettings) -> list[int]:
+    return [one.window for one in caches.groups if one.kind == "chunked-attention" and one.window]
 
 
 def _last_reusable(source: Served, caches: CacheSettings, unit: int) -> int:
