@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from hybridkv_checks import Finding
 from hybridkv_checks.hunt.case import load_case
+from hybridkv_checks.hunt.setups import Setup
 from hybridkv_checks.hunt.trial import Trial
 from tests.cli.support import run_for_report
 from tests.hunt.samples import FINDING, SETUP, case, script_of, turn
@@ -58,6 +59,22 @@ def test_the_script_beside_a_case_needs_no_probe(tmp_path):
         healthy, struck = run(78), run(79)
     assert (healthy.returncode, healthy.stderr) == (0, "")
     assert (struck.returncode, struck.stderr) == (1, "")
+
+
+@pytest.mark.matrix
+def test_an_fp8_value_that_a_preemption_tips_over_is_no_alarm(tmp_path):
+    flags = ("--kv-cache-dtype=fp8",)
+    setup = Setup(model="toy:nemotron-h", connector="none", one_engine=True, flags=flags)
+    with Trial(setup.config("cpu"), lambda: tmp_path) as trial:
+        plain, tipped = (
+            trial.send(script_of(turn(1, 977892, new_tokens=12, preempt_at=step)))
+            for step in (0, 5)
+        )
+    assert (plain.report.verdict, tipped.report.verdict) == ("pass", "pass")
+    assert plain.requests[0].outputs.limit == 1e-3
+    if tipped.requests[0].logprob_error <= 1e-3:
+        pytest.skip("This processor rounds otherwise, and tips no value over.")
+    assert tipped.requests[0].outputs.limit == 1 / 8
 
 
 def test_a_crash_and_a_hang_are_failures_and_the_engines_start_again(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Judges the rule `computed` at a request's end: its final state, and every token's logprobs."""
 
+import math
 import random
 import statistics
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 from hybridkv.client.completion import Token
 from hybridkv.state import Snapshot
 from hybridkv.state.diff import Diff, Differ
+from hybridkv.state.values import rounding_step
 from hybridkv_checks.compare.evidence import Comparison, RequestEvidence
 from hybridkv_checks.compare.history import Leg
 from hybridkv_checks.compare.judge import first_fault
@@ -18,7 +20,7 @@ from hybridkv_checks.compare.logprobs import (
     token_error,
     token_errors,
 )
-from hybridkv_checks.compare.tolerance import Tolerance
+from hybridkv_checks.compare.tolerance import Tolerance, is_quantized
 from hybridkv_checks.scenario.engines import Ending, Engines
 from hybridkv_checks.scenario.records import random_tokens
 from hybridkv_checks.scenario.replicas import Replicas
@@ -68,7 +70,10 @@ class AnswerExaminer:
                     self._calibrate_on_other_prompts(replicas)
             if differ:
                 evidence.computed = self._by_tolerance(differ)
-        self._judge_outputs(evidence, errors, decode)
+            limit = self.noise.limit
+            if differ and max(errors) > limit:
+                limit = max(limit, self._tipped(differ))
+        self._judge_outputs(evidence, errors, limit, decode)
         evidence.same_token = _likeliest(reference.predicted[0]) == sent.completion.token_ids[0]
 
     def _by_tolerance(self, differ: Differ) -> Comparison:
@@ -83,11 +88,22 @@ class AnswerExaminer:
         unjudged = [] if coarse else noisy
         return Comparison(rule="tolerance", diff=diff, too_noisy=unjudged, coarse=coarse + rerouted)
 
-    def _judge_outputs(self, evidence: RequestEvidence, errors: list[float], decode: Leg) -> None:
-        check = evidence.outputs = judge_outputs(errors, self.noise.limit)
+    def _tipped(self, differ: Differ) -> float:
+        """Returns a step of the cache's type, if one of its quantized values differs.
+
+        The sizes of a request's own batches can tip one over, and no rerun has those.
+        """
+        exact = differ.diff(lambda part: 0 if is_quantized(part.dtype) else math.inf)
+        dtypes = (difference.part.dtype for difference in exact.differences)
+        return max(map(rounding_step, filter(is_quantized, dtypes)), default=0)
+
+    def _judge_outputs(
+        self, evidence: RequestEvidence, errors: list[float], limit: float, decode: Leg
+    ) -> None:
+        check = evidence.outputs = judge_outputs(errors, limit)
         evidence.logprob_error = max(errors)
         # Another expert moves the logprobs of a few tokens far, and wrong state those of most.
-        is_rare = statistics.median_low(errors) <= max(self.noise.limit, WIDEST_LIMIT / 2)
+        is_rare = statistics.median_low(errors) <= max(limit, WIDEST_LIMIT / 2)
         if self._tolerance.reroutes and is_rare and max(errors) < float("inf"):
             check.status, check.first_wrong = "pass", None
         if check.first_wrong is not None:
