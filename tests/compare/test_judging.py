@@ -247,6 +247,14 @@ def test_a_distance_that_routing_can_explain_is_no_verdict_either_way(dtype, dis
     assert tolerance.rerouted(["first", "later"]) == []
 
 
+def test_experts_excuse_no_state_of_the_first_decoder_layer():
+    layers = ["layers.0.conv", "layers.0.attn", "layers.1.conv", "layers.1.attn"]
+    tolerance = Tolerance(
+        has_experts=True, first_layer=layers[0], model_dtype="bfloat16", layers=layers
+    )
+    assert [layer for layer in layers if tolerance.rerouted([layer])] == layers[2:]
+
+
 def test_an_indexers_choice_excuses_only_the_layers_after_it():
     layers = ["index0", "latent0", "index1", "latent1"]
     tolerance = Tolerance(first_layer="latent0", indexes=layers[::2], layers=layers)

@@ -250,3 +250,12 @@ def test_the_default_scenario_fits_the_default_budget_on_a_gpu(
                 captured.append(size > 0)
         assert needed + 6 * largest <= DEFAULT_MEMORY_BUDGET
     assert sum(captured) > len(captured) / 2
+
+
+@pytest.mark.parametrize(
+    ("quantum", "error", "is_noise"), [(0, 0.08, 0), (1 / 8, 0.08, 1), (1 / 8, 0.3, 0)]
+)
+def test_a_quantized_cache_explains_one_step_between_decoding_and_prefill(quantum, error, is_noise):
+    noise = LogprobNoise(4, 0, quantum)
+    noise.observe_decoding([error] * 3, [])
+    assert bool(noise.unexplained) != is_noise

@@ -70,9 +70,12 @@ def _logit_step(token: Token) -> float:
 class LogprobNoise:
     """Gathers how far runs with no transfer and no cache have lain apart."""
 
-    def __init__(self, layers: int = 0, rounding: float = 0.0) -> None:
-        """`rounding` is the relative step of a 16-bit model's type. Only the probe knows either."""
-        self._layers, self._rounding = layers, rounding
+    def __init__(self, layers: int = 0, rounding: float = 0.0, quantum: float = 0.0) -> None:
+        """Only the probe knows these.
+
+        `rounding` is the relative step of a 16-bit model's type, and `quantum` a quantized cache's.
+        """
+        self._layers, self._rounding, self._quantum = layers, rounding, quantum
         self.own = 0.0
         """This is the noise within one engine, which is rounding and nothing else."""
         self.between = 0.0
@@ -100,7 +103,8 @@ class LogprobNoise:
         if self._rounding:
             # Each layer rounds again, and such errors add up as a random walk.
             explained *= math.sqrt(max(self._layers / _TYPICAL_LAYERS, 1))
-        return typical if typical > max(explained, _TYPICAL_IN_FLOAT32) else 0
+        # MLA's prefill reads its own tokens as computed, and its decoding reads them quantized.
+        return typical if typical > max(explained, self._quantum, _TYPICAL_IN_FLOAT32) else 0
 
     @property
     def limit(self) -> float:

@@ -1,5 +1,6 @@
 """Measures how far healthy runs of the same tokens lie apart, layer by layer."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -7,6 +8,7 @@ import torch
 
 from hybridkv.state.address import Part
 from hybridkv.state.values import DTYPES, RAW, rounding_step
+from hybridkv.twins.layers import layer_index
 
 # Healthy runs are few, so the next one may lie further out than those seen.
 MARGIN = 4
@@ -53,9 +55,13 @@ class Tolerance:
         self.model_rounding = rounding_step(model_dtype) if model_dtype != "float32" else 0.0
         self._rounds_otherwise = rounds_otherwise
         # Any rounding can tip a quantized value over, and every later layer then feels the step.
-        self._quantum = max(map(rounding_step, filter(is_quantized, dtypes)), default=0.0)
+        self.quantum = max(map(rounding_step, filter(is_quantized, dtypes)), default=0.0)
         self._before_quantized = set(before_quantized)
         self._first_layers = {first_layer, *set(indexes).intersection(layers[:1])}
+        if not indexes and (number := layer_index(first_layer)) is not None:
+            # One decoder layer can keep state under several names, all before its experts.
+            beside = itertools.takewhile(lambda layer: layer_index(layer) == number, layers)
+            self._first_layers.update(beside)
         self._prefill_noise: dict[str, float] = {}
         self._unexplained: dict[str, None] = {}
         # An indexer rounds its queries and keys to fp8 whatever the model's type.
@@ -129,7 +135,7 @@ class Tolerance:
         return max(alike, default=0)
 
     def _step(self, layer: str) -> float:
-        return 0 if layer in self._before_quantized else self._quantum
+        return 0 if layer in self._before_quantized else self.quantum
 
     def _jump(self, layer: str) -> float:
         """Says how far a tipped value can move a layer. Another expert can move it anywhere."""

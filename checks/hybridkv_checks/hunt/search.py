@@ -139,7 +139,9 @@ class Hunt:
                 return False
             if number >= _LEAST_SCRIPTS and not is_new:
                 break
-        if rng.random() < _SCAN_CHANCE:
+        # A bidirectional D holds ended requests' blocks for minutes, which fills a scan's pool.
+        holds_blocks = any("bidirectional_kv_xfer" in word for word in setup.flags)
+        if rng.random() < _SCAN_CHANCE and not holds_blocks:
             scan = Scan(seed=rng.randrange(1 << 16), requests=_SCAN_REQUESTS)
             self._note_errors(setup, trial, scan, self._send(setup, trial, scan))
         return True

@@ -29,7 +29,7 @@ def calibration_of(engines: Engines, known: Calibrations) -> Calibration:
         tolerance = _tolerance_of(engines)
         known[names] = Calibration(
             tolerance,
-            LogprobNoise(tolerance.layers, tolerance.model_rounding),
+            LogprobNoise(tolerance.layers, tolerance.model_rounding, tolerance.quantum),
             {role: Repeatability(probe.facts) for role, probe in engines.probes.items()},
         )
     return known[names]
