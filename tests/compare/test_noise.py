@@ -259,3 +259,8 @@ def test_a_quantized_cache_explains_one_step_between_decoding_and_prefill(quantu
     noise = LogprobNoise(4, 0, quantum)
     noise.observe_decoding([error] * 3, [])
     assert bool(noise.unexplained) != is_noise
+
+
+def test_a_16_bit_model_that_has_shown_no_noise_may_still_round_a_logit_otherwise():
+    assert LogprobNoise(4).limit == 1e-3
+    assert 2**-5 < LogprobNoise(4, torch.finfo(torch.bfloat16).eps).limit < 2**-4

@@ -92,14 +92,18 @@ class LogprobNoise:
         return statistics.median_low(self._logit_steps or [0.0])
 
     @property
+    def _few_steps(self) -> float:
+        # A head in float32, or a scale after it, hides the steps. Logits are then taken as 2 to 4.
+        return _TYPICAL_STEPS * (self.logit_step or 2 * self._rounding)
+
+    @property
     def unexplained(self) -> float:
         """Returns how far decoding typically lies from a prefill, if rounding cannot explain that.
 
         The median passes over the few tokens that rounding sends to another expert.
         """
         typical = statistics.median_low(self._decoded or [0.0])
-        # A head in float32, or a scale after it, hides the steps. Logits are then taken as 2 to 4.
-        explained = _TYPICAL_STEPS * (self.logit_step or 2 * self._rounding)
+        explained = self._few_steps
         if self._rounding:
             # Each layer rounds again, and such errors add up as a random walk.
             explained *= math.sqrt(max(self._layers / _TYPICAL_LAYERS, 1))
@@ -108,7 +112,9 @@ class LogprobNoise:
 
     @property
     def limit(self) -> float:
-        return max(MARGIN * self.own, MARGIN * self.between, SMALLEST_LIMIT)
+        # All runs so far may have rounded alike, and a step of another size need not.
+        floor = self._few_steps if self._rounding else SMALLEST_LIMIT
+        return max(MARGIN * self.own, MARGIN * self.between, floor, SMALLEST_LIMIT)
 
     @property
     def engines_disagree(self) -> bool:
