@@ -11,6 +11,7 @@ import argparse
 import json
 import os
 import random
+import shutil
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -136,7 +137,9 @@ def measure(name: str, seed: int, folder: Path, budget: float) -> dict[str, floa
         if all(seconds.values()):
             raise AllSeen
 
-    folder.mkdir(parents=True, exist_ok=True)
+    # A run that was stopped would resume, and its times would not be from a start.
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
     with (folder / "progress.log").open("w") as log, suppress(AllSeen):
         began = time.monotonic()
         hunt = search.Hunt(terms, 1, folder, note)
