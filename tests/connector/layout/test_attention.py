@@ -58,7 +58,7 @@ def rank_of(
         compilation_config=Bag(static_forward_context={NAME: module}),
         parallel_config=Bag(tensor_parallel_size=tp, pipeline_parallel_size=1),
         model_config=Bag(
-            hf_text_config=Bag(),
+            hf_text_config=Bag(model_type="llama"),
             model_arch_config=Bag(per_layer_overrides=None, total_num_kv_heads=heads),
         ),
         kv_transfer_config=Bag(kv_buffer_device="cpu"),
