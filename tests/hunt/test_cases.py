@@ -99,6 +99,9 @@ def test_a_case_explains_only_what_has_all_its_features_and_its_kind_of_fault():
 def test_the_values_of_flags_make_no_second_cause():
     few, many = (case(replace(SETUP, flags=(f"--max-num-seqs={n}",))) for n in (2, 3))
     assert few.explains(many) and not few.explains(case())
+    drafters = (f"--speculative-config.model=toy:{name}" for name in ("eagle3", "dflash"))
+    eagle, dflash = (case(replace(SETUP, flags=(flag,))) for flag in drafters)
+    assert not eagle.explains(dflash)
 
 
 def test_a_request_that_took_other_paths_has_another_cause():
@@ -116,6 +119,8 @@ def test_engines_that_die_of_other_errors_have_other_causes():
     lost = death(7, "KeyError: 'cmpl-3fa1' is not running")
     assert lost.explains(death(80, "KeyError: 'cmpl-9b' is not running"))
     assert not lost.explains(death(7, "AssertionError: no free block"))
+    silent = replace(lost, message="The engine lost a process, and logged no error.")
+    assert lost.is_shown_by(silent) and not silent.explains(lost)
 
 
 def test_only_a_fault_in_the_answers_gets_a_script():

@@ -3,12 +3,15 @@ import time
 import pytest
 from msgspec.structs import replace
 
-from hybridkv.errors import UsageError
+from hybridkv.errors import EngineError, UsageError
+from hybridkv.host.limits import CANNOT_RUN
 from hybridkv_checks import Finding, write_report
 from hybridkv_checks.hunt import settling
+from hybridkv_checks.hunt.case import Scan
 from hybridkv_checks.hunt.journal import Found, Journal, Terms
 from hybridkv_checks.hunt.search import Hunt
 from hybridkv_checks.hunt.settling import Settler
+from hybridkv_checks.hunt.trial import Outcome, Trial
 from hybridkv_checks.report.builder import ReportBuilder
 from hybridkv_cli.main import main
 from tests.cli.support import run_for_report
@@ -37,6 +40,16 @@ def test_a_merge_adds_up_and_keeps_the_smaller_case_of_one_cause(tmp_path):
     assert (evidence["scenarios_judged"], evidence["bytes_compared"]) == (6, 10)
     assert evidence["cases"] == [f"cases/{case().name}.json"]
     assert (tmp_path / "merged" / evidence["cases"][0]).read_text() == case().to_json()
+
+
+def test_a_case_is_not_given_up_for_one_of_another_model_or_one_that_is_less_sure():
+    wide = replace(case(replace(SETUP, decode_tp=2)), is_confirmed=True)
+    other_model = replace(case(replace(SETUP, model="toy:granite")), is_confirmed=True)
+    for later in (other_model, case()):
+        journal = Journal(terms=TERMS)
+        for one in (wide, later):
+            journal.add(Found(case=one, finding=FINDING, seconds=1))
+        assert [found.case for found in journal.found] == [wide, later]
 
 
 def test_a_merge_passes_only_with_every_shard_whole(tmp_path):
@@ -135,3 +148,12 @@ def test_with_the_table_off_a_known_bug_is_never_passed_over(known_bugs, allowed
     met = journal.case_of(case().setup, case().script, finding)
     journal.found.append(Found(case=met, finding=finding, seconds=1))
     assert journal.allowed() == allowed
+
+
+def test_what_was_found_before_a_kernel_was_missed_stands(tmp_path, monkeypatch):
+    failed = Outcome(ReportBuilder([FINDING]).conclude("hunt", {}, passed=""))
+    trial = Trial(SETUP.config("cpu"), lambda: tmp_path)
+    monkeypatch.setattr(trial, "start", lambda: None)
+    monkeypatch.setattr(trial, "_judged", lambda *_: failed)
+    monkeypatch.setattr(trial, "_death", lambda *_: EngineError(f"It died: {CANNOT_RUN} this."))
+    assert trial.send(Scan(seed=0, requests=1)).errors == [FINDING]

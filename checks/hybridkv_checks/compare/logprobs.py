@@ -73,7 +73,8 @@ class LogprobNoise:
     def __init__(self, layers: int = 0, rounding: float = 0.0, quantum: float = 0.0) -> None:
         """Only the probe knows these.
 
-        `rounding` is the relative step of a 16-bit model's type, and `quantum` a quantized cache's.
+        `rounding` is the relative step of a 16-bit model's type, and `quantum` that of MLA's cache,
+        if it is quantized.
         """
         self._layers, self._rounding, self._quantum = layers, rounding, quantum
         self.own = 0.0

@@ -101,14 +101,17 @@ class Case(Record, frozen=True, kw_only=True):
     def explains(self, other: "Case") -> bool:
         """Says whether `other` has all that this case needs, and goes wrong in the same way."""
         has_its_paths = bool(self.known_bug) or set(self.paths) <= set(other.paths)
-        return has_its_paths and self.is_shown_by(other)
+        has_its_error = self._last_words() == other._last_words()
+        return has_its_paths and has_its_error and self.is_shown_by(other)
 
     def is_shown_by(self, other: "Case") -> bool:
         """Says whether `other` goes wrong in the same way, and has this set-up's features."""
         if self.known_bug or other.known_bug:
             return self.known_bug == other.known_bug
         is_alike = self.code == other.code or (self.part and self.part == other.part)
-        is_alike = is_alike and self._last_words() == other._last_words()
+        # An engine that is killed logs nothing, and its last error may be an earlier request's.
+        ours, theirs = self._last_words(), other._last_words()
+        is_alike = is_alike and (ours == theirs or not (ours and theirs))
         return bool(is_alike) and self.setup.features() <= other.setup.features()
 
     def _last_words(self) -> list[str]:

@@ -100,20 +100,18 @@ class Journal(msgspec.Struct, kw_only=True):
     def add(self, found: Found) -> tuple[Found, Found] | None:
         """Keeps one case for each cause. If two had the same, returns the kept and the dropped."""
         for at, known in enumerate(self.found):
-            is_alike = known.case.explains(found.case) or found.case.explains(known.case)
-            if is_alike and known.fails_in_base == found.fails_in_base:
-                # A case that fresh engines did not show again is of less use than one they did.
-                kept, dropped = sorted(
-                    (known, found),
-                    key=lambda one: (
-                        not one.case.is_confirmed,
-                        not (one.case.explains(known.case) and one.case.explains(found.case)),
-                    ),
-                )
-                kept.sightings += dropped.sightings
-                kept.seconds = min(kept.seconds, dropped.seconds)
-                self.found[at] = kept
-                return kept, dropped
+            if known.fails_in_base != found.fails_in_base:
+                continue
+            # An earlier case is given up only for one of the same model and part.
+            is_near = found.case.setup.model == known.case.setup.model
+            is_near &= found.case.part == known.case.part
+            for kept, dropped in [(known, found), *[(found, known)] * is_near]:
+                is_as_sure = kept.case.is_confirmed or not dropped.case.is_confirmed
+                if is_as_sure and kept.case.explains(dropped.case):
+                    kept.sightings += dropped.sightings
+                    kept.seconds = min(kept.seconds, dropped.seconds)
+                    self.found[at] = kept
+                    return kept, dropped
         self.found.append(found)
         return None
 

@@ -100,13 +100,15 @@ class Setup(Record, frozen=True, kw_only=True):
     def features(self) -> set[str]:
         """Names all that sets it apart from the default, but for its model.
 
-        Flags count without their values: a fault with two drafts and with three has one cause.
+        Only a drafter counts with its value: a fault with two drafts and with three has one cause.
         """
         found = {f"connector {self.connector}", "one engine" if self.one_engine else "a pair"}
         found |= {f"P at TP {self.prefill_tp}"} if self.prefill_tp > 1 else set()
         found |= {f"D at TP {self.decode_tp}"} if self.decode_tp > 1 else set()
         for side, words in (("", self.flags), ("P", self.prefill_flags), ("D", self.decode_flags)):
-            found |= {f"{side} {flag.name}" for flag in Flags.of_words(words)}
+            for flag in Flags.of_words(words):
+                values = flag.values if flag.name.endswith((".method", ".model")) else ()
+                found.add(" ".join((side, flag.name, *values)))
         return found
 
 

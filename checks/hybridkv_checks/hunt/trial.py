@@ -138,6 +138,9 @@ class Trial:
         if outcome.report.verdict != "pass" and (death := self._death(pair, outcome.report)):
             self.stop()
             if CANNOT_RUN in death.message:
+                # What was found before the death stands.
+                if any(error.code not in _SIGNS_OF_DEATH for error in outcome.errors):
+                    return outcome
                 raise death
             return self._ended(Finding.of("engine-died", death.message, death.hint))
         refusals = [one for one in outcome.report.findings if one.code == "connector-refused"]

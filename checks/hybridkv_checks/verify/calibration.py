@@ -27,9 +27,11 @@ def calibration_of(engines: Engines, known: Calibrations) -> Calibration:
     names = tuple(probe.engine.name for probe in engines.probes.values())
     if names not in known:
         tolerance = _tolerance_of(engines)
+        parts = (part for probe in engines.probes.values() for part in probe.model.parts)
+        quantum = tolerance.quantum if any(part.name == "latent" for part in parts) else 0
         known[names] = Calibration(
             tolerance,
-            LogprobNoise(tolerance.layers, tolerance.model_rounding, tolerance.quantum),
+            LogprobNoise(tolerance.layers, tolerance.model_rounding, quantum),
             {role: Repeatability(probe.facts) for role, probe in engines.probes.items()},
         )
     return known[names]
