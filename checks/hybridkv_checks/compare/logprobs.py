@@ -114,7 +114,7 @@ class LogprobNoise:
     @property
     def limit(self) -> float:
         # All runs so far may have rounded alike, and a step of another size need not.
-        floor = self._few_steps if self._rounding else SMALLEST_LIMIT
+        floor = self._few_steps if self._rounding else 0
         return max(MARGIN * self.own, MARGIN * self.between, floor, SMALLEST_LIMIT)
 
     @property

@@ -59,7 +59,10 @@ class Outcome:
         """Names the paths of the request in which `finding` was made."""
         for evidence in self.requests:
             if evidence.number == finding.where.get("request"):
-                return {*evidence.paths, *["a prompt of one token"] * (evidence.prompt_tokens == 1)}
+                paths = set(evidence.paths)
+                if evidence.prompt_tokens == 1:
+                    paths.add("a prompt of one token")
+                return paths
         return set()
 
 
