@@ -105,7 +105,8 @@ class Journal(msgspec.Struct, kw_only=True):
             # An earlier case is given up only for one of the same model and part.
             is_near = found.case.setup.model == known.case.setup.model
             is_near &= found.case.part == known.case.part
-            for kept, dropped in [(known, found), *[(found, known)] * is_near]:
+            choices = [(known, found), (found, known)] if is_near else [(known, found)]
+            for kept, dropped in choices:
                 is_as_sure = kept.case.is_confirmed or not dropped.case.is_confirmed
                 if is_as_sure and kept.case.explains(dropped.case):
                     kept.sightings += dropped.sightings
